@@ -1,0 +1,1 @@
+"""The array layer: the broadcast and sum primitives, and the functions built on them."""

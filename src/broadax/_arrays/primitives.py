@@ -1,0 +1,209 @@
+"""The two primitives, broadcast and sum, each the transpose of the other.
+
+Both take `shape` (of their result), `positions` (where the small array's axes sit in the large
+one) and `sharding` (of their result on an explicit mesh, or `None`).
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.interpreters import ad, batching, mlir
+from jax.sharding import NamedSharding
+
+from .._compat import Primitive
+from .._integers.arguments import Shape
+from .._integers.shapes import stretched_axes
+from .cpu_sum import plan_for, run_plan
+from .operands import accumulator
+from .sharding import explicit_sharding, insert_mapped_axis, partitions, with_partitions
+
+Positions = tuple[int, ...]
+
+
+def linear_primitive(
+    name: str,
+    expansion: Callable[..., jax.Array],
+    abstract_eval: Callable[..., Any],
+    transpose: Callable[..., jax.Array],
+    batch: Callable[..., tuple[jax.Array, int]],
+) -> Primitive:
+    """A linear primitive of one operand that works under every JAX transformation.
+
+    Each rule also gets the parameters. `transpose` gets the cotangent and the type to give its
+    result; `batch` gets the `vmap` axis's description, the operand and its mapped axis.
+    """
+    primitive = Primitive(name, expansion)
+
+    @cache
+    def compiled(**params: Any) -> Callable[[jax.Array], jax.Array]:
+        return jax.jit(partial(primitive.bind, **params))
+
+    def run(x: jax.Array, **params: Any) -> jax.Array:
+        with jax.disable_jit(False):
+            return compiled(**params)(x)
+
+    def batch_rule(axis: Any, args: Any, dims: Any, **params: Any) -> tuple[Any, int | None]:
+        if dims[0] is None:
+            return primitive.bind(*args, **params), None
+        return batch(axis, *args, *dims, **params)
+
+    primitive.def_impl(run)
+    primitive.def_abstract_eval(abstract_eval)
+    ad.deflinear2(primitive, lambda ct, x, **params: [transpose(ct, x.aval, **params)])
+    batching.fancy_primitive_batchers[primitive] = batch_rule
+    mlir.register_lowering(primitive, mlir.lower_fun(expansion, multiple_results=False))
+    return primitive
+
+
+def insert(values: Sequence[Any], index: int, value: Any) -> tuple[Any, ...]:
+    return (*values[:index], value, *values[index:])
+
+
+def _with_mapped_axis(positions: Positions, small: int, large: int) -> Positions:
+    """`positions` once both arrays have gained an axis, at `small` and at `large`."""
+    return insert([i + (i >= large) for i in positions], small, large)
+
+
+def _broadcast(
+    x: jax.Array, *, shape: Shape, positions: Positions, sharding: NamedSharding | None
+) -> jax.Array:
+    return lax.broadcast_in_dim(x, shape, positions, out_sharding=sharding)
+
+
+def _broadcast_type(
+    x: Any, *, shape: Shape, positions: Positions, sharding: NamedSharding | None
+) -> Any:
+    return lax.broadcast_in_dim_p.abstract_eval(
+        x, shape=shape, broadcast_dimensions=positions, sharding=sharding
+    )[0]
+
+
+def _broadcast_transpose(ct: jax.Array, x: Any, *, positions: Positions, **_: Any) -> jax.Array:
+    return sum_p.bind(
+        ct, shape=x.shape, positions=positions, sharding=explicit_sharding(x), dtype=x.dtype
+    )
+
+
+def _broadcast_batch(
+    axis: Any,
+    x: jax.Array,
+    dim: int,
+    *,
+    shape: Shape,
+    positions: Positions,
+    sharding: NamedSharding | None,
+) -> tuple[jax.Array, int]:
+    out_dim = positions[dim - 1] + 1 if dim else 0
+    out = broadcast_p.bind(
+        x,
+        shape=insert(shape, out_dim, x.shape[dim]),
+        positions=_with_mapped_axis(positions, dim, out_dim),
+        sharding=insert_mapped_axis(sharding, out_dim, axis),
+    )
+    return out, out_dim
+
+
+def _sum(
+    x: jax.Array,
+    *,
+    shape: Shape,
+    positions: Positions,
+    sharding: NamedSharding | None,
+    dtype: np.dtype,
+) -> jax.Array:
+    """One wide reduce, which neither slices nor reshapes its operand."""
+    wanted = partitions(sharding, len(shape))
+    # Size-1 axes are summed too; `plan_sum` says why.
+    kept = [i for i, size in enumerate(shape) if size != 1 or wanted[i]]
+    axes = tuple(sorted(set(range(x.ndim)) - {positions[i] for i in kept}))
+    if sharding is not None:
+        sharding = with_partitions(sharding, [wanted[i] for i in kept])
+    wide = lax.convert_element_type(x, accumulator(x.dtype, dtype))
+    if sharding is not None and sharding.spec.reduced:  # which `reduce_sum` refuses to produce
+        total = jax.reshard(lax.reduce_sum(wide, axes), sharding)
+    else:
+        total = lax.reduce_sum(wide, axes, out_sharding=sharding)
+    total = lax.convert_element_type(total, dtype)
+    return lax.expand_dims(total, [i for i in range(len(shape)) if i not in kept])
+
+
+def _planned_sum(
+    x: jax.Array, *, shape: Shape, positions: Positions, dtype: np.dtype, **_: Any
+) -> jax.Array:
+    plan = plan_for(x.shape, stretched_axes(shape, x.shape, positions), x.dtype)
+    total = run_plan(plan, lax.convert_element_type(x, accumulator(x.dtype, dtype)))
+    return lax.convert_element_type(total, dtype).reshape(shape)
+
+
+def _lower_sum_on_cpu(context: Any, x: Any, **params: Any) -> Any:
+    (operand,) = context.avals_in
+    plannable = (
+        _holds_whole_operand(context.module_context.axis_context)
+        and not operand.sharding.mesh.explicit_axes
+        and not (operand.mat.unreduced or operand.mat.reduced)
+        and all(type(size) is int for size in operand.shape)
+        and jnp.issubdtype(operand.dtype, jnp.floating)
+        and jnp.issubdtype(params["dtype"], jnp.floating)
+    )
+    expansion = _planned_sum if plannable else _sum
+    return mlir.lower_fun(expansion, multiple_results=False)(context, x, **params)
+
+
+def _holds_whole_operand(devices: Any) -> bool:
+    """Whether no axis can be sharded. On an automatic mesh, only the lowering can tell."""
+    if isinstance(devices, mlir.SPMDAxisContext):
+        mesh = devices.mesh
+        return all(n == 1 or name in devices.manual_axes for name, n in mesh.shape.items())
+    return getattr(devices, "num_devices", None) == 1
+
+
+def _sum_type(
+    x: Any, *, shape: Shape, positions: Positions, sharding: NamedSharding | None, dtype: np.dtype
+) -> Any:
+    if sharding is None:
+        held = partitions(x.sharding, x.ndim)
+        summed = stretched_axes(shape, x.shape, positions)
+        sharding = with_partitions(
+            x.sharding, [None if i in summed else held[i] for i in positions]
+        )
+    weak_type = x.weak_type and dtype == x.dtype
+    return x.update(shape=shape, dtype=dtype, weak_type=weak_type, sharding=sharding)
+
+
+def _sum_transpose(ct: jax.Array, x: Any, *, positions: Positions, **_: Any) -> jax.Array:
+    if ct.dtype != x.dtype:
+        ct = lax.convert_element_type(ct, x.dtype)
+    return broadcast_p.bind(ct, shape=x.shape, positions=positions, sharding=explicit_sharding(x))
+
+
+def _sum_batch(
+    axis: Any,
+    x: jax.Array,
+    dim: int,
+    *,
+    shape: Shape,
+    positions: Positions,
+    sharding: NamedSharding | None,
+    dtype: np.dtype,
+) -> tuple[jax.Array, int]:
+    out_dim = sum(i < dim for i in positions)
+    out = sum_p.bind(
+        x,
+        shape=insert(shape, out_dim, x.shape[dim]),
+        positions=_with_mapped_axis(positions, out_dim, dim),
+        sharding=insert_mapped_axis(sharding, out_dim, axis),
+        dtype=dtype,
+    )
+    return out, out_dim
+
+
+broadcast_p = linear_primitive(
+    "broadax_broadcast", _broadcast, _broadcast_type, _broadcast_transpose, _broadcast_batch
+)
+sum_p = linear_primitive("broadax_sum", _sum, _sum_type, _sum_transpose, _sum_batch)
+mlir.register_lowering(sum_p, _lower_sum_on_cpu, platform="cpu")

@@ -1,0 +1,1 @@
+"""The lowest layer: shapes, strides, layouts and plans, all on plain integers."""

@@ -1,0 +1,60 @@
+"""NumPy in float64 as the reference, and the strategies that tests share."""
+
+import os
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from hypothesis import strategies as st
+
+BF16 = jnp.bfloat16
+CPU_ONLY = {**os.environ, "JAX_PLATFORMS": "cpu"}
+"""The environment for child processes, which must not compete for an accelerator's memory."""
+
+
+def wide(x):
+    x = np.asarray(x)
+    return x.astype(np.complex128 if np.iscomplexobj(x) else np.float64)
+
+
+def normal(shape, dtype=jnp.float32, seed=0):
+    """Random data off centre: ones often sum exactly, and centred data hides a stalled sum."""
+    return jnp.asarray(np.random.default_rng(seed).normal(0.1, 1, shape).astype(dtype))
+
+
+def exact_sum(x, shape, positions=None):
+    x = wide(x)
+    positions = range(x.ndim - len(shape), x.ndim) if positions is None else positions
+    kept = {i for i, size in zip(positions, shape, strict=True) if size == x.shape[i]}
+    return x.sum(tuple(i for i in range(x.ndim) if i not in kept)).reshape(shape)
+
+
+def error(got, exact):
+    return np.linalg.norm(wide(got) - wide(exact)) / np.linalg.norm(wide(exact))
+
+
+def assert_rounded_once(got, exact):
+    rounding = error(np.asarray(exact).astype(got.dtype), exact)
+    assert error(got, exact) <= 1.1 * rounding + 2e-6
+
+
+def pullback(fn, x, cotangent):
+    return jax.vjp(fn, x)[1](cotangent)[0]
+
+
+def collectives(fn, *args):
+    text = jax.jit(fn).lower(*args).compile().as_text()
+    names = "all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter"
+    return set(re.findall(rf" ({names})(?:-start)?\(", text))
+
+
+shapes = st.lists(st.integers(0, 4), max_size=4).map(tuple)
+
+
+@st.composite
+def placements(draw):
+    """A small shape, a large one, and the positions of the first's axes in the second."""
+    large = draw(shapes)
+    positions = tuple(i for i in range(len(large)) if draw(st.booleans()))
+    return tuple(draw(st.sampled_from([large[i], 1])) for i in positions), large, positions
