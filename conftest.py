@@ -25,8 +25,10 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
-def _doctest_names(doctest_namespace):
-    doctest_namespace.update(bx=bx, jax=jax, jnp=jnp, np=np)
+def _doctest_setup(request, doctest_namespace):
+    if isinstance(request.node, pytest.DoctestItem):
+        doctest_namespace.update(bx=bx, jax=jax, jnp=jnp, np=np)
+        request.getfixturevalue("default_promotion")
 
 
 @pytest.fixture

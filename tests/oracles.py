@@ -1,4 +1,4 @@
-"""NumPy in float64 as the reference, and the strategies that tests share."""
+"""NumPy in float64 as the reference, and the strategies and meshes that tests share."""
 
 import os
 import re
@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from hypothesis import strategies as st
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
 
 BF16 = jnp.bfloat16
 CPU_ONLY = {**os.environ, "JAX_PLATFORMS": "cpu"}
@@ -58,3 +60,18 @@ def placements(draw):
     large = draw(shapes)
     positions = tuple(i for i in range(len(large)) if draw(st.booleans()))
     return tuple(draw(st.sampled_from([large[i], 1])) for i in positions), large, positions
+
+
+def make_mesh(kind):
+    return jax.make_mesh((2, 2), ("a", "b"), (kind, kind), devices=jax.devices("cpu"))
+
+
+AUTO, EXPLICIT = make_mesh(AxisType.Auto), make_mesh(AxisType.Explicit)
+
+
+def put(x, mesh, *parts, **kwargs):
+    return jax.device_put(x, NamedSharding(mesh, P(*parts, **kwargs)))
+
+
+def assert_sharded(x, mesh, *parts):
+    assert x.sharding.is_equivalent_to(NamedSharding(mesh, P(*parts)), x.ndim)

@@ -10,6 +10,8 @@ from ._arrays.broadcast import (
 )
 from ._arrays.sums import sum_like, sum_to_shape
 from ._integers.errors import BroadcastError
+from ._integers.explanation import Explanation, explain
+from ._integers.layout import Layout
 from ._integers.shapes import (
     align_shapes,
     broadcast_axes,
@@ -19,10 +21,21 @@ from ._integers.shapes import (
     can_broadcast_to,
     contiguous_strides,
 )
+from ._programs.audit import audit, strict
+from ._programs.precise import precise
+from ._programs.report import Report
+from ._views.strided import as_strided, sliding_window_view
+from ._views.view import View, broadcast_views, view
 
 __all__ = [
     "BroadcastError",
+    "Explanation",
+    "Layout",
+    "Report",
+    "View",
     "align_shapes",
+    "as_strided",
+    "audit",
     "broadcast_arrays",
     "broadcast_axes",
     "broadcast_left",
@@ -30,11 +43,17 @@ __all__ = [
     "broadcast_shapes",
     "broadcast_strides",
     "broadcast_to",
+    "broadcast_views",
     "can_broadcast",
     "can_broadcast_to",
     "contiguous_strides",
     "elementwise",
     "expand",
+    "explain",
+    "precise",
+    "sliding_window_view",
+    "strict",
     "sum_like",
     "sum_to_shape",
+    "view",
 ]

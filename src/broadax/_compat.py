@@ -12,6 +12,16 @@ MAX_KEPT_RUN = 16384 if jax.__version_info__ < (0, 12) else math.inf
 slower. That of 0.12 has no such limit; 0.11 is unmeasured, and the limit is the safe guess."""
 
 
+def open_jaxpr(value: Any) -> core.Jaxpr:
+    """The equations of a jaxpr, closed or not. In JAX 0.12 the two are one class."""
+    return value if isinstance(value, core.Jaxpr) else value.jaxpr
+
+
+def with_jaxpr(value: Any, jaxpr: core.Jaxpr) -> Any:
+    """`jaxpr`, closed like `value`."""
+    return jaxpr if isinstance(value, core.Jaxpr) else value.replace(jaxpr=jaxpr)
+
+
 class Primitive(core.Primitive):
     """A primitive that `expansion` can write in `lax` operations.
 

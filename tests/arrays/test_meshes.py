@@ -5,26 +5,21 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import broadax as bx
-from tests.oracles import BF16, assert_rounded_once, collectives, exact_sum, normal, pullback
-
-
-def make_mesh(kind):
-    return jax.make_mesh((2, 2), ("a", "b"), (kind, kind), devices=jax.devices("cpu"))
-
-
-AUTO, EXPLICIT = make_mesh(AxisType.Auto), make_mesh(AxisType.Explicit)
-
-
-def put(x, mesh, *parts, **kwargs):
-    return jax.device_put(x, NamedSharding(mesh, P(*parts, **kwargs)))
-
-
-def assert_sharded(x, mesh, *parts):
-    assert x.sharding.is_equivalent_to(NamedSharding(mesh, P(*parts)), x.ndim)
+from tests.oracles import (
+    AUTO,
+    BF16,
+    EXPLICIT,
+    assert_rounded_once,
+    assert_sharded,
+    collectives,
+    exact_sum,
+    normal,
+    pullback,
+    put,
+)
 
 
 @pytest.mark.parametrize("mesh", [AUTO, EXPLICIT], ids=["auto", "explicit"])

@@ -24,11 +24,11 @@ def run_plan(plan: Plan, x: jax.Array) -> jax.Array:
         case Cut(at=at, head=head, tail=tail):
             return run_plan(head, x[:, :at]) + run_plan(tail, x[:, at:])
         case Loop(axes=axes, then=then):
-            partial = lax.reduce(x, np.zeros((), x.dtype), _add_in_a_loop, axes)
+            partial = lax.reduce(x, np.zeros((), x.dtype), add_in_a_loop, axes)
             return partial.ravel() if then is None else _run_apart(then, partial)
 
 
-def _add_in_a_loop(a: jax.Array, b: jax.Array) -> jax.Array:
+def add_in_a_loop(a: jax.Array, b: jax.Array) -> jax.Array:
     """Exactly `a + b`. XLA hands a reduce to its library only when it sees a bare addition."""
     return a - (-b)
 

@@ -47,7 +47,7 @@ def linear_primitive(
         with jax.disable_jit(False):
             return compiled(**params)(x)
 
-    def batch_rule(axis: Any, args: Any, dims: Any, **params: Any) -> tuple[Any, int | None]:
+    def batch_rule(axis: Any, args: Any, dims: Any, /, **params: Any) -> tuple[Any, int | None]:
         if dims[0] is None:
             return primitive.bind(*args, **params), None
         return batch(axis, *args, *dims, **params)

@@ -1,6 +1,6 @@
 """Reading and building the shardings and varying axes that JAX keeps in an array's type."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -87,6 +87,17 @@ def placed_like(x: jax.Array, *partners: Any) -> jax.Array:
         if not isinstance(partner, jax.core.Tracer):
             x = placed_on_mesh(x, getattr(partner, "sharding", None))
     return x
+
+
+def laid_out_by_compiler(
+    fn: Callable[[jax.Array], jax.Array], x: jax.Array, sharding: NamedSharding | None
+) -> jax.Array:
+    """`fn(x)` with the result's `sharding`, for steps that have no explicit sharding rule."""
+    if sharding is None:
+        return fn(x)
+    with jax.sharding.use_abstract_mesh(sharding.mesh.abstract_mesh):
+        axes = sharding.mesh.explicit_axes
+        return jax.sharding.auto_axes(fn, axes=axes, out_sharding=sharding)(x)
 
 
 def _in_mesh_order(names: frozenset[Any]) -> tuple[Any, ...]:

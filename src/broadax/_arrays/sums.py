@@ -19,6 +19,15 @@ def _convert(x: jax.Array, dtype: DTypeLike) -> jax.Array:
     return x if x.dtype == dtype else lax.convert_element_type(x, dtype)
 
 
+def sum_dtype(dtype: np.dtype) -> np.dtype:
+    """The dtype of a sum of `dtype`."""
+    if jnp.issubdtype(dtype, jnp.inexact):
+        return dtype
+    if not (jnp.issubdtype(dtype, jnp.integer) or dtype == np.bool_):
+        raise TypeError(f"cannot sum an array of dtype {dtype}")
+    return jax.eval_shape(jnp.sum, jax.ShapeDtypeStruct((), dtype)).dtype
+
+
 def _sum(
     x: jax.Array,
     shape: Shape,
@@ -27,12 +36,8 @@ def _sum(
     sharding: NamedSharding | None = None,
 ) -> jax.Array:
     positions = place(shape, x.shape, axes, summing=True)
-    if not (jnp.issubdtype(x.dtype, jnp.number) or x.dtype == bool):
-        raise TypeError(f"cannot sum an array of dtype {x.dtype}")
-    if dtype is None:
-        inexact = jnp.issubdtype(x.dtype, jnp.inexact)
-        dtype = x.dtype if inexact else jax.eval_shape(jnp.sum, np.zeros((), x.dtype)).dtype
-    dtype = jax.dtypes.canonicalize_dtype(dtype)
+    natural = sum_dtype(x.dtype)
+    dtype = natural if dtype is None else jax.dtypes.canonicalize_dtype(dtype)
     if dtype == np.bool_:
         return _sum(_convert(x, dtype), shape, axes, np.dtype(int), sharding) != 0
     if not (jnp.issubdtype(x.dtype, jnp.floating) and jnp.issubdtype(dtype, jnp.floating)):

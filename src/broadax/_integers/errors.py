@@ -49,9 +49,9 @@ def _clash(axis: int, a: Size, b: Size, rule: str) -> str:
     return f"Axis {axis}: {a} against {b}. {rule}"
 
 
-def mismatch_with(shapes: Sequence[Shape], labels: Sequence[str]) -> Diagram:
+def mismatch_with(shapes: Sequence[Shape]) -> Diagram:
     """Why `shapes` do not broadcast with each other."""
-    rows = tuple(map(Row, labels, shapes))
+    rows = tuple(Row(f"shape {i}", shape) for i, shape in enumerate(shapes))
     rank = max(map(len, shapes))
     clashes = {}
     for axis, column in enumerate(zip(*(row.sizes(rank) for row in rows), strict=True)):

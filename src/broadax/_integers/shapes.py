@@ -8,9 +8,7 @@ from .errors import BroadcastError, mismatch_to, mismatch_with, stretches_to
 
 def common_shape(shapes: Sequence[Shape]) -> Shape | None:
     """What checked shapes broadcast to together, or `None`."""
-    if not shapes:
-        return ()
-    common = list(max(shapes, key=len))
+    common = [1] * max(map(len, shapes), default=0)
     for shape in shapes:
         for axis, size in enumerate(shape, len(common) - len(shape)):
             if common[axis] == 1:
@@ -59,8 +57,7 @@ def broadcast_shapes(*shapes: ShapeLike) -> Shape:
     checked = [as_shape(shape) for shape in shapes]
     common = common_shape(checked)
     if common is None:
-        labels = [f"shape {i}" for i in range(len(checked))]
-        raise BroadcastError(mismatch_with(checked, labels).text())
+        raise BroadcastError(mismatch_with(checked).text())
     return common if common in checked else as_shape(common, "the common shape")
 
 

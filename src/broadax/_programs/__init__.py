@@ -1,0 +1,1 @@
+"""The top layer: transforms that read or rewrite whole programs."""

@@ -1,0 +1,145 @@
+"""`Report`: what an audit found, as data, as text and as HTML."""
+
+import linecache
+import textwrap
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+from pathlib import PurePath
+
+from .._integers.arguments import Shape
+from .._integers.diagram import FAULT_STYLE, html_row, html_table, html_text, text_table
+
+MAX_ROWS = 20
+"""How many rows of broadcasts a report prints."""
+
+
+@dataclass(frozen=True)
+class Broadcast:
+    """One broadcast in a program.
+
+    Attributes:
+        operation: The operation, such as `"add"`, `"where"`, or `"broadcast"` if it stands alone.
+        operand_shapes: The shapes that went in.
+        shape: The shape that came out.
+        filename: The user's file, also when a library ran the operation.
+        lineno: The line in that file.
+        backward: Whether the operation belongs to a backward pass.
+    """
+
+    operation: str
+    operand_shapes: tuple[Shape, ...]
+    shape: Shape
+    filename: str
+    lineno: int
+    backward: bool
+
+
+@dataclass(frozen=True)
+class Finding(Broadcast):
+    """A suspect broadcast or sum. It has the attributes of a `Broadcast`, and:
+
+    Attributes:
+        rule: `"outer"` or `"low-precision-sum"`.
+        message: What is wrong, and how to fix it.
+    """
+
+    rule: str
+    message: str
+
+
+def source_line(entry: Broadcast) -> str:
+    return linecache.getline(entry.filename, entry.lineno).strip()
+
+
+def _place(entry: Broadcast) -> str:
+    return f"{PurePath(entry.filename).name}:{entry.lineno}"
+
+
+def _shapes(entry: Broadcast) -> str:
+    return f"{', '.join(map(str, entry.operand_shapes))} -> {entry.shape}"
+
+
+def _ratios(entry: Broadcast) -> tuple[int, int]:
+    """The result's size over its largest operand's, and over its smallest's; 0 if unknown."""
+    sizes = [prod(shape) for shape in (entry.shape, *entry.operand_shapes)]
+    if not all(type(size) is int and size for size in sizes):
+        return 0, 0
+    return sizes[0] // max(sizes[1:]), sizes[0] // min(sizes[1:])
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """What `audit` returns. It prints as a table, and shows as HTML in a notebook.
+
+    Attributes:
+        broadcasts: Every broadcast, in program order.
+        findings: The suspect broadcasts and sums, in program order.
+    """
+
+    broadcasts: list[Broadcast]
+    findings: list[Finding]
+
+    def _headline(self) -> str:
+        return (
+            f"{_count(len(self.findings), 'finding')}, {_count(len(self.broadcasts), 'broadcast')}"
+        )
+
+    def _folded_findings(self) -> list[tuple[str, str, str]]:
+        """A title, the source line and the message, once for each rule and line."""
+        lines: dict[tuple[str, str, int], list[Finding]] = {}
+        for finding in sorted(self.findings, key=lambda finding: finding.rule != "outer"):
+            lines.setdefault((finding.rule, finding.filename, finding.lineno), []).append(finding)
+        return [
+            (
+                f"{first.rule}  {_place(first)}  {_shapes(first)}"
+                + f"  ({len(rest) + 1} times)" * bool(rest),
+                source_line(first),
+                first.message,
+            )
+            for first, *rest in lines.values()
+        ]
+
+    def _table(self) -> tuple[list[Sequence[str]], str]:
+        """The broadcasts by growth under a header, and a line about those left out."""
+        counts = Counter(self.broadcasts)
+        rows: list[Sequence[str]] = [("growth", "stretch", "times", "line", "operation", "shapes")]
+        for entry in sorted(counts, key=_ratios, reverse=True)[:MAX_ROWS]:
+            ratios = (f"{ratio}x" if ratio else "-" for ratio in _ratios(entry))
+            operation = entry.operation + " (backward)" * entry.backward
+            rows.append((*ratios, str(counts[entry]), _place(entry), operation, _shapes(entry)))
+        hidden = len(counts) - MAX_ROWS
+        return rows if counts else [], f"and {hidden} more rows; see `broadcasts`" * (hidden > 0)
+
+    def __repr__(self) -> str:
+        findings = (
+            "\n".join(
+                [
+                    title,
+                    *[f"    {source}"] * bool(source),
+                    textwrap.fill(message, 96, initial_indent="  ", subsequent_indent="  "),
+                ]
+            )
+            for title, source, message in self._folded_findings()
+        )
+        rows, more = self._table()
+        parts = self._headline(), *findings, text_table(rows, right=range(3)), more
+        return "\n\n".join(filter(None, parts))
+
+    def _repr_html_(self) -> str:
+        parts = [html_text(self._headline(), "font-weight:bold")]
+        for title, source, message in self._folded_findings():
+            parts += [
+                html_text(title, f"font-family:monospace;padding:2px 10px;{FAULT_STYLE}"),
+                html_text(source, "font-family:monospace;padding:0 30px"),
+                html_text(message, "padding:0 10px 8px"),
+            ]
+        rows, more = self._table()
+        styles = ["text-align:right"] * 3 + [""] * 3
+        table = [html_row(row, styles, "td" if i else "th") for i, row in enumerate(rows)]
+        return f"<div>{''.join(parts)}{html_table(table)}{html_text(more)}</div>"

@@ -1,0 +1,1 @@
+"""The view layer: strided views of arrays."""

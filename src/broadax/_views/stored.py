@@ -1,0 +1,76 @@
+"""Arithmetic and sums on what a view stores, at a cost that no stride-0 axis adds to."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from math import prod
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from .._arrays.broadcast import broadcast_to
+from .._arrays.operands import accumulator
+from .._arrays.sums import sum_dtype, sum_to_shape
+from .._integers.layout import Layout, collapsed, has_gaps, span
+from .._integers.shapes import broadcast_shapes
+from .reading import read
+
+Stored = tuple[jax.Array, Layout]
+
+
+def apply(operation: Callable[..., jax.Array], operands: Sequence[Stored]) -> Stored:
+    """The base and layout of an elementwise operation's result."""
+    shape = broadcast_shapes(*(layout.shape for _, layout in operands))
+    bases = [base for base, _ in operands]
+    layouts = [collapsed(layout.broadcast_to(shape)) for _, layout in operands]
+    if shared := _shared_overlap(layouts):
+        # Windows: work on the span that they cover, which is smaller than they are.
+        start, stop = span(shared)
+        layouts = [
+            Layout(stop - start, 1, span(layout)[0])
+            if any(layout.strides)
+            else Layout(1, 0, layout.offset)
+            for layout in layouts
+        ]
+        result = operation(*map(read, bases, layouts))
+        return result, Layout(shared.shape, shared.strides, shared.offset - start).broadcast_to(
+            shape
+        )
+    result = operation(*map(read, bases, layouts))
+    return result, Layout.contiguous(result.shape).broadcast_to(shape)
+
+
+def _shared_overlap(layouts: Sequence[Layout]) -> Layout | None:
+    """The layout of every operand but the scalars, if it overlaps and reads all of its span.
+
+    An element in a gap must not be computed on: its NaN would reach the gradient.
+    """
+    moving = [layout for layout in layouts if any(layout.strides)]
+    if not moving or any(
+        (m.shape, m.strides) != (moving[0].shape, moving[0].strides) for m in moving
+    ):
+        return None
+    start, stop = span(moving[0])
+    spare = prod(moving[0].shape) - (stop - start)
+    return moving[0] if type(spare) is int and spare > 0 and not has_gaps(moving[0]) else None
+
+
+@partial(jax.jit, static_argnums=(1, 2), inline=True)
+def total(base: jax.Array, layout: Layout, axes: tuple[int, ...]) -> jax.Array:
+    """The sum over `axes`: of each stored element once, times how often it repeats."""
+    stored, dtype = read(base, collapsed(layout)), sum_dtype(base.dtype)
+    kept = tuple(i for i in range(stored.ndim) if i not in axes)
+    once = sum_to_shape(
+        stored, [stored.shape[i] for i in kept], axes=kept, dtype=accumulator(dtype)
+    )
+    repeats = prod(layout.shape[i] for i in axes if stored.shape[i] == 1)
+    return broadcast_to(_times(once, repeats).astype(dtype), [layout.shape[i] for i in kept])
+
+
+def _times(x: jax.Array, count: int) -> jax.Array:
+    if jnp.iscomplexobj(x):  # part by part, so that an infinity in one is no NaN in the other
+        return lax.complex(_times(x.real, count), _times(x.imag, count))
+    # Integers wrap around, as a sum would.
+    factor = np.array(count) if type(count) is int else jnp.asarray(count)
+    return x * factor.astype(x.dtype)
