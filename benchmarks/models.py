@@ -1,0 +1,59 @@
+"""Ordinary Flax models, which know nothing of broadax, each with a batch and a loss."""
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import linen as nn
+
+
+class CNN(nn.Module):
+    dtype: jnp.dtype
+
+    @nn.compact
+    def __call__(self, x):
+        for features in (16, 32):
+            x = nn.relu(nn.Conv(features, (3, 3), dtype=self.dtype)(x))
+            x = nn.avg_pool(x, (2, 2), (2, 2))
+        return nn.Dense(10, dtype=self.dtype)(x.mean((1, 2)))
+
+
+class Transformer(nn.Module):
+    dtype: jnp.dtype
+    layers: int = 2
+    width: int = 64
+
+    @nn.compact
+    def __call__(self, tokens):
+        mask = nn.combine_masks(
+            nn.make_causal_mask(tokens), nn.make_attention_mask(tokens >= 0, tokens >= 0)
+        )
+        x = nn.Embed(100, self.width, dtype=self.dtype)(tokens)
+        x += nn.Embed(tokens.shape[1], self.width, dtype=self.dtype)(jnp.arange(tokens.shape[1]))
+        for _ in range(self.layers):
+            y = nn.LayerNorm(dtype=self.dtype)(x)
+            x += nn.MultiHeadDotProductAttention(4, dtype=self.dtype)(y, mask=mask)
+            y = nn.Dense(4 * self.width, dtype=self.dtype)(nn.LayerNorm(dtype=self.dtype)(x))
+            x += nn.Dense(self.width, dtype=self.dtype)(nn.gelu(y))
+        return nn.Dense(100, dtype=self.dtype)(x)
+
+
+def _problem(model, inputs, labels):
+    """The loss, and its arguments. Parameters are float32, whatever the model computes in."""
+
+    def loss(params, inputs, labels):
+        logits = model.apply(params, inputs).astype(jnp.float32)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+
+    return loss, (jax.jit(model.init)(jax.random.key(0), inputs), inputs, labels)
+
+
+def cnn(dtype, batch=64, side=32):
+    images = jax.random.normal(jax.random.key(1), (batch, side, side, 3))
+    return _problem(CNN(dtype), images, jax.random.randint(jax.random.key(2), (batch,), 0, 10))
+
+
+def transformer(dtype, batch=32, length=128, layers=2):
+    # Token frequencies follow Zipf's law, as in text.
+    frequencies = -jnp.log(jnp.arange(1.0, 101))
+    tokens = jax.random.categorical(jax.random.key(1), frequencies, shape=(batch, length + 1))
+    return _problem(Transformer(dtype, layers), tokens[:, :-1], tokens[:, 1:])

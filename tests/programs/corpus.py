@@ -1,0 +1,199 @@
+"""Programs with and without an accidental outer product. Model-written and model-labelled.
+
+Each takes its arguments by name from `SHAPES`, and has its suspect operation on its last line.
+"""
+
+import inspect
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+from flax import linen as nn
+from jax import lax
+
+import broadax as bx
+
+N, F, T = 8, 3, 5
+SHAPES = {
+    "y": (N,),
+    "w": (N,),
+    "column": (N, 1),
+    "row": (1, N),
+    "x": (N, F),
+    "square": (N, N),
+    "bias": (F,),
+    "head": (F, 1),
+    "labels": (N,),
+    "label_column": (N, 1),
+    "sequence": (N, T, F),
+    "images": (N, 6, 6, F),
+    "masks": (N, 1, 6, 6),
+    "maps": (N, 6, 6),
+    "padding": (N, 1, 1, T),
+    "tokens": (N, T),
+    "columns": (T, N, 1),
+    "vectors": (T, N),
+}
+KEY = jax.random.key(0)
+
+
+def arguments(fn):
+    return [
+        jax.ShapeDtypeStruct(
+            SHAPES[name], "int32" if "label" in name or name == "tokens" else "float32"
+        )
+        for name in inspect.signature(fn).parameters
+    ]
+
+
+def linen(module, *args, **kwargs):
+    return module.init_with_output(KEY, *args, **kwargs)[0]
+
+
+BUGGY = {
+    "squared error": lambda column, y: jnp.mean((column - y) ** 2),
+    "absolute error, reversed": lambda column, y: jnp.abs(y - column).mean(),
+    "row against column": lambda row, column: row - column,
+    "one-column matmul": lambda x, head, y: x @ head - y,
+    "one-column matmul and bias": lambda x, head, y: jnp.tanh(x @ head + jnp.ones(1)) - y,
+    "one-column einsum": lambda x, head, y: jnp.einsum("nf,fo->no", x, head) - y,
+    "flax head": lambda x, y: linen(nn.Dense(1), x) - y,
+    "flax head after relu": lambda x, y: nn.relu(linen(nn.Dense(1), x)) - y,
+    "equinox head": lambda x, y: jax.vmap(eqx.nn.Linear(F, 1, key=KEY))(x) - y,
+    "one-column embedding": lambda labels, y: linen(nn.Embed(9, 1), labels) + y,
+    "cross-entropy by hand": lambda column, y: y * jax.nn.log_sigmoid(column),
+    "optax cross-entropy": lambda column, y: optax.sigmoid_binary_cross_entropy(column, y),
+    "optax huber": lambda column, y: optax.huber_loss(column, y),
+    "optax hinge": lambda column, y: optax.hinge_loss(column, y),
+    "gaussian likelihood": lambda column, y: jax.scipy.stats.norm.logpdf(y, column, 1.0),
+    "xlogy": lambda column, y: jax.scipy.special.xlogy(y, column),
+    "logaddexp": lambda column, y: jnp.logaddexp(column, y),
+    "accuracy": lambda x, label_column: jnp.mean(x.argmax(-1) == label_column),
+    "threshold": lambda column, labels: (column > 0) == labels,
+    "argmax with keepdims": lambda x, labels: x.argmax(-1, keepdims=True) != labels,
+    "isclose": lambda column, y: jnp.isclose(column, y),
+    "two masks": lambda column, y: (column > 0) & (y > 0),
+    "where on the condition": lambda column, y: jnp.where(y > 0, column, 0.0),
+    "where on the branches": lambda column, y: jnp.where(column > 0, column, y),
+    "clip": lambda column, y: jnp.clip(column, y, 1.0),
+    "maximum": lambda column, y: jnp.maximum(column, y),
+    "sum with keepdims": lambda x, y: x.sum(-1, keepdims=True) - y,
+    "square sum with keepdims": lambda square, y: square.sum(-1, keepdims=True) * y,
+    "bfloat16 mean with keepdims": lambda x, y: x.astype("bfloat16").mean(1, keepdims=True) - y,
+    "norm with keepdims": lambda x, y: y / jnp.linalg.norm(x, axis=1, keepdims=True),
+    "logsumexp with keepdims": lambda x, y: jax.nn.logsumexp(x, 1, keepdims=True) - y,
+    "median with keepdims": lambda x, y: jnp.median(x, 1, keepdims=True) - y,
+    "temporal difference": lambda x, y, w: y + 0.99 * x.max(1, keepdims=True) * (1 - w),
+    "picked log-probability": lambda x, labels, w: jnp.take_along_axis(x, labels[:, None], 1) * w,
+    "indexing by a column": lambda x, label_column: x[jnp.arange(N), label_column],
+    "sliced column": lambda x, y: x[:, :1] - y,
+    "split column": lambda x, y: jnp.split(x, F, axis=1)[0] - y,
+    "weights after a correct difference": lambda column, y, w: (column - y[:, None]) ** 2 * w,
+    "column of noise": lambda y: y + jax.random.normal(KEY, (N, 1)),
+    "segmentation mask": lambda masks, maps: masks * maps,
+    "in jit": lambda column, y: jax.jit(lambda a, b: a - b)(column, y),
+    "in checkpoint": lambda column, y: jax.checkpoint(lambda a, b: jnp.sin(a - b))(column, y),
+    "in cond": lambda column, y: lax.cond(y[0] > 0, lambda: (column - y).sum(), y.sum),
+    "in scan": lambda columns, y: lax.map(lambda c: c - y, columns),
+    "in while": lambda column, y: lax.while_loop(
+        lambda c: c < 1, lambda c: (column - y).sum(), 0.0
+    ),
+    "in vmap": lambda columns, vectors: jax.vmap(lambda a, b: a - b)(columns, vectors),
+    "in vmap, shared target": lambda columns, y: jax.vmap(lambda a: a - y)(columns),
+    "lax on equal ranks": lambda row, column: lax.sub(row, column),
+}
+
+
+def layer_norm(x, bias):
+    mean, variance = x.mean(-1, keepdims=True), x.var(-1, keepdims=True)
+    return (x - mean) * (bias * lax.rsqrt(variance + 1e-5)) + bias
+
+
+def rotary(sequence):
+    angles = jnp.arange(T)[:, None] / 10000 ** (jnp.arange(F) / F)
+    return sequence * jnp.cos(angles)
+
+
+def attention(sequence, padding):
+    mask = (padding > 0) & jnp.tril(jnp.ones((T, T), bool))
+    return jnp.where(mask, jnp.einsum("bqf,bkf->bqk", sequence, sequence)[:, None], -1e9)
+
+
+SOUND = {
+    "bias": lambda x, bias: x + bias,
+    "scalar": lambda x, y: x * y.sum() + 2,
+    "row weights": lambda x, y: x * y[:, None],
+    "matching columns": lambda column, y: column - y.reshape(-1, 1),
+    "squeezed head": lambda x, head, y: (x @ head).squeeze(-1) - y,
+    "centring": lambda x: x - x.mean(1, keepdims=True),
+    "standardising": lambda x: (x - x.mean(0)) / x.std(0),
+    "softmax": lambda x: jax.nn.log_softmax(x) * jax.nn.softmax(x),
+    "layer norm by hand": layer_norm,
+    "square layer norm by hand": lambda square, y: layer_norm(square, y),
+    "two added axes": lambda y, bias: y[:, None] - bias[None, :],
+    "one added axis": lambda y, w: y[:, None] - w,
+    "added leading axis": lambda column, y: column - y[None],
+    "expand_dims": lambda y, w: jnp.expand_dims(y, 1) * w,
+    "reshape": lambda y, w: y.reshape(-1, 1) * w,
+    "added axis, then arithmetic": lambda y, w: jnp.exp(2 * y[:, None] + 1) - w,
+    "added axis, then transposed": lambda y, w: y[None].T - w,
+    "added axis, then sliced": lambda y, w: y[:, None][1:] - w,
+    "added axis into jit": lambda y, w: jax.jit(lambda a, b: a - b)(y[:, None], w),
+    "added axis out of jit": lambda y, w: jax.jit(lambda a: a[:, None])(y) - w,
+    "added axis into scan": lambda vectors, y: lax.map(lambda a: a - y, vectors[..., None]),
+    "added axis into cond": lambda y, w: lax.cond(y[0] > 0, jnp.add, jnp.subtract, y[:, None], w),
+    "added axis into where": lambda y, w: jnp.where(y[:, None] > 0, w, 0.0),
+    "added axis after a sum": lambda x, y: x.sum(1)[:, None] - y,
+    "added axis through a layer": lambda x: linen(nn.Dense(4), x[:, None]) + linen(nn.Dense(4), x),
+    "pairwise distances": lambda x: jnp.linalg.norm(x[:, None] - x[None] + 1, axis=-1),
+    "outer": lambda y, bias: jnp.outer(y, bias) + jnp.add.outer(y, bias),
+    "kron": lambda x, square: jnp.kron(x, square),
+    "meshgrid": lambda y, w: jnp.add(*jnp.meshgrid(y, w, sparse=True)),
+    "ix_": lambda square, labels: square[jnp.ix_(labels, labels)],
+    "one_hot": lambda labels: jax.nn.one_hot(labels, F).T + jax.nn.one_hot(labels, F, axis=0),
+    "triangles": lambda square: jnp.tril(square) + jnp.eye(N) + jnp.tri(N),
+    "linspace and vander": lambda y: jnp.linspace(y, 2 * y, N) + jnp.vander(y),
+    "covariance": lambda x: jnp.corrcoef(x),
+    "decompositions": lambda square: jnp.linalg.eigh(square)[1] + jnp.linalg.svd(square)[0],
+    "resize": lambda images: jax.image.resize(images, (N, 9, 9, F), "linear"),
+    "length mask": lambda labels: jnp.arange(T) < labels[:, None],
+    "rotary angles": rotary,
+    "attention mask": attention,
+    "dot_product_attention": lambda images: jax.nn.dot_product_attention(
+        images, images, images, is_causal=True
+    ),
+    "vmap over scalars": lambda y, bias: jax.vmap(lambda a: a * bias)(y),
+    "vmap over size-1 rows": lambda column, bias: jax.vmap(lambda a: a * bias)(column),
+    "nested vmap": lambda y, w: jax.vmap(lambda a: jax.vmap(lambda b: a - b)(w))(y),
+    "vmap of where": lambda column, y: jax.vmap(lambda a: jnp.where(a > 0, y, 0.0))(column),
+    "jacobians": lambda x, bias: jax.hessian(lambda b: jnp.tanh(x * b).sum())(bias),
+    "jnp.broadcast_to": lambda column, y: jnp.broadcast_to(column, (N, N)) - y,
+    "jnp.broadcast_arrays": lambda column, y: jnp.subtract(*jnp.broadcast_arrays(column, y)),
+    "broadax arrays": lambda column, y: bx.elementwise(lax.sub)(column, y),
+    "broadax added axis": lambda y, w: bx.broadcast_to(y, (N, 1), axes=0) - w,
+    "broadax views": lambda column, y: (lambda a, b: (a - b).sum())(*bx.broadcast_views(column, y)),
+    "optax labels": lambda x, labels: optax.softmax_cross_entropy_with_integer_labels(x, labels),
+    "flax norms": lambda images: linen(
+        nn.Sequential(
+            [nn.LayerNorm(), nn.RMSNorm(), nn.GroupNorm(F), nn.InstanceNorm(), nn.BatchNorm(False)]
+        ),
+        images,
+    ),
+    "flax masks": lambda tokens: nn.combine_masks(
+        nn.make_causal_mask(tokens), nn.make_attention_mask(tokens > 0, tokens > 0)
+    ),
+    "flax recurrent layer": lambda sequence: linen(nn.RNN(nn.LSTMCell(4)), sequence),
+}
+
+# What the rule cannot tell apart. The docs list these; a test keeps the list true.
+MISSED = {
+    "an axis added to the wrong operand": lambda y, w: y[:, None] - w,
+    "in vmap, with neither operand mapped": lambda column, y: jax.vmap(lambda k: k * (column - y))(
+        y
+    ),
+}
+FALSE_ALARMS = {
+    "distances by keepdims": lambda x: (x**2).sum(1, keepdims=True) + (x**2).sum(1) - 2 * x @ x.T,
+    "an axis added before the call": lambda column, bias: column * bias,
+}

@@ -1,0 +1,168 @@
+import inspect
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import broadax as bx
+from tests.oracles import BF16
+from tests.programs import corpus
+
+pytestmark = pytest.mark.usefixtures("default_promotion")
+
+COLUMN, VECTOR = jnp.ones((4, 1)), jnp.ones(4)
+
+
+def with_gradient(fn):
+    total = lambda *args: jnp.sum(fn(*args).astype(jnp.float32))  # noqa: E731
+    return lambda *args: jax.grad(total, range(len(args)), allow_int=True)(*args)
+
+
+def outer(fn, *args):
+    return [finding for finding in bx.audit(fn, *args).findings if finding.rule == "outer"]
+
+
+def forms(name, fn):
+    return [fn, jax.jit(fn), bx.precise(fn)] + ([] if name == "in while" else [with_gradient(fn)])
+
+
+@pytest.mark.parametrize("name", corpus.BUGGY)
+def test_each_accident_is_found_once_on_its_own_line(name):
+    fn = corpus.BUGGY[name]
+    lines, first = inspect.getsourcelines(fn)
+    for form in forms(name, fn):
+        (finding,) = outer(form, *corpus.arguments(fn))
+        assert finding.filename == corpus.__file__
+        assert first <= finding.lineno < first + len(lines)
+
+
+@pytest.mark.parametrize("name", corpus.SOUND)
+def test_sound_programs_raise_no_alarm(name):
+    fn = corpus.SOUND[name]
+    for form in forms(name, fn):
+        assert outer(form, *corpus.arguments(fn)) == []
+
+
+def test_the_stated_limits_hold():
+    for programs, count in ((corpus.MISSED, 0), (corpus.FALSE_ALARMS, 1)):
+        for fn in programs.values():
+            assert len(outer(fn, *corpus.arguments(fn))) == count
+
+
+def loss(prediction, target):
+    return jnp.mean((prediction - target) ** 2)  # <script>
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda f: lambda *args: jax.jvp(f, args, args),
+        lambda f: jax.grad(jax.checkpoint(f)),
+        lambda f: jax.grad(lambda *args: jax.grad(f)(*args).sum()),
+        jax.jacrev,
+        bx.precise,
+    ],
+)
+def test_a_finding_has_the_users_shapes_and_line(transform):
+    (finding,) = outer(transform(loss), COLUMN, VECTOR)
+    assert (finding.operand_shapes, finding.shape) == (((4, 1), (4,)), (4, 4))
+    assert (finding.filename, finding.lineno) == (__file__, loss.__code__.co_firstlineno + 1)
+
+
+def test_two_accidents_are_two_findings():
+    assert (
+        len(
+            outer(
+                lambda a, b: (a - b) + jnp.where(b > 0, a, 0) * jnp.where(a > 0, b, 0),
+                COLUMN,
+                VECTOR,
+            )
+        )
+        == 3
+    )
+
+
+def test_a_library_function_is_placed_at_the_audit():
+    (finding,) = bx.audit(jnp.subtract, COLUMN, VECTOR).findings
+    assert (finding.filename, finding.lineno) == (__file__, inspect.currentframe().f_lineno - 1)
+
+
+def test_broadcasts_are_listed_forward_and_backward():
+    def fn(bias, x):
+        return (2 * x + bias + jnp.broadcast_to(bias, x.shape) + bx.broadcast_like(bias, x)).sum(1)
+
+    report = bx.audit(with_gradient(fn), jnp.ones(3), jnp.ones((5, 3)))
+    assert [(b.operation, b.operand_shapes, b.shape, b.backward) for b in report.broadcasts] == [
+        ("add", ((5, 3), (3,)), (5, 3), False),
+        ("broadcast", ((3,),), (5, 3), False),
+        ("broadcast", ((3,),), (5, 3), False),
+        ("broadcast", ((5,),), (5, 3), True),
+    ]
+
+
+def test_nothing_is_computed():
+    def fn(a, *, b, label):
+        jax.debug.callback(pytest.fail, label)
+        return a - b
+
+    huge = jax.ShapeDtypeStruct((2**30,), np.float32), jax.ShapeDtypeStruct((2**30, 1), np.float32)
+    assert bx.audit(fn, huge[0], b=huge[1], label=1).findings[0].shape == (2**30, 2**30)
+
+
+def test_symbolic_sizes():
+    specs = jax.export.symbolic_args_specs((COLUMN, VECTOR), ("n, 1", "n"))
+    assert "(n, 1), (n,) -> (n, n)" in str(bx.audit(loss, *specs))
+
+
+def test_forward_sums_and_broadaxs_own_are_no_findings():
+    x = jnp.ones((9, 3), BF16)
+    assert bx.audit(lambda x: jax.lax.reduce_sum(x, (0,)), x).findings == []
+    assert bx.audit(with_gradient(lambda b: x + bx.broadcast_like(b, x)), x[0]).findings == []
+
+
+def test_a_report_prints_findings_first_and_folds_repeats():
+    def fn(bias, x):
+        for _ in range(3):
+            x = x + bias
+        return loss(x[:, :1], x[:, 0])
+
+    report = bx.audit(jax.grad(fn), jnp.ones(2, BF16), jnp.ones((9, 2), BF16))
+    text = " ".join(str(report).split())
+    order = [
+        "outer test_audit.py:",
+        "** 2) # <script>",
+        "squeeze",
+        "low-precision-sum",
+        "bx.precise",
+        "(3 times)",
+        "x = x + bias",
+        "growth",
+        "9x 9x 1",
+        "1x 9x 3",
+    ]
+    places = [text.index(phrase) for phrase in order]
+    assert places == sorted(places)
+    html = report._repr_html_()
+    assert "&lt;script&gt;" in html
+    assert "<script>" not in html
+    assert str(bx.audit(jnp.sin, VECTOR)) == "0 findings, 0 broadcasts"
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [lambda f: f, jax.jit, jax.grad, lambda f: lambda *args: jax.vmap(f)(*(a[None] for a in args))],
+)
+def test_strict(transform):
+    checked = transform(bx.strict(loss))
+    with pytest.raises(bx.BroadcastError) as caught:
+        checked(COLUMN, VECTOR)
+    line = loss.__code__.co_firstlineno + 1
+    for phrase in (f"{__file__}:{line}", "prediction - target", "squeeze", "is meant", "(4, 4)"):
+        assert phrase in str(caught.value)
+    np.testing.assert_array_equal(checked(VECTOR, 2 * VECTOR), transform(loss)(VECTOR, 2 * VECTOR))
+
+
+def test_strict_adds_nothing_to_the_program():
+    programs = [str(jax.make_jaxpr(f)(VECTOR, VECTOR)) for f in (loss, bx.strict(loss))]
+    assert programs[0] == programs[1]
