@@ -29,7 +29,7 @@ def rewrite(program: core.Jaxpr) -> core.Jaxpr:
 
     @functools.cache  # a function that is called many times is rewritten, and compiled, once
     def visit(jaxpr: core.Jaxpr, outer: Context) -> core.Jaxpr:
-        eqns = []
+        eqns: list[core.JaxprEqn] = []
         for eqn in jaxpr.eqns:
             context = outer.enter(eqn)
             eqn = map_inner(eqn, functools.partial(visit, outer=context))

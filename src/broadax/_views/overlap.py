@@ -126,5 +126,9 @@ def _primitive(name: str, compute: Any, result_type: Any, transpose: Any) -> Pri
     return primitive
 
 
-overlap_read_p: Primitive = _primitive("broadax_overlap_read", _read, _read_type, lambda: overlap_add_p)
-overlap_add_p: Primitive = _primitive("broadax_overlap_add", _add, _add_type, lambda: overlap_read_p)
+overlap_read_p: Primitive = _primitive(
+    "broadax_overlap_read", _read, _read_type, lambda: overlap_add_p
+)
+overlap_add_p: Primitive = _primitive(
+    "broadax_overlap_add", _add, _add_type, lambda: overlap_read_p
+)

@@ -1,0 +1,68 @@
+"""Measuring one sum: the gradient of `broadcast_to`, beside its rivals."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+
+import broadax as bx
+
+from .timing import data, finish, mean_ratio, race, seconds, to_torch
+
+
+def gradient_of(broadcast_to, small):
+    def gradient(g):
+        return jax.vjp(lambda x: broadcast_to(x, g.shape), jnp.zeros(small, g.dtype))[1](g)[0]
+
+    return gradient
+
+
+def slowdown(row):
+    return row["broadax"] / min(row["stock"], row["jnp.sum"])
+
+
+def measure(large, small, dtype, fused=False):
+    """Times in seconds, and what the compiler reports. `fused` sums `g * x` instead of `g`."""
+    args = [data(large, dtype) for _ in range(1 + fused)]
+    flat = [x.ravel() for x in args]
+    axes = bx.broadcast_axes(small, large)
+    sums = {
+        "broadax": (gradient_of(bx.broadcast_to, small), args),
+        "stock": (gradient_of(jnp.broadcast_to, small), args),
+        "jnp.sum": (lambda g: g.sum(axes).reshape(small), args),
+        "flat": (jnp.sum, flat),
+    }
+    calls, facts = {}, {}
+    for name, (total, inputs) in sums.items():
+        program = jax.jit(lambda g, *x, total=total: total(g * x[0] if x else g))
+        facts[f"{name} compile"], compiled = seconds(
+            lambda p=program, i=inputs: p.lower(*i).compile()
+        )
+        facts[f"{name} scratch"] = compiled.memory_analysis().temp_size_in_bytes / args[0].nbytes
+        calls[name] = partial(compiled, *inputs)
+
+    g, *x = map(to_torch, args)
+    if g is not None:
+        calls["torch"] = lambda: finish((g * x[0] if x else g).sum_to_size(small))
+    times = race(calls)
+    if slowdown(times) > 1.1:  # a candidate for the worst case: look longer, at everyone
+        again = race(calls, rounds=12)
+        times = {name: min(times[name], again[name]) for name in times}
+    return times, facts
+
+
+def summarize(rows):
+    print(f"times faster than stock JAX's gradient  {mean_ratio(rows, 'stock', 'broadax')}")
+    print(f"times faster than PyTorch               {mean_ratio(rows, 'torch', 'broadax')}")
+    print(f"times slower than the flat read         {mean_ratio(rows, 'broadax', 'flat')}")
+    print(
+        f"compile time over stock's               {mean_ratio(rows, 'broadax compile', 'stock compile')}"
+    )
+
+
+def worst(rows):
+    slowest = max(rows, key=slowdown)
+    print(f"worst against stock or jnp.sum          {slowdown(slowest):.2f}  {slowest['name']}")
+    print(
+        f"cases over 1.3                          {sum(slowdown(r) > 1.3 for r in rows)} of {len(rows)}"
+    )
