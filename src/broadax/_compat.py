@@ -1,15 +1,26 @@
 """Everything that differs between the supported JAX versions."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax.extend import core
 
-MAX_KEPT_RUN = 16384 if jax.__version_info__ < (0, 12) else math.inf
+_BEFORE_0_12 = jax.__version_info__ < (0, 12)
+
+MAX_KEPT_RUN = 16384 if _BEFORE_0_12 else math.inf
 """Beyond this innermost kept run, the CPU kernel library of jaxlib 0.10 is 20 to 100 times
 slower. That of 0.12 has no such limit; 0.11 is unmeasured, and the limit is the safe guess."""
+
+
+def axes_to_reduce(shape: Sequence[Any], axes: Sequence[int]) -> tuple[int, ...]:
+    """`axes`, and before JAX 0.12 the size-1 axes too.
+
+    XLA drops a kept size-1 axis with a reshape. Between a fused producer and the reduce, that makes
+    the CPU library of jaxlib 0.10 up to 50 times slower, and crashes it at rank 7.
+    """
+    return tuple(i for i, size in enumerate(shape) if i in axes or (size == 1 and _BEFORE_0_12))
 
 
 def open_jaxpr(value: Any) -> core.Jaxpr:
@@ -35,10 +46,7 @@ class Primitive(core.Primitive):
     def is_high(self, *avals: Any, **params: Any) -> bool:
         sharding = params.get("sharding")
         unreduced = sharding is not None and sharding.spec.unreduced
-        return any(aval.is_high for aval in avals) or bool(unreduced and _UNREDUCED_IS_HIGH)
+        return any(aval.is_high for aval in avals) or bool(unreduced and not _BEFORE_0_12)
 
     def to_lojax(self, *args: Any, **params: Any) -> jax.Array:
         return self.expansion(*args, **params)
-
-
-_UNREDUCED_IS_HIGH = jax.__version_info__ >= (0, 11)

@@ -26,6 +26,7 @@ STRATEGIES = {
         (0, 2),
         lambda p: isinstance(p, Loop) and len(p.axes) == 2,
     ),
+    "peeled loop": ((n(2, 16), primes), (0,), lambda p: p.peeled > 0),
     "loop, then reduce": (
         (n(130, 200).map(lambda k: 16 * k), n(2, 7)),
         (0,),
@@ -56,7 +57,7 @@ def check(shape, axes, dtype):
 @given(data=st.data(), dtype=st.sampled_from([jnp.float32, BF16]))
 def test_each_strategy(name, data, dtype):
     sizes, axes, reached = STRATEGIES[name]
-    shape = data.draw(st.tuples(*sizes))
+    shape, dtype = data.draw(st.tuples(*sizes)), jnp.float16 if name == "peeled loop" else dtype
     assert reached(plan_for(shape, axes, np.dtype(dtype)))
     check(shape, axes, dtype)
 

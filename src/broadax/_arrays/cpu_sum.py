@@ -1,12 +1,14 @@
 """Carrying out a sum plan."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .._compat import MAX_KEPT_RUN
-from .._integers.sum_plan import Cut, Loop, Plan, Reduce, Traits, plan_sum
+from .._compat import MAX_KEPT_RUN, axes_to_reduce
+from .._integers.sum_plan import SMALL, Cut, Loop, Plan, Reduce, Traits, plan_sum
 
 _LIBRARY_DTYPES = (jnp.bfloat16, jnp.float32, jnp.float64)
 
@@ -16,16 +18,36 @@ def plan_for(shape: tuple[int, ...], axes: tuple[int, ...], dtype: np.dtype) -> 
 
 
 def run_plan(plan: Plan, x: jax.Array) -> jax.Array:
-    """The sums of `x`, flat. Widen `x` first: XLA then fuses its producer through a `Cut`."""
+    """The sums of `x`, in any shape. Widen `x` first: XLA then fuses its producer through a `Cut`.
+
+    Narrow the result before reshaping it, too: a kernel loops over the shape of its last step.
+    """
     x = x.reshape(plan.shape)
     match plan:
         case Reduce(axes=axes):
-            return lax.reduce_sum(x, axes).ravel()
+            return lax.reduce_sum(x, axes_to_reduce(x.shape, axes))
         case Cut(at=at, head=head, tail=tail):
-            return run_plan(head, x[:, :at]) + run_plan(tail, x[:, at:])
-        case Loop(axes=axes, then=then):
-            partial = lax.reduce(x, np.zeros((), x.dtype), add_in_a_loop, axes)
-            return partial.ravel() if then is None else _run_apart(then, partial)
+            total = run_plan(head, x[:, :at])
+            return total + run_plan(tail, x[:, at:]).reshape(total.shape)
+        case Loop(axes=axes, then=then, peeled=peeled):
+            if peeled:
+                (kept,) = set(range(x.ndim)) - set(axes)
+                end = x.shape[kept]
+                parts = (0, end - peeled), (end - peeled, end)
+                partial = jnp.concatenate(
+                    [_loop(lax.slice_in_dim(x, *part, axis=kept), axes) for part in parts]
+                )
+            else:
+                partial = _loop(x, axes)
+            return partial if then is None else _run_apart(then, partial)
+
+
+def _loop(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    """XLA unrolls a reduce over one axis only, so the shorter axes are added slice by slice."""
+    for axis in sorted(axes, key=lambda i: x.shape[i])[:-1]:
+        slices = (lax.index_in_dim(x, i, axis) for i in range(x.shape[axis]))
+        x = functools.reduce(lax.add, slices)
+    return lax.reduce(x, np.zeros((), x.dtype), add_in_a_loop, axes) if axes else x
 
 
 def add_in_a_loop(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -37,7 +59,7 @@ def _run_apart(plan: Plan, partial: jax.Array) -> jax.Array:
     """`run_plan`, with `partial` stored first: nested in one kernel, loops are not vectorised."""
     partial, always = lax.optimization_barrier((partial, True))
     total = run_plan(plan, partial)
-    if isinstance(plan, Reduce):
+    if isinstance(plan, Reduce) and partial.size >= SMALL:  # the library's kernel stands apart
         return total
     # jaxlib 0.10 fuses across a barrier, but not a reduce that is read twice.
     return jnp.where(always, total, partial.ravel()[0])

@@ -15,7 +15,7 @@ from jax import lax
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import NamedSharding
 
-from .._compat import Primitive
+from .._compat import Primitive, axes_to_reduce
 from .._integers.arguments import Shape
 from .._integers.shapes import stretched_axes
 from .cpu_sum import plan_for, run_plan
@@ -118,9 +118,8 @@ def _sum(
 ) -> jax.Array:
     """One wide reduce, which neither slices nor reshapes its operand."""
     wanted = partitions(sharding, len(shape))
-    # Size-1 axes are summed too; `plan_sum` says why.
-    kept = [i for i, size in enumerate(shape) if size != 1 or wanted[i]]
-    axes = tuple(sorted(set(range(x.ndim)) - {positions[i] for i in kept}))
+    axes = axes_to_reduce(x.shape, stretched_axes(shape, x.shape, positions))
+    kept = [i for i, position in enumerate(positions) if position not in axes]
     if sharding is not None:
         sharding = with_partitions(sharding, [wanted[i] for i in kept])
     wide = lax.convert_element_type(x, accumulator(x.dtype, dtype))

@@ -10,7 +10,6 @@ otherwise, and shrinks the others with loops until they do suit it.
 from __future__ import annotations
 
 from dataclasses import dataclass
-from itertools import groupby
 from math import prod
 from typing import NamedTuple, TypeAlias
 
@@ -18,11 +17,16 @@ Ints: TypeAlias = tuple[int, ...]
 
 SMALL = 4096
 """XLA itself keeps sums of fewer elements away from the library."""
+LARGE = 2**19
+"""From here on, starting a second kernel costs next to nothing."""
 MAX_LOOP = 16
 """The most elements that one loop adds; longer loops are not unrolled, nor then vectorised."""
-MIN_KEPT_RUN = 16
-MIN_SUMMED_RUN = 32
+MIN_RUN = 32
 """The library pays a fixed cost for each innermost run, which shorter ones do not earn back."""
+PEEL = 64
+"""Peeling leaves a multiple of this."""
+NEGLIGIBLE = 100
+"""Partial sums this many times fewer than the operand are not worth compiling a loop for."""
 
 
 class Traits(NamedTuple):
@@ -51,6 +55,8 @@ class Loop:
     shape: Ints
     axes: Ints
     then: Plan | None
+    peeled: int = 0
+    """How many elements at the end of the one kept axis get a loop of their own."""
 
 
 @dataclass(frozen=True)
@@ -68,60 +74,114 @@ Plan: TypeAlias = Reduce | Loop | Cut
 
 def plan_sum(shape: Ints, axes: Ints, traits: Traits) -> Plan:
     """How to sum over `axes`. The result holds the kept elements in order, in any shape."""
+    if _suits_library(shape, axes, traits):
+        return Reduce(shape, axes)  # not reshaped: the library then fuses what produces it
+    return _shrink(shape, axes, traits, prod(shape))
+
+
+def _suits_library(shape: Ints, axes: Ints, traits: Traits) -> bool:
     runs, summed = _merge(shape, axes)
-    if not summed or prod(runs) < SMALL or _suits_library(runs, summed, traits):
-        # The operand keeps its shape and size-1 axes are summed too. Otherwise XLA puts a reshape
-        # between a fused producer and the reduce: slow in the library, and a crash in 0.10.2.
-        return Reduce(shape, tuple(i for i, size in enumerate(shape) if i in axes or size == 1))
-    return _shrink(runs, summed, traits)
-
-
-def _merge(shape: Ints, axes: Ints) -> tuple[Ints, Ints]:
-    """The same sum without size-1 axes, and with neighbouring axes of a kind merged into runs."""
-    real = [(axis in axes, size) for axis, size in enumerate(shape) if size != 1]
-    runs = [(kind, prod(n for _, n in run)) for kind, run in groupby(real, lambda a: a[0])]
-    return tuple(n for _, n in runs), tuple(i for i, (kind, _) in enumerate(runs) if kind)
-
-
-def _suits_library(runs: Ints, summed: Ints, traits: Traits) -> bool:
+    size, terms = prod(runs), prod(runs[i] for i in summed)
+    if size == 0 or terms == 1:
+        return True
     if not traits.library_reads:
         return False
-    if len(runs) - 1 in summed:
-        return runs[-1] >= MIN_SUMMED_RUN
-    return MIN_KEPT_RUN <= runs[-1] <= traits.max_kept_run
+    if size < SMALL:
+        return True
+    if not _is_fast(runs, summed, traits):
+        return False
+    if len(runs) - 1 in summed or size < LARGE:
+        return True
+    # Down columns, a loop is as fast, and 2 to 20 times faster with a fused producer. It takes
+    # longer to compile, so it is chosen where it gains most: few terms, 16 bits, or size-1 axes.
+    return not (terms <= MAX_LOOP or traits.itemsize < 4 or 1 in shape)
 
 
-def _shrink(runs: Ints, summed: Ints, traits: Traits) -> Plan:
-    """A plan that starts with a loop."""
-    # Float32 partial sums of this many elements take at most a quarter of the operand's bytes.
-    width = max(8, 16 // traits.itemsize)
-    # The outermost long run leaves the longest contiguous stretch to vectorise over.
-    axis = next((i for i in summed if runs[i] >= width), None)
-    if prod(runs[i] for i in summed) <= MAX_LOOP:
-        return Loop(runs, summed, None)
-    if axis is None:
-        # No run is long enough alone, so one loop takes the two longest.
-        pair = tuple(sorted(sorted(summed, key=lambda i: runs[i])[-2:]))
-        left = tuple(1 if i in pair else size for i, size in enumerate(runs))
-        return Loop(runs, pair, _finish(left, summed, traits))
+def _is_fast(runs: Ints, summed: Ints, traits: Traits) -> bool:
+    """Whether the library is clear of its cliffs."""
+    return runs[-1] >= MIN_RUN and (len(runs) - 1 in summed or runs[-1] <= traits.max_kept_run)
 
-    outer, length, inner = prod(runs[:axis]), runs[axis], prod(runs[axis + 1 :])
+
+def _merge(shape: Ints, axes: Ints, *, summed_too: bool = True) -> tuple[Ints, Ints]:
+    """The same sum without size-1 axes, and with neighbouring axes of a kind merged into runs."""
+    runs: list[int] = []
+    summed: list[int] = []
+    for axis, size in enumerate(shape):
+        if size == 1:
+            continue
+        same_kind = bool(runs) and (axis in axes) == (len(runs) - 1 in summed)
+        if same_kind and (summed_too or axis not in axes):
+            runs[-1] *= size
+        else:
+            summed += [len(runs)] * (axis in axes)
+            runs.append(size)
+    return tuple(runs), tuple(summed)
+
+
+def _shrink(shape: Ints, axes: Ints, traits: Traits, original: int) -> Plan:
+    """A plan that starts with a loop, for an array that is left of `original` elements.
+
+    A loop adds whole axes, or blocks of one axis. Blocks that straddled the operand's own axes
+    would cost a division for each element.
+    """
+    first = prod(shape) == original
+    # The first loop adds enough for its float32 results to take a quarter of the operand's bytes
+    # at most, and no more, since each term is a stream from memory. Later ones read from cache,
+    # and add all they can, so that there are few loops to compile.
+    least = max(8, 16 // traits.itemsize) if first else 8
+    counts = range(least, MAX_LOOP + 1) if first else range(MAX_LOOP, least - 1, -1)
+
+    def loop(view: Ints, over: Ints, left: Ints) -> Loop:
+        view, over = _merge(view, over, summed_too=False)
+        kept = [size for i, size in enumerate(view) if i not in over]
+        # XLA deals a lone kept axis out to threads. An odd one needs a bounds check, under which
+        # loads of fewer than 4 bytes are not vectorised.
+        peel = first and traits.itemsize < 4 and len(kept) == 1 and kept[0] % 2 == 1
+        peeled = kept[0] % PEEL if peel and kept[0] > SMALL else 0
+        return Loop(view, over, _finish(left, axes, traits, original), peeled)
+
+    long = [i for i in axes if shape[i] >= least]
+    if not long or prod(shape[i] for i in axes) <= MAX_LOOP:
+        over = _short_axes(shape, axes, least)
+        return loop(shape, over, tuple(1 if i in over else n for i, n in enumerate(shape)))
+
+    def divisors(axis: int) -> list[int]:
+        return [count for count in counts if shape[axis] % count == 0]
+
+    # First a long contiguous stretch to vectorise over, then no remainder, then the outermost axis.
+    axis = max(long, key=lambda i: (min(prod(shape[i:]), SMALL), bool(divisors(i)), -i))
+    outer, length, inner = prod(shape[:axis]), shape[axis], prod(shape[axis + 1 :])
 
     def fold(count: int, rows: int) -> Loop:
         """Add `count` contiguous blocks, each of `rows` rows."""
-        left = (*runs[:axis], rows, *runs[axis + 1 :])
-        return Loop((outer, count, rows * inner), (1,), _finish(left, summed, traits))
+        return loop((outer, count, rows * inner), (1,), (*shape[:axis], rows, *shape[axis + 1 :]))
 
-    count = next((n for n in range(width, MAX_LOOP + 1) if length % n == 0), width)
+    count = (divisors(axis) or counts)[0]
     rows, spare = divmod(length, count)
     if not spare:
         return fold(count, rows)
     return Cut((outer, length * inner), count * rows * inner, fold(count, rows), fold(spare, 1))
 
 
-def _finish(shape: Ints, axes: Ints, traits: Traits) -> Plan | None:
+def _short_axes(shape: Ints, axes: Ints, least: int) -> Ints:
+    """Axes for one loop to add whole: all if they fit, else the longest until there are enough."""
+    if prod(shape[i] for i in axes) <= MAX_LOOP:
+        return axes
+    chosen: list[int] = []
+    for axis in sorted(axes, key=lambda i: -shape[i]):
+        if prod(shape[i] for i in chosen) < least:
+            chosen.append(axis)
+    return tuple(sorted(chosen))
+
+
+def _finish(shape: Ints, axes: Ints, traits: Traits, original: int) -> Plan | None:
     """The plan for the partial sums that a loop leaves, if any are left to add."""
     runs, summed = _merge(shape, axes)
     if not summed:
         return None
-    return plan_sum(runs, summed, traits._replace(itemsize=4, library_reads=True))
+    size, terms = prod(runs), prod(runs[i] for i in summed)
+    wide = len(runs) - 1 not in summed and runs[-1] > traits.max_kept_run
+    cheap = size < SMALL or size * NEGLIGIBLE < original
+    if terms > MAX_LOOP and not wide and (cheap or _is_fast(runs, summed, traits)):
+        return Reduce(runs, summed)
+    return _shrink(runs, summed, traits, original)

@@ -18,7 +18,7 @@ from .._arrays.sharding import explicit_sharding, laid_out_by_compiler, partitio
 from .._compat import Primitive
 from .._integers.arguments import Shape
 from .._integers.layout import Layout, span
-from .._integers.sum_plan import MAX_LOOP, MIN_KEPT_RUN
+from .._integers.sum_plan import MAX_LOOP, MIN_RUN
 
 
 def _retyped(x: Any, axis: int, old: int, new: Shape) -> Any:
@@ -83,7 +83,7 @@ def _add_windows(x: jax.Array, axis: int, hop: int) -> jax.Array:
         blocks, rows, columns = blocks.swapaxes(axis, axis + 1), columns, rows
     zero = np.zeros((), x.dtype)
 
-    if hop >= MIN_KEPT_RUN and columns <= MAX_LOOP:
+    if hop >= MIN_RUN and columns <= MAX_LOOP:
         # Few, long blocks: picking them by index vectorises best.
         grid = columns, rows + columns - 1
         column = lax.broadcasted_iota(np.int32, grid, 0)
