@@ -1,6 +1,7 @@
 """Carrying out a sum plan."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -39,7 +40,11 @@ def run_plan(plan: Plan, x: jax.Array) -> jax.Array:
                 )
             else:
                 partial = _loop(x, axes)
-            return partial if then is None else _run_apart(then, partial)
+            if then is None:
+                return partial
+            if isinstance(then, Reduce) and partial.size >= SMALL:  # the library fuses no loop
+                return run_plan(then, lax.optimization_barrier(partial))
+            return apart(functools.partial(run_plan, then), partial)
 
 
 def _loop(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
@@ -55,11 +60,8 @@ def add_in_a_loop(a: jax.Array, b: jax.Array) -> jax.Array:
     return a - (-b)
 
 
-def _run_apart(plan: Plan, partial: jax.Array) -> jax.Array:
-    """`run_plan`, with `partial` stored first: nested in one kernel, loops are not vectorised."""
+def apart(then: Callable[[jax.Array], jax.Array], partial: jax.Array) -> jax.Array:
+    """`then(partial)`, with a loop's result stored first. Fused into more, it is not vectorised."""
     partial, always = lax.optimization_barrier((partial, True))
-    total = run_plan(plan, partial)
-    if isinstance(plan, Reduce) and partial.size >= SMALL:  # the library's kernel stands apart
-        return total
     # jaxlib 0.10 fuses across a barrier, but not a reduce that is read twice.
-    return jnp.where(always, total, partial.ravel()[0])
+    return jnp.where(always, then(partial), partial[(0,) * partial.ndim])

@@ -84,17 +84,20 @@ def _suits_library(shape: Ints, axes: Ints, traits: Traits) -> bool:
     size, terms = prod(runs), prod(runs[i] for i in summed)
     if size == 0 or terms == 1:
         return True
-    if not traits.library_reads:
+    if not traits.library_reads:  # float16 and float8: it would store a float32 copy first
         return False
     if size < SMALL:
         return True
     if not _is_fast(runs, summed, traits):
         return False
-    if len(runs) - 1 in summed or size < LARGE:
-        return True
-    # Down columns, a loop is as fast, and 2 to 20 times faster with a fused producer. It takes
-    # longer to compile, so it is chosen where it gains most: few terms, 16 bits, or size-1 axes.
-    return not (terms <= MAX_LOOP or traits.itemsize < 4 or 1 in shape)
+    # With a fused producer, a short last axis or a size-1 axis slows the library 5 to 50 times.
+    if len(runs) - 1 in summed:  # along rows it otherwise beats a loop
+        return traits.itemsize >= 4 or shape[-1] >= 3
+    if shape[-1] < 3 or (size >= LARGE and (shape[-1] < 8 or 1 in shape)):
+        return False
+    # Down columns a loop is up to twice as fast, but takes longer to compile. It is worth that
+    # where one loop does it all, and in 16 bits, where the rounding is compiled anyway.
+    return size < LARGE or (terms > MAX_LOOP and traits.itemsize >= 4)
 
 
 def _is_fast(runs: Ints, summed: Ints, traits: Traits) -> bool:
@@ -145,18 +148,22 @@ def _shrink(shape: Ints, axes: Ints, traits: Traits, original: int) -> Plan:
         over = _short_axes(shape, axes, least)
         return loop(shape, over, tuple(1 if i in over else n for i, n in enumerate(shape)))
 
-    def divisors(axis: int) -> list[int]:
-        return [count for count in counts if shape[axis] % count == 0]
+    def even_count(axis: int) -> int | None:
+        return next((count for count in counts if shape[axis] % count == 0), None)
 
-    # First a long contiguous stretch to vectorise over, then no remainder, then the outermost axis.
-    axis = max(long, key=lambda i: (min(prod(shape[i:]), SMALL), bool(divisors(i)), -i))
+    def merit(axis: int) -> tuple[int, int]:
+        """A long contiguous stretch to vectorise over; then no remainder, and the best count."""
+        count = even_count(axis)
+        return min(prod(shape[axis:]), SMALL), -(counts.index(count) if count else len(counts))
+
+    axis = max(long, key=merit)
     outer, length, inner = prod(shape[:axis]), shape[axis], prod(shape[axis + 1 :])
 
     def fold(count: int, rows: int) -> Loop:
         """Add `count` contiguous blocks, each of `rows` rows."""
         return loop((outer, count, rows * inner), (1,), (*shape[:axis], rows, *shape[axis + 1 :]))
 
-    count = (divisors(axis) or counts)[0]
+    count = even_count(axis) or counts[0]
     rows, spare = divmod(length, count)
     if not spare:
         return fold(count, rows)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .._arrays.cpu_sum import add_in_a_loop
+from .._arrays.cpu_sum import add_in_a_loop, apart
 from .._arrays.operands import accumulator
 from .._arrays.primitives import linear_primitive
 from .._arrays.sharding import explicit_sharding, laid_out_by_compiler, partitions, with_partitions
@@ -52,64 +52,75 @@ def _indices(shape: Shape, strides: Shape) -> jax.Array:
 def _read(x: jax.Array, *, axis: int, shape: Shape, strides: Shape) -> jax.Array:
     if not _are_windows(shape, strides):
         return jnp.take(x, _indices(shape, strides), axis, mode="clip")
-    window = partial(lax.dynamic_slice_in_dim, x, slice_size=shape[1], axis=axis)
-    return jax.vmap(window, out_axes=axis)(_indices(shape[:1], strides[:1]))
+    read: Any = jax.vmap(partial(lax.dynamic_slice_in_dim, slice_size=shape[1]), (None, 0))
+    # Each row gets its own copy of the starts, or XLA lays the result out window-major and copies it.
+    for _ in range(axis):
+        read = jax.vmap(read)
+    return read(x, lax.broadcast(_indices(shape[:1], strides[:1]), x.shape[:axis]))
 
 
 def _add(x: jax.Array, *, axis: int, shape: Shape, strides: Shape) -> jax.Array:
     wide = lax.convert_element_type(x, accumulator(x.dtype))
     result = _add_type(jax.typeof(x), axis=axis, shape=shape, strides=strides)
-    if _are_windows(shape, strides):
-        total = lax.slice_in_dim(
-            _add_windows(wide, axis, strides[0]), 0, result.shape[axis], 1, axis
-        )
+    if _are_windows(shape, strides) and 0 not in x.shape:
+        total = _add_windows(wide, axis, strides[0], result.shape[axis])
     else:
         index = (*[slice(None)] * axis, _indices(shape, strides))
         total = jnp.zeros_like(wide, shape=result.shape).at[index].add(wide)
     return lax.convert_element_type(total, x.dtype)
 
 
-def _add_windows(x: jax.Array, axis: int, hop: int) -> jax.Array:
+def _add_windows(x: jax.Array, axis: int, hop: int, length: int) -> jax.Array:
     """Overlap-add without a scatter, which is 3 to 10 times slower on the CPU.
 
     Cut into blocks of `hop`, block `j` of window `i` lands on block `i + j` of the result. So the
-    result is the sums along the anti-diagonals of a matrix of blocks. It may be too long.
+    result is the sums along the anti-diagonals of a matrix of blocks.
     """
     before, (rows, width), after = x.shape[:axis], x.shape[axis : axis + 2], x.shape[axis + 2 :]
     columns = -(-width // hop)
     padding = [(0, columns * hop - width if i == axis + 1 else 0) for i in range(x.ndim)]
-    blocks = jnp.pad(x, padding).reshape(*before, rows, columns, hop, *after)
-    if type(rows) is type(columns) is int and rows < columns:
+    block = (hop, *after) if hop != 1 else after  # XLA would copy to add a size-1 axis
+    blocks = jnp.pad(x, padding).reshape(*before, rows, columns, *block)
+    if type(rows) is type(columns) is int and rows < columns:  # the work is columns * diagonals
         blocks, rows, columns = blocks.swapaxes(axis, axis + 1), columns, rows
-    zero = np.zeros((), x.dtype)
 
-    if hop >= MIN_RUN and columns <= MAX_LOOP:
-        # Few, long blocks: picking them by index vectorises best.
-        grid = columns, rows + columns - 1
-        column = lax.broadcasted_iota(np.int32, grid, 0)
-        row = lax.broadcasted_iota(np.int32, grid, 1) - column
-        picked = blocks.at[(*[slice(None)] * axis, jnp.clip(row, 0, rows - 1), column)].get(
-            mode="promise_in_bounds"
-        )
-        inside = lax.broadcast_in_dim((row >= 0) & (row < rows), picked.shape, (axis, axis + 1))
-        total = lax.reduce(jnp.where(inside, picked, zero), zero, add_in_a_loop, (axis,))
-    else:
-        # In the flattened matrix, an anti-diagonal is a window with a dilation of `columns - 1`.
-        flat = blocks.reshape(*before, rows * columns, hop, *after)
+    def joined(total: jax.Array) -> jax.Array:
+        flat = total.reshape(*before, (rows + columns - 1) * hop, *after)
+        return lax.slice_in_dim(flat, 0, length, axis=axis)
 
-        def along_axis(value: Any, elsewhere: Any = 1) -> list[Any]:
-            return [value if i == axis else elsewhere for i in range(flat.ndim)]
+    if hop >= MIN_RUN and type(columns) is int and columns <= MAX_LOOP:
+        return apart(joined, _diagonal_sums_by_index(blocks, axis))
+    return joined(_diagonal_sums_by_window(blocks, axis))
 
-        total = lax.reduce_window(
-            flat,
-            zero,
-            add_in_a_loop,
-            window_dimensions=along_axis(columns),
-            window_strides=along_axis(columns),
-            padding=along_axis(((columns - 1) ** 2, (columns - 1) ** 2), (0, 0)),
-            window_dilation=along_axis(jax.core.max_dim(columns - 1, 1)),
-        )
-    return total.reshape(*before, (rows + columns - 1) * hop, *after)
+
+def _diagonal_sums_by_index(x: jax.Array, axis: int) -> jax.Array:
+    """For a few long blocks: one vectorised loop, which fuses the padding of the last block."""
+    rows, columns = x.shape[axis : axis + 2]
+    grid, zero = (columns, rows + columns - 1), np.zeros((), x.dtype)
+    column = lax.broadcasted_iota(np.int32, grid, 0)
+    row = lax.broadcasted_iota(np.int32, grid, 1) - column
+    index = (*[slice(None)] * axis, jnp.clip(row, 0, rows - 1), column)
+    picked = x.at[index].get(mode="promise_in_bounds")
+    inside = lax.broadcast_in_dim((row >= 0) & (row < rows), picked.shape, (axis, axis + 1))
+    return lax.reduce(jnp.where(inside, picked, zero), zero, add_in_a_loop, (axis,))
+
+
+def _diagonal_sums_by_window(x: jax.Array, axis: int) -> jax.Array:
+    """In the flattened matrix, an anti-diagonal is a window with a dilation of `columns - 1`."""
+    columns, flat = x.shape[axis + 1], lax.collapse(x, axis, axis + 2)
+
+    def along_axis(value: Any, elsewhere: Any = 1) -> list[Any]:
+        return [value if i == axis else elsewhere for i in range(flat.ndim)]
+
+    return lax.reduce_window(
+        flat,
+        np.zeros((), x.dtype),
+        add_in_a_loop,
+        window_dimensions=along_axis(columns),
+        window_strides=along_axis(columns),
+        padding=along_axis(((columns - 1) ** 2, (columns - 1) ** 2), (0, 0)),
+        window_dilation=along_axis(jax.core.max_dim(columns - 1, 1)),
+    )
 
 
 def _primitive(name: str, compute: Any, result_type: Any, transpose: Any) -> Primitive:
