@@ -185,6 +185,12 @@ def test_any_arguments_and_results_with_one_trace_for_each_kind():
     assert (step.__name__, step.__doc__) == ("step", "Documented.")
 
 
+def test_arrays_of_text_are_static():
+    fn = bx.precise(lambda x, names: (x, names[0]))
+    for name in "ab":
+        assert fn(BIAS, np.array([name, "c"]))[1] == name
+
+
 def test_a_second_call_compiles_nothing(caplog):
     fn = bx.precise(gradient(NESTINGS["jit"]))
     with jax.log_compiles():

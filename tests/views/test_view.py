@@ -66,6 +66,12 @@ def test_scalars_keep_jaxs_meaning():
         bool(v == v)
 
 
+def test_iteration():
+    assert [row.offset for row in bx.view(jnp.ones((2, 3)))] == [0, 3]
+    with pytest.raises(TypeError, match="no length"):
+        iter(bx.view(1.0))
+
+
 def test_arithmetic_on_windows_stays_within_the_base():
     windows = bx.view(jnp.arange(2.0**20)).sliding_window(2**19)
     result = 2 * windows + windows

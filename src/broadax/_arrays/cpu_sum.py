@@ -36,10 +36,10 @@ def run_plan(plan: Plan, x: jax.Array) -> jax.Array:
                 end = x.shape[kept]
                 parts = (0, end - peeled), (end - peeled, end)
                 partial = jnp.concatenate(
-                    [_loop(lax.slice_in_dim(x, *part, axis=kept), axes) for part in parts]
+                    [loop_sum(lax.slice_in_dim(x, *part, axis=kept), axes) for part in parts]
                 )
             else:
-                partial = _loop(x, axes)
+                partial = loop_sum(x, axes)
             if then is None:
                 return partial
             if isinstance(then, Reduce) and partial.size >= SMALL:  # the library fuses no loop
@@ -47,12 +47,17 @@ def run_plan(plan: Plan, x: jax.Array) -> jax.Array:
             return apart(functools.partial(run_plan, then), partial)
 
 
-def _loop(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+def loop_sum(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
     """XLA unrolls a reduce over one axis only, so the shorter axes are added slice by slice."""
     for axis in sorted(axes, key=lambda i: x.shape[i])[:-1]:
         slices = (lax.index_in_dim(x, i, axis) for i in range(x.shape[axis]))
         x = functools.reduce(lax.add, slices)
-    return lax.reduce(x, np.zeros((), x.dtype), add_in_a_loop, axes) if axes else x
+    return lax.reduce(x, opaque_zero(x.dtype), add_in_a_loop, axes) if axes else x
+
+
+def opaque_zero(dtype: np.dtype) -> jax.Array:
+    """With a plain zero, XLA would interpret a loop over constants while compiling, for seconds."""
+    return lax.optimization_barrier(np.zeros((), dtype))
 
 
 def add_in_a_loop(a: jax.Array, b: jax.Array) -> jax.Array:

@@ -14,7 +14,11 @@ import numpy as np
 from .._compat import open_jaxpr
 from .walker import forwarded_inputs
 
-_ARRAYS = (jax.Array, jax.core.Tracer, jax.ShapeDtypeStruct, np.ndarray, np.generic)
+
+def _is_array(x: Any) -> bool:
+    if isinstance(x, np.ndarray | np.generic):
+        return x.dtype.kind not in "OSU"  # a batch may carry its file names
+    return isinstance(x, jax.Array | jax.core.Tracer | jax.ShapeDtypeStruct)
 
 
 class _Static:
@@ -31,11 +35,12 @@ class _Static:
         return self._hash
 
     def __eq__(self, other: Any) -> bool:
-        return (
-            isinstance(other, _Static)
-            and type(self.value) is type(other.value)
-            and (self._snapshot is other._snapshot or bool(self._snapshot == other._snapshot))
-        )
+        if not isinstance(other, _Static) or type(self.value) is not type(other.value):
+            return False
+        try:
+            return self._snapshot is other._snapshot or bool(self._snapshot == other._snapshot)
+        except ValueError:  # it holds NumPy arrays, which have no one answer
+            return False
 
 
 def _is_nnx_object(x: Any) -> bool:
@@ -69,8 +74,8 @@ def split(tree: Any) -> tuple[list[Any], Skeleton]:
     plain = {i: x for i, x in enumerate(nodes) if i not in objects}
     graph = sys.modules["flax.nnx"].split(objects) if objects else ()
     leaves, inner = jax.tree.flatten((outer, plain, graph))
-    static = tuple(None if isinstance(x, _ARRAYS) else _Static(x) for x in leaves)
-    return [x for x in leaves if isinstance(x, _ARRAYS)], Skeleton(inner, static)
+    static = tuple(None if _is_array(x) else _Static(x) for x in leaves)
+    return [x for x in leaves if _is_array(x)], Skeleton(inner, static)
 
 
 class Traced(NamedTuple):
@@ -93,7 +98,7 @@ def trace(fn: Callable[..., Any], arrays: Sequence[Any], call: Skeleton) -> Trac
         returned = set(map(id, outputs))
         for path, leaf in jax.tree.leaves_with_path(given):
             old = before.get(path)
-            if isinstance(leaf, _ARRAYS) and leaf is not old and id(leaf) not in returned:
+            if _is_array(leaf) and leaf is not old and id(leaf) not in returned:
                 name = ("args", "kwargs")[path[0].idx] + jax.tree_util.keystr(path[1:])
                 replaced.append((name, numbers.get(id(old))))
                 outputs.append(leaf)

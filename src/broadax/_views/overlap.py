@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .._arrays.cpu_sum import add_in_a_loop, apart
+from .._arrays.cpu_sum import add_in_a_loop, apart, loop_sum, opaque_zero
 from .._arrays.operands import accumulator
 from .._arrays.primitives import linear_primitive
 from .._arrays.sharding import explicit_sharding, laid_out_by_compiler, partitions, with_partitions
@@ -96,13 +96,13 @@ def _add_windows(x: jax.Array, axis: int, hop: int, length: int) -> jax.Array:
 def _diagonal_sums_by_index(x: jax.Array, axis: int) -> jax.Array:
     """For a few long blocks: one vectorised loop, which fuses the padding of the last block."""
     rows, columns = x.shape[axis : axis + 2]
-    grid, zero = (columns, rows + columns - 1), np.zeros((), x.dtype)
+    grid = columns, rows + columns - 1
     column = lax.broadcasted_iota(np.int32, grid, 0)
     row = lax.broadcasted_iota(np.int32, grid, 1) - column
     index = (*[slice(None)] * axis, jnp.clip(row, 0, rows - 1), column)
     picked = x.at[index].get(mode="promise_in_bounds")
     inside = lax.broadcast_in_dim((row >= 0) & (row < rows), picked.shape, (axis, axis + 1))
-    return lax.reduce(jnp.where(inside, picked, zero), zero, add_in_a_loop, (axis,))
+    return loop_sum(jnp.where(inside, picked, np.zeros((), x.dtype)), (axis,))
 
 
 def _diagonal_sums_by_window(x: jax.Array, axis: int) -> jax.Array:
@@ -114,7 +114,7 @@ def _diagonal_sums_by_window(x: jax.Array, axis: int) -> jax.Array:
 
     return lax.reduce_window(
         flat,
-        np.zeros((), x.dtype),
+        opaque_zero(x.dtype),
         add_in_a_loop,
         window_dimensions=along_axis(columns),
         window_strides=along_axis(columns),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from math import prod
 from typing import Any
 
@@ -175,6 +175,9 @@ class View:
         if not self.shape:
             raise TypeError("a View of shape () has no length")
         return self.shape[0]
+
+    def __iter__(self) -> Iterator[View]:
+        return map(self.__getitem__, range(len(self)))
 
     def __bool__(self) -> bool:
         if self.size != 1:
