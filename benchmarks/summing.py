@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 import broadax as bx
 
-from .timing import data, finish, mean_ratio, race, seconds, to_torch
+from .timing import data, finish, mean_ratio, race, seconds, show, to_torch
 
 
 def gradient_of(broadcast_to, small):
@@ -52,17 +52,15 @@ def measure(large, small, dtype, fused=False):
 
 
 def summarize(rows):
-    print(f"times faster than stock JAX's gradient  {mean_ratio(rows, 'stock', 'broadax')}")
-    print(f"times faster than PyTorch               {mean_ratio(rows, 'torch', 'broadax')}")
-    print(f"times slower than the flat read         {mean_ratio(rows, 'broadax', 'flat')}")
-    print(
-        f"compile time over stock's               {mean_ratio(rows, 'broadax compile', 'stock compile')}"
-    )
+    show("times faster than stock JAX's gradient", mean_ratio(rows, "stock", "broadax"))
+    show("times faster than PyTorch", mean_ratio(rows, "torch", "broadax"))
+    show("times slower than the flat read", mean_ratio(rows, "broadax", "flat"))
+    show("compile time over stock's", mean_ratio(rows, "broadax compile", "stock compile"))
+    scratch = max(max(row["broadax scratch"], row.get("fused scratch", 0)) for row in rows)
+    show("most scratch over input bytes", f"{scratch:.2f}")
 
 
 def worst(rows):
     slowest = max(rows, key=slowdown)
-    print(f"worst against stock or jnp.sum          {slowdown(slowest):.2f}  {slowest['name']}")
-    print(
-        f"cases over 1.3                          {sum(slowdown(r) > 1.3 for r in rows)} of {len(rows)}"
-    )
+    show("worst against stock or jnp.sum", f"{slowdown(slowest):.2f}  {slowest['name']}")
+    show("cases over 1.3", f"{sum(slowdown(row) > 1.3 for row in rows)} of {len(rows)}")

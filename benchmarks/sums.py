@@ -12,7 +12,7 @@ import numpy as np
 import broadax as bx
 
 from .summing import gradient_of, measure, summarize, worst
-from .timing import data, describe_machine, milliseconds, race
+from .timing import data, describe_machine, milliseconds, race, show
 
 CASES = {
     "dense bias": ((8192, 1024), (1024,)),
@@ -69,7 +69,7 @@ def tiny_calls():
 
     for name, pair in pairs.items():
         ours, stock = race({i: partial(repeated, c) for i, c in enumerate(pair)}, 10).values()
-        print(f"{name + ' per call':39} {ours / stock:.2f} of stock ({ours / 200 * 1e6:.1f} us)")
+        show(f"{name} per call", f"{ours / stock:.2f} of stock ({ours / 200 * 1e6:.1f} us)")
 
 
 def main():
@@ -87,10 +87,9 @@ def main():
     print()
     summarize(rows)
     worst(rows)
-    compile_ratio = max(row["broadax compile"] / row["stock compile"] for row in rows)
-    scratch = max(row[key] for row in rows for key in ("broadax scratch", "fused scratch"))
-    print(f"worst compile time over stock's         {compile_ratio:.2f}")
-    print(f"most scratch over input bytes           {scratch:.2f}")
+    ratios = {row["name"]: row["broadax compile"] / row["stock compile"] for row in rows}
+    slow = [f"{ratio:.1f} ({name})" for name, ratio in ratios.items() if ratio > 3]
+    show("compile times over 3 times stock's", "; ".join(slow) or "none")
     accuracy()
     tiny_calls()
     if path:

@@ -71,9 +71,6 @@ def main():
     large_rows = [row for row in rows if row["elements"] >= LARGE]
     print(f"\n{len(large_rows)} cases of a million elements or more:")
     summarize(large_rows)
-    print(
-        f"most scratch over input bytes           {max(r['broadax scratch'] for r in large_rows):.2f}"
-    )
     print("\nall sizes:")
     worst(rows)
     if options.json:

@@ -78,3 +78,7 @@ def mean_ratio(rows, numerator, denominator):
 
 def milliseconds(times):
     return "  ".join(f"{name} {1e3 * value:8.3f}" for name, value in times.items())
+
+
+def show(label, value):
+    print(f"{label:40}{value}")

@@ -24,8 +24,9 @@ from .sharding import common_sharding, explicit_sharding, placed_like, placed_on
 Result = TypeVar("Result")
 
 
-def _bind(x: jax.Array, shape: Shape, axes: AxesLike, sharding: NamedSharding | None) -> jax.Array:
-    positions = place(x.shape, shape, axes)
+def _bind(
+    x: jax.Array, shape: Shape, positions: tuple[int, ...], sharding: NamedSharding | None
+) -> jax.Array:
     return broadcast_p.bind(x, shape=shape, positions=positions, sharding=sharding)
 
 
@@ -35,13 +36,11 @@ _bind_compiled = jax.jit(_bind, static_argnums=(1, 2, 3), inline=True)
 def _broadcast(
     x: jax.Array, shape: Shape, axes: AxesLike, sharding: NamedSharding | None
 ) -> jax.Array:
+    positions = place(x.shape, shape, axes)
     if x.shape == shape and (sharding is None or sharding == jax.typeof(x).sharding):
-        if axes is not None:
-            place(shape, shape, axes)
         return x
-    if isinstance(x, jax.core.Tracer):
-        return _bind(x, shape, axes, sharding)
-    return _bind_compiled(x, shape, as_placement(axes), sharding)
+    run = _bind if isinstance(x, jax.core.Tracer) else _bind_compiled  # one dispatch outside `jit`
+    return run(x, shape, positions, sharding)
 
 
 def broadcast_to(

@@ -65,8 +65,13 @@ def add_in_a_loop(a: jax.Array, b: jax.Array) -> jax.Array:
     return a - (-b)
 
 
-def apart(then: Callable[[jax.Array], jax.Array], partial: jax.Array) -> jax.Array:
-    """`then(partial)`, with a loop's result stored first. Fused into more, it is not vectorised."""
+def apart(then: Callable[[jax.Array], jax.Array], partial: jax.Array, batch: int = 0) -> jax.Array:
+    """`then(partial)`, with a loop's result stored first. Fused into more, it is not vectorised.
+
+    The first `batch` axes pass through `then`, and may be sharded.
+    """
     partial, always = lax.optimization_barrier((partial, True))
+    result = then(partial)
     # jaxlib 0.10 fuses across a barrier, but not a reduce that is read twice.
-    return jnp.where(always, then(partial), partial[(0,) * partial.ndim])
+    again = partial[(..., *[0] * (partial.ndim - batch))]
+    return jnp.where(always, result, lax.broadcast_in_dim(again, result.shape, range(batch)))

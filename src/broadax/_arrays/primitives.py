@@ -5,7 +5,7 @@ one) and `sharding` (of their result on an explicit mesh, or `None`).
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import jax
@@ -39,13 +39,13 @@ def linear_primitive(
     """
     primitive = Primitive(name, expansion)
 
-    @cache
-    def compiled(**params: Any) -> Callable[[jax.Array], jax.Array]:
-        return jax.jit(partial(primitive.bind, **params))
+    @partial(jax.jit, static_argnums=1)
+    def compiled(x: jax.Array, params: tuple[tuple[str, Any], ...]) -> jax.Array:
+        return primitive.bind(x, **dict(params))
 
     def run(x: jax.Array, **params: Any) -> jax.Array:
         with jax.disable_jit(False):
-            return compiled(**params)(x)
+            return compiled(x, tuple(params.items()))
 
     def batch_rule(axis: Any, args: Any, dims: Any, /, **params: Any) -> tuple[Any, int | None]:
         if dims[0] is None:

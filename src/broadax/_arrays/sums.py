@@ -7,7 +7,7 @@ from jax import lax
 from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
 
-from .._integers.arguments import AxesLike, Shape, ShapeLike, as_placement, as_shape
+from .._integers.arguments import AxesLike, Shape, ShapeLike, as_shape
 from .._integers.shapes import place
 from .operands import Operand, accumulator, as_array, type_of
 from .primitives import sum_p
@@ -31,15 +31,14 @@ def sum_dtype(dtype: np.dtype) -> np.dtype:
 def _sum(
     x: jax.Array,
     shape: Shape,
-    axes: AxesLike,
+    positions: tuple[int, ...],
     dtype: np.dtype | None,
     sharding: NamedSharding | None = None,
 ) -> jax.Array:
-    positions = place(shape, x.shape, axes, summing=True)
     natural = sum_dtype(x.dtype)
     dtype = natural if dtype is None else jax.dtypes.canonicalize_dtype(dtype)
     if dtype == np.bool_:
-        return _sum(_convert(x, dtype), shape, axes, np.dtype(int), sharding) != 0
+        return _sum(_convert(x, dtype), shape, positions, np.dtype(int), sharding) != 0
     if not (jnp.issubdtype(x.dtype, jnp.floating) and jnp.issubdtype(dtype, jnp.floating)):
         x = _convert(x, accumulator(dtype))
     if x.shape == shape and sharding in (None, jax.typeof(x).sharding):
@@ -73,14 +72,10 @@ def sum_to_shape(
         >>> bx.sum_to_shape(jnp.ones(70000, jnp.float16), (), dtype=jnp.float32)
         Array(70000., dtype=float32)
     """
-    x = as_array(x)
-    run = _sum if isinstance(x, jax.core.Tracer) else _sum_compiled
-    return run(
-        x,
-        as_shape(shape),
-        None if axes is None else as_placement(axes),
-        None if dtype is None else np.dtype(dtype),
-    )
+    x, shape = as_array(x), as_shape(shape)
+    positions = place(shape, x.shape, axes, summing=True)
+    run = _sum if isinstance(x, jax.core.Tracer) else _sum_compiled  # one dispatch outside `jit`
+    return run(x, shape, positions, None if dtype is None else np.dtype(dtype))
 
 
 def sum_like(x: Operand, other: Operand, *, axes: AxesLike = None) -> jax.Array:
@@ -104,5 +99,6 @@ def sum_like(x: Operand, other: Operand, *, axes: AxesLike = None) -> jax.Array:
         x = x.real
     inexact = [dtype for dtype in (x.dtype, primal.dtype) if jnp.issubdtype(dtype, jnp.inexact)]
     wide = accumulator(*inexact) if inexact else None
-    total = _sum(x, primal.shape, axes, wide, explicit_sharding(primal.to_ct_aval()))
+    positions = place(primal.shape, x.shape, axes, summing=True)
+    total = _sum(x, primal.shape, positions, wide, explicit_sharding(primal.to_ct_aval()))
     return _convert(cotangent_across_devices(total, primal), primal.dtype)

@@ -13,6 +13,7 @@ Size: TypeAlias = Any
 Shape: TypeAlias = tuple[Size, ...]
 ShapeLike: TypeAlias = int | np.integer | Sequence[Size] | np.ndarray | jax.Array
 AxesLike: TypeAlias = int | Sequence[int] | None
+Placement: TypeAlias = int | tuple[int, ...] | None
 
 MAX_RANK = 64
 MAX_ELEMENTS = 2**63
@@ -105,7 +106,7 @@ def as_axes(axes: Any, rank: int, what: str = "axis", *, repeats: bool = False) 
     return numbers
 
 
-def as_placement(axes: Any, what: str = "axes") -> int | tuple[int, ...] | None:
+def as_placement(axes: Any, what: str = "axes") -> Placement:
     """An `axes` argument in hashable form. An int and a 1-tuple mean different things."""
     if axes is None:
         return None
@@ -113,9 +114,8 @@ def as_placement(axes: Any, what: str = "axes") -> int | tuple[int, ...] | None:
     return numbers if isinstance(axes, Sequence) or np.ndim(axes) else numbers[0]
 
 
-def positions_of(axes: AxesLike, rank: int, target_rank: int) -> tuple[int, ...]:
-    """Where `axes` puts each of `rank` axes among `target_rank` axes."""
-    placement = as_placement(axes)
+def positions_of(placement: Placement, rank: int, target_rank: int) -> tuple[int, ...]:
+    """Where an `axes` argument puts each of `rank` axes among `target_rank` axes."""
     if placement is None:
         return tuple(range(target_rank - rank, target_rank))
     if isinstance(placement, int):

@@ -1,8 +1,18 @@
 """The rules of broadcasting, on shapes and strides alone."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
-from .arguments import AxesLike, Shape, ShapeLike, as_shape, as_strides, positions_of
+from .arguments import (
+    AxesLike,
+    Placement,
+    Shape,
+    ShapeLike,
+    as_placement,
+    as_shape,
+    as_strides,
+    positions_of,
+)
 from .errors import BroadcastError, mismatch_to, mismatch_with, stretches_to
 
 
@@ -22,6 +32,11 @@ def place(
     shape: Shape, target: Shape, axes: AxesLike = None, *, summing: bool = False
 ) -> tuple[int, ...]:
     """The position in `target` of each axis of `shape`. Raises unless every size fits there."""
+    return _place(shape, target, as_placement(axes), summing)
+
+
+@lru_cache(maxsize=4096)
+def _place(shape: Shape, target: Shape, axes: Placement, summing: bool) -> tuple[int, ...]:
     positions = None
     if len(shape) <= len(target):
         positions = positions_of(axes, len(shape), len(target))

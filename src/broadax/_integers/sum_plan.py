@@ -20,7 +20,7 @@ SMALL = 4096
 LARGE = 2**19
 """From here on, starting a second kernel costs next to nothing."""
 MAX_LOOP = 16
-"""The most elements that one loop adds; longer loops are not unrolled, nor then vectorised."""
+"""The most terms that a loop should add: with a fused producer, longer ones may not unroll."""
 MIN_RUN = 32
 """The library pays a fixed cost for each innermost run, which shorter ones do not earn back."""
 PEEL = 64
@@ -92,12 +92,14 @@ def _suits_library(shape: Ints, axes: Ints, traits: Traits) -> bool:
         return False
     # With a fused producer, a short last axis or a size-1 axis slows the library 5 to 50 times.
     if len(runs) - 1 in summed:  # along rows it otherwise beats a loop
-        return traits.itemsize >= 4 or shape[-1] >= 3
+        return traits.itemsize >= 4 or shape[-1] >= 3 or size < LARGE // 8
     if shape[-1] < 3 or (size >= LARGE and (shape[-1] < 8 or 1 in shape)):
         return False
     # Down columns a loop is up to twice as fast, but takes longer to compile. It is worth that
-    # where one loop does it all, and in 16 bits, where the rounding is compiled anyway.
-    return size < LARGE or (terms > MAX_LOOP and traits.itemsize >= 4)
+    # where one loop does it all, and for 16-bit arrays too large for the cache.
+    if terms <= MAX_LOOP:
+        return size < LARGE
+    return traits.itemsize >= 4 or size < 8 * LARGE
 
 
 def _is_fast(runs: Ints, summed: Ints, traits: Traits) -> bool:
@@ -163,6 +165,8 @@ def _shrink(shape: Ints, axes: Ints, traits: Traits, original: int) -> Plan:
         """Add `count` contiguous blocks, each of `rows` rows."""
         return loop((outer, count, rows * inner), (1,), (*shape[:axis], rows, *shape[axis + 1 :]))
 
+    if length <= 2 * MAX_LOOP and inner < MIN_RUN:  # blocks would be too short to vectorise over
+        return fold(length, 1)
     count = even_count(axis) or counts[0]
     rows, spare = divmod(length, count)
     if not spare:

@@ -53,7 +53,7 @@ def _read(x: jax.Array, *, axis: int, shape: Shape, strides: Shape) -> jax.Array
     if not _are_windows(shape, strides):
         return jnp.take(x, _indices(shape, strides), axis, mode="clip")
     read: Any = jax.vmap(partial(lax.dynamic_slice_in_dim, slice_size=shape[1]), (None, 0))
-    # Each row gets its own copy of the starts, or XLA lays the result out window-major and copies it.
+    # Each row gets its own starts, or XLA lays the result out window-major, and then copies it.
     for _ in range(axis):
         read = jax.vmap(read)
     return read(x, lax.broadcast(_indices(shape[:1], strides[:1]), x.shape[:axis]))
@@ -89,7 +89,7 @@ def _add_windows(x: jax.Array, axis: int, hop: int, length: int) -> jax.Array:
         return lax.slice_in_dim(flat, 0, length, axis=axis)
 
     if hop >= MIN_RUN and type(columns) is int and columns <= MAX_LOOP:
-        return apart(joined, _diagonal_sums_by_index(blocks, axis))
+        return apart(joined, _diagonal_sums_by_index(blocks, axis), batch=axis)
     return joined(_diagonal_sums_by_window(blocks, axis))
 
 
