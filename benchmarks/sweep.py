@@ -55,7 +55,7 @@ def scaling():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seed", type=int, default=2026)
+    parser.add_argument("--seed", type=int, default=2027)
     parser.add_argument("--cases", type=int, default=200)
     parser.add_argument("--scaling", action="store_true", help="also run ten times the usual size")
     parser.add_argument("--json", type=Path, help="also write each case's figures to this file")

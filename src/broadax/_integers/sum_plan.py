@@ -19,6 +19,8 @@ SMALL = 4096
 """XLA itself keeps sums of fewer elements away from the library."""
 LARGE = 2**19
 """From here on, starting a second kernel costs next to nothing."""
+HUGE = 2**25
+"""From here on, partial sums are large enough to be mapped afresh, page by page, on each call."""
 MAX_LOOP = 16
 """The most terms that a loop should add: with a fused producer, longer ones may not unroll."""
 MIN_RUN = 32
@@ -93,13 +95,13 @@ def _suits_library(shape: Ints, axes: Ints, traits: Traits) -> bool:
     # With a fused producer, a short last axis or a size-1 axis slows the library 5 to 50 times.
     if len(runs) - 1 in summed:  # along rows it otherwise beats a loop
         return traits.itemsize >= 4 or shape[-1] >= 3 or size < LARGE // 8
-    if shape[-1] < 3 or (size >= LARGE and (shape[-1] < 8 or 1 in shape)):
+    if shape[-1] < 3 or (size >= LARGE and (shape[-1] < 5 or 1 in shape)):
         return False
     # Down columns a loop is up to twice as fast, but takes longer to compile. It is worth that
     # where one loop does it all, and for 16-bit arrays too large for the cache.
     if terms <= MAX_LOOP:
         return size < LARGE
-    return traits.itemsize >= 4 or size < 8 * LARGE
+    return traits.itemsize >= 4 or not 8 * LARGE <= size < HUGE
 
 
 def _is_fast(runs: Ints, summed: Ints, traits: Traits) -> bool:
@@ -133,7 +135,7 @@ def _shrink(shape: Ints, axes: Ints, traits: Traits, original: int) -> Plan:
     # The first loop adds enough for its float32 results to take a quarter of the operand's bytes
     # at most, and no more, since each term is a stream from memory. Later ones read from cache,
     # and add all they can, so that there are few loops to compile.
-    least = max(8, 16 // traits.itemsize) if first else 8
+    least = 16 if first and (traits.itemsize == 1 or original >= HUGE) else 8
     counts = range(least, MAX_LOOP + 1) if first else range(MAX_LOOP, least - 1, -1)
 
     def loop(view: Ints, over: Ints, left: Ints) -> Loop:
@@ -165,7 +167,8 @@ def _shrink(shape: Ints, axes: Ints, traits: Traits, original: int) -> Plan:
         """Add `count` contiguous blocks, each of `rows` rows."""
         return loop((outer, count, rows * inner), (1,), (*shape[:axis], rows, *shape[axis + 1 :]))
 
-    if length <= 2 * MAX_LOOP and inner < MIN_RUN:  # blocks would be too short to vectorise over
+    # A somewhat longer loop beats blocks too short to vectorise over, and a large remainder.
+    if (length <= 2 * MAX_LOOP and inner < MIN_RUN) or (length <= 24 and not even_count(axis)):
         return fold(length, 1)
     count = even_count(axis) or counts[0]
     rows, spare = divmod(length, count)
