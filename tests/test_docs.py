@@ -1,0 +1,49 @@
+"""The code in the README and the manual runs, and so does each example."""
+
+import doctest
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.oracles import CPU_ONLY
+
+ROOT = Path(__file__).parents[1]
+BLOCK = re.compile(r"^```(python|pycon)\n(.*?)^```", re.M | re.S)
+PAGES = [
+    p for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if BLOCK.search(p.read_text())
+]
+
+EXPECTED_OUTPUT = {
+    "digits_cnn": r"broadax .* (8[5-9]|9\d)\.\d%\nstock JAX",
+    "find_the_bug": r"outer  find_the_bug\.py:.*after the fix: \[1\.0, -2\.0, 0\.5\]",
+    "pallas_kernel": "elementwise: .* match.*sum_like: .* match",
+    "precise_flax": r"layers_0/bias +\d\d\.\d% +0\.\d%",
+    "quickstart": "exact +32768\n +broadax +32768\n +stock JAX +256",
+    "stft": "bins match.*derivative.*matches",
+    "two_processes": "worker 1.*they match",
+}
+
+
+@pytest.mark.usefixtures("default_promotion")
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_page(page):
+    names = {}
+    for language, code in BLOCK.findall(page.read_text()):
+        if language == "python":
+            exec(compile(code, page.name, "exec"), names)
+        else:
+            session = doctest.DocTestParser().get_doctest(code, names, page.name, str(page), 0)
+            runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)
+            assert runner.run(session, clear_globs=False).failed == 0
+            names = session.globs
+
+
+@pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
+def test_example(script, tmp_path):
+    output = subprocess.check_output(
+        [sys.executable, script], cwd=tmp_path, env=CPU_ONLY, text=True, timeout=600
+    )
+    assert re.search(EXPECTED_OUTPUT[script.stem], output, re.S), output
