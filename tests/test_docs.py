@@ -35,10 +35,10 @@ def test_page(page):
         if language == "python":
             exec(compile(code, page.name, "exec"), names)
         else:
-            session = doctest.DocTestParser().get_doctest(code, names, page.name, str(page), 0)
+            example = doctest.DocTestParser().get_doctest(code, names, page.name, str(page), 0)
             runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)
-            assert runner.run(session, clear_globs=False).failed == 0
-            names = session.globs
+            assert runner.run(example, clear_globs=False).failed == 0
+            names = example.globs
 
 
 @pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)

@@ -66,6 +66,13 @@ def test_scalars_keep_jaxs_meaning():
         bool(v == v)
 
 
+def test_gradients_through_operators_are_accumulated_in_float32():
+    rows = bx.view(jnp.ones((32768, 3), BF16))
+    gradient = jax.grad(lambda bias: (rows + bx.view(bias)).sum())
+    np.testing.assert_array_equal(gradient(jnp.zeros(3, BF16)), np.full(3, 32768, BF16))
+    assert bx.audit(gradient, jnp.zeros(3, BF16)).findings == []
+
+
 def test_iteration():
     assert [row.offset for row in bx.view(jnp.ones((2, 3)))] == [0, 3]
     with pytest.raises(TypeError, match="no length"):

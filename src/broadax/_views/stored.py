@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .._arrays.broadcast import broadcast_to
+from .._arrays.broadcast import broadcast_to, elementwise
 from .._arrays.operands import accumulator
 from .._arrays.sums import sum_dtype, sum_to_shape
 from .._integers.layout import Layout, collapsed, has_gaps, span
@@ -22,23 +22,23 @@ Stored = tuple[jax.Array, Layout]
 def apply(operation: Callable[..., jax.Array], operands: Sequence[Stored]) -> Stored:
     """The base and layout of an elementwise operation's result."""
     shape = broadcast_shapes(*(layout.shape for _, layout in operands))
-    bases = [base for base, _ in operands]
+    bases = tuple(base for base, _ in operands)
     layouts = [collapsed(layout.broadcast_to(shape)) for _, layout in operands]
-    if shared := _shared_overlap(layouts):
-        # Windows: work on the span that they cover, which is smaller than they are.
-        start, stop = span(shared)
-        layouts = [
-            Layout(stop - start, 1, span(layout)[0])
-            if any(layout.strides)
-            else Layout(1, 0, layout.offset)
-            for layout in layouts
-        ]
-        result = operation(*map(read, bases, layouts))
-        return result, Layout(shared.shape, shared.strides, shared.offset - start).broadcast_to(
-            shape
-        )
-    result = operation(*map(read, bases, layouts))
-    return result, Layout.contiguous(result.shape).broadcast_to(shape)
+    shared = _shared_overlap(layouts)
+    if shared is None:
+        result = _compute(operation, tuple(layouts), bases)
+        return result, Layout.contiguous(result.shape).broadcast_to(shape)
+    # Windows: work on the span that they cover, which is smaller than they are.
+    spans = tuple(Layout(stop - start, 1, start) for start, stop in map(span, layouts))
+    layout = Layout(shared.shape, shared.strides, shared.offset - span(shared)[0])
+    return _compute(operation, spans, bases), layout.broadcast_to(shape)
+
+
+@partial(jax.jit, static_argnums=(0, 1), inline=True)
+def _compute(
+    operation: Callable[..., jax.Array], layouts: Sequence[Layout], bases: Sequence[jax.Array]
+) -> jax.Array:
+    return elementwise(operation)(*map(read, bases, layouts))
 
 
 def _shared_overlap(layouts: Sequence[Layout]) -> Layout | None:
@@ -47,9 +47,7 @@ def _shared_overlap(layouts: Sequence[Layout]) -> Layout | None:
     An element in a gap must not be computed on: its NaN would reach the gradient.
     """
     moving = [layout for layout in layouts if any(layout.strides)]
-    if not moving or any(
-        (m.shape, m.strides) != (moving[0].shape, moving[0].strides) for m in moving
-    ):
+    if len({(layout.shape, layout.strides) for layout in moving}) != 1:
         return None
     start, stop = span(moving[0])
     spare = prod(moving[0].shape) - (stop - start)
