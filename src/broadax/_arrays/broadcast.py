@@ -15,6 +15,7 @@ from .._integers.arguments import (
     as_integers,
     as_placement,
     as_shape,
+    check_callable,
 )
 from .._integers.shapes import broadcast_shapes, place
 from .operands import Operand, as_array, type_of, type_of_call
@@ -204,8 +205,7 @@ def elementwise(
         >>> bx.elementwise(jax.lax.atan2)(jnp.ones((2, 3)), jnp.ones(3)).shape
         (2, 3)
     """
-    if not callable(fn):
-        raise TypeError(f"elementwise needs a function, but got {fn!r}")
+    check_callable(fn, "elementwise")
 
     @functools.wraps(fn, updated=())
     def broadcasting(*args: Operand, **kwargs: Any) -> Result:

@@ -1,4 +1,4 @@
-"""Turning what users pass as shapes, strides and axes into checked tuples."""
+"""Checking what users pass, and turning shapes, strides and axes into tuples."""
 
 import operator
 from collections.abc import Sequence
@@ -53,6 +53,11 @@ def as_integers(values: Any, what: str) -> Shape:
         return (as_integer(values, what),)
     check_rank(len(values), what)
     return tuple([as_integer(value, what) for value in values])
+
+
+def check_callable(fn: Any, caller: str) -> None:
+    if not callable(fn):
+        raise TypeError(f"{caller} needs a function, but got {type(fn).__name__}")
 
 
 def check_rank(rank: int, what: str) -> None:

@@ -6,9 +6,10 @@ from dataclasses import replace
 from typing import Any, ParamSpec, TypeVar
 
 from .._compat import open_jaxpr
+from .._integers.arguments import check_callable
 from .._integers.errors import BroadcastError
 from .._integers.explanation import broadcast_diagram
-from .calls import check_callable, split, trace
+from .calls import split, trace
 from .locations import caller_frame, file_and_line
 from .report import Broadcast, Finding, Report, source_line
 from .survey import Sighting, survey

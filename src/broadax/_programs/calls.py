@@ -64,7 +64,8 @@ class Skeleton:
         leaves = [next(supply) if leaf is None else leaf.value for leaf in self.leaves]
         outer, plain, graph = self.tree.unflatten(leaves)
         objects = sys.modules["flax.nnx"].merge(*graph) if graph else {}
-        return outer.unflatten({**plain, **objects}[i] for i in range(outer.num_leaves))
+        nodes = {**plain, **objects}
+        return outer.unflatten(nodes[i] for i in range(outer.num_leaves))
 
 
 def split(tree: Any) -> tuple[list[Any], Skeleton]:
@@ -109,8 +110,3 @@ def trace(fn: Callable[..., Any], arrays: Sequence[Any], call: Skeleton) -> Trac
     inputs = forwarded_inputs(open_jaxpr(closed))[::-1] if replaced else []
     pairs = zip(replaced[::-1], inputs, strict=False)
     return Traced(closed, result, [name for (name, old), new in pairs if old is None or old != new])
-
-
-def check_callable(fn: Any, caller: str) -> None:
-    if not callable(fn):
-        raise TypeError(f"{caller} needs a function, but got {type(fn).__name__}")

@@ -10,8 +10,9 @@ from jax.extend import core
 from jax.interpreters.partial_eval import DynamicJaxprTracer
 
 from .._compat import open_jaxpr
+from .._integers.arguments import check_callable
 from .accumulations import RULES
-from .calls import Skeleton, check_callable, split, trace
+from .calls import Skeleton, split, trace
 from .walker import Context, map_inner
 
 Params = ParamSpec("Params")
