@@ -68,3 +68,23 @@ def test_the_error_is_a_value_error_that_survives_pickling():
         bx.broadcast_shapes(2, 3)
     copy = pickle.loads(pickle.dumps(caught.value))
     assert (type(copy), str(copy)) == (bx.BroadcastError, str(caught.value))
+
+
+@pytest.mark.parametrize(
+    ("shape", "target", "places"),
+    [
+        ((3, 6), (3, 2, 6, 6), "axes=(0, 2) or axes=(0, 3)"),
+        ((4,), (4, 4, 4, 5), "axes=0, axes=1 or axes=2"),
+        ((3, 6), (3, 6, 6, 2), "axes=0 or axes=(0, 2)"),
+        ((1, 3, 1), (2, 2, 3, 2, 2), "axes=1"),  # where a size of 1 sits makes no difference
+    ],
+)
+def test_every_place_that_fits_is_offered(shape, target, places):
+    assert f" with {places}: " in message(bx.broadcast_axes, shape, target)
+
+
+def test_countless_places_are_cut_short():
+    text = message(bx.broadcast_axes, (2,) * 30, (2,) * 60 + (3,))
+    assert "among others" in text
+    assert text.count("axes=") < 20
+    assert "axes=" not in message(bx.broadcast_axes, (2,) * 30 + (5,), (2,) * 60 + (3,))

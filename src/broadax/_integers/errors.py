@@ -1,10 +1,15 @@
 """`BroadcastError`, and working out what went wrong and what was probably meant."""
 
+import functools
 from collections import Counter
 from collections.abc import Sequence
+from itertools import islice
 
 from .arguments import Shape, Size
 from .diagram import Diagram, Row
+
+MAX_OFFERS = 12
+"""How many values of `axes` an error lists."""
 
 
 class BroadcastError(ValueError):
@@ -21,23 +26,41 @@ def stretches_to(size: Size, target: Size) -> bool:
     return bool(size == target or size == 1)
 
 
-def _fitting_axes(shape: Shape, target: Shape) -> int | tuple[int, ...] | None:
-    """An `axes` value under which `shape` would broadcast to `target`."""
-    for first in range(len(target) - len(shape) + 1):
-        if all(map(stretches_to, shape, target[first:])):
-            return first
-    free = iter(enumerate(target))
-    axes = [next((i for i, t in free if stretches_to(size, t)), -1) for size in shape]
-    return None if -1 in axes else tuple(axes)
+def _placements(shape: Shape, target: Shape) -> list[tuple[int, ...]]:
+    """Positions at which `shape` fits `target`, leftmost first, and just over `MAX_OFFERS` at most.
+
+    A size-1 axis fits anywhere with the same result, so it takes the first free position.
+    """
+
+    @functools.cache
+    def from_here(axis: int, first: int) -> list[tuple[int, ...]]:
+        if axis == len(shape):
+            return [()]
+        fits = [i for i in range(first, len(target)) if stretches_to(shape[axis], target[i])]
+        tried = fits[:1] if shape[axis] == 1 else fits
+        found = ((i, *rest) for i in tried for rest in from_here(axis + 1, i + 1))
+        return list(islice(found, MAX_OFFERS + 1))
+
+    return from_here(0, 0)
+
+
+def _as_argument(shape: Shape, target: Shape, positions: tuple[int, ...]) -> int | tuple[int, ...]:
+    """`positions` as an `axes` argument: an int, if one has the same effect."""
+    firsts = {i - axis for axis, i in enumerate(positions) if shape[axis] != 1}
+    if len(firsts) == 1 and (first := firsts.pop()) <= len(target) - len(shape):
+        return first
+    return positions
 
 
 def _likely_fix(shape: Shape, target: Shape, call: str) -> list[str]:
-    axes = _fitting_axes(shape, target)
-    if axes is not None:
-        return [
-            f"Shapes align on the right. {shape} fits {target} with axes={axes}: pass that "
-            f"to {call}."
-        ]
+    offers = [f"axes={_as_argument(shape, target, p)}" for p in _placements(shape, target)]
+    fits = f"Shapes align on the right. {shape} fits {target} with"
+    if len(offers) == 1:
+        return [f"{fits} {offers[0]}: pass that to {call}."]
+    if offers:
+        *others, last = offers[:MAX_OFFERS]
+        more = ", among others" * (len(offers) > MAX_OFFERS)
+        return [f"{fits} {', '.join(others)} or {last}{more}: pass the one you mean to {call}."]
     if shape != target and Counter(shape) == Counter(target):
         return [f"{shape} looks like {target} transposed."]
     return []
