@@ -5,26 +5,78 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+from jax import lax
 from jax.extend import core
+from jax.extend.mlir import ir
+from jax.interpreters import mlir
+from jaxlib.version import __version_info__ as _JAXLIB
 
 _BEFORE_0_12 = jax.__version_info__ < (0, 12)
 
-MAX_KEPT_RUN = 16384 if _BEFORE_0_12 else math.inf
-"""Beyond this innermost kept run, the CPU kernel library of jaxlib 0.10 is 20 to 100 times
-slower. That of 0.12 has no such limit; 0.11 is unmeasured, and the limit is the safe guess."""
+MAX_KEPT_RUN = 16384 if _JAXLIB < (0, 11, 1) else math.inf
+"""Beyond this innermost kept run, the CPU kernel library is 20 to 100 times slower in jaxlib 0.10.2
+and 0.11.0. From 0.11.1 on it has no such limit."""
 
 
 def axes_to_reduce(shape: Sequence[Any], axes: Sequence[int]) -> tuple[int, ...]:
-    """`axes`, and before JAX 0.12 the size-1 axes too.
+    """`axes`, and in jaxlib 0.10 the size-1 axes too.
 
     XLA drops a kept size-1 axis with a reshape. Between a fused producer and the reduce, that makes
-    the CPU library of jaxlib 0.10 up to 50 times slower, and crashes it at rank 7.
+    the CPU library of jaxlib 0.10 up to 65 times slower, and crashes it at rank 7.
     """
-    return tuple(i for i, size in enumerate(shape) if i in axes or (size == 1 and _BEFORE_0_12))
+    return tuple(i for i, n in enumerate(shape) if i in axes or (n == 1 and _JAXLIB < (0, 11)))
+
+
+LIBRARY_FUSES_WRONGLY = _JAXLIB < (0, 12)
+"""Whether the CPU kernel library can give a wrong sum when it also computes the operand.
+
+The race, up to 0.11.2: the library sums in tiles of 128 KiB, each into a partial sum of its own.
+Where a tile is one element thick along the operand's leading axes, and the operand is a broadcast
+along them, it loses those axes, and threads write to the same partial sum. So a sum is at risk if
+the operand is constant along a summed axis and all axes before it, and the axes after it hold more
+than half a tile: 16,384 float32 elements. XLA moves a reduce through reshapes first, so the shape
+that we are given does not rule that out.
+
+The matmul, in 0.10.2: a product such as `(3, 3) @ (40000, 3).T` is wrong when a sum is fused in.
+
+Neither happens to an operand that lies in memory in full. So the library gets only an operand that
+passes `library_may_read`, the result of one of our loops, or the result of `written_out`.
+"""
+
+
+def library_may_read(context: mlir.LoweringRuleContext, operand: Any) -> bool:
+    """Whether the CPU library is sure to sum `operand` right, given what produces it."""
+    if not LIBRARY_FUSES_WRONGLY:
+        return True
+    while not isinstance(operand.owner, ir.Block):
+        name, sources = operand.owner.name, operand.owner.operands
+        if name != "stablehlo.convert":  # XLA turns the sum of one repeated value into a product
+            return name == "stablehlo.broadcast_in_dim" and not sources[0].type.shape
+        operand = sources[0]
+    # An argument of the whole program is in memory. An exported program, and the one that a
+    # `custom_partitioning` rule makes for each device, become parts of another.
+    module, function = context.module_context, operand.owner.owner
+    return (
+        isinstance(module.axis_context, mlir.ShardingContext)
+        and not module.lowering_parameters.for_export
+        and function.operation.name == "func.func"
+        and function.sym_name.value == "main"
+    )
+
+
+def written_out(x: jax.Array) -> jax.Array:
+    """`x`, in memory in full before the CPU library sees it.
+
+    The library fuses no `where`. The barrier keeps XLA from removing that, or from moving a
+    broadcast past it. Alone it is not enough: jaxlib 0.10 drops barriers before it fuses.
+    """
+    x, always = lax.optimization_barrier((x, True))
+    return jnp.where(always, x, jnp.zeros_like(x))
 
 
 def open_jaxpr(value: Any) -> core.Jaxpr:
-    """The equations of a jaxpr, closed or not. In JAX 0.12 the two are one class."""
+    """The equations of a jaxpr, closed or not. From JAX 0.11 on the two are one class."""
     return value if isinstance(value, core.Jaxpr) else value.jaxpr
 
 
@@ -36,7 +88,7 @@ def with_jaxpr(value: Any, jaxpr: core.Jaxpr) -> Any:
 class Primitive(core.Primitive):
     """A primitive that `expansion` can write in `lax` operations.
 
-    JAX 0.12 asks for that before lowering wherever a type is unreduced. JAX 0.10 does not.
+    JAX 0.12 asks for that before lowering wherever a type is unreduced. Earlier ones do not.
     """
 
     def __init__(self, name: str, expansion: Callable[..., jax.Array]) -> None:

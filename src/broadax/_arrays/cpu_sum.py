@@ -8,28 +8,35 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .._compat import MAX_KEPT_RUN, axes_to_reduce
+from .._compat import MAX_KEPT_RUN, axes_to_reduce, written_out
 from .._integers.sum_plan import SMALL, Cut, Loop, Plan, Reduce, Traits, plan_sum
 
 _LIBRARY_DTYPES = (jnp.bfloat16, jnp.float32, jnp.float64)
 
 
-def plan_for(shape: tuple[int, ...], axes: tuple[int, ...], dtype: np.dtype) -> Plan:
-    return plan_sum(shape, axes, Traits(dtype.itemsize, dtype in _LIBRARY_DTYPES, MAX_KEPT_RUN))
+def plan_for(
+    shape: tuple[int, ...], axes: tuple[int, ...], dtype: np.dtype, in_place: bool = True
+) -> Plan:
+    traits = Traits(dtype.itemsize, dtype in _LIBRARY_DTYPES, MAX_KEPT_RUN, in_place)
+    return plan_sum(shape, axes, traits)
 
 
-def run_plan(plan: Plan, x: jax.Array) -> jax.Array:
+def run_plan(plan: Plan, x: jax.Array, in_place: bool = True) -> jax.Array:
     """The sums of `x`, in any shape. Widen `x` first: XLA then fuses its producer through a `Cut`.
 
     Narrow the result before reshaping it, too: a kernel loops over the shape of its last step.
+    Unless `in_place`, the library is given a copy of `x`, never `x` itself.
     """
     x = x.reshape(plan.shape)
     match plan:
         case Reduce(axes=axes):
-            return lax.reduce_sum(x, axes_to_reduce(x.shape, axes))
+            copy = not in_place and any(x.shape[axis] > 1 for axis in axes)
+            return lax.reduce_sum(written_out(x) if copy else x, axes_to_reduce(x.shape, axes))
         case Cut(at=at, head=head, tail=tail):
-            total = run_plan(head, x[:, :at])
-            return total + run_plan(tail, x[:, at:]).reshape(total.shape)
+            total = run_plan(head, x[:, :at], in_place)
+            return total + run_plan(tail, x[:, at:], in_place).reshape(total.shape)
+        case Loop(axes=(), then=then):  # a remainder of one row, which no loop needs to add
+            return x if then is None else run_plan(then, x, in_place)
         case Loop(axes=axes, then=then, peeled=peeled):
             if peeled:
                 (kept,) = set(range(x.ndim)) - set(axes)
@@ -52,7 +59,7 @@ def loop_sum(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
     for axis in sorted(axes, key=lambda i: x.shape[i])[:-1]:
         slices = (lax.index_in_dim(x, i, axis) for i in range(x.shape[axis]))
         x = functools.reduce(lax.add, slices)
-    return lax.reduce(x, opaque_zero(x.dtype), add_in_a_loop, axes) if axes else x
+    return lax.reduce(x, opaque_zero(x.dtype), add_in_a_loop, axes)
 
 
 def opaque_zero(dtype: np.dtype) -> jax.Array:

@@ -12,10 +12,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.interpreters import ad, batching, mlir
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir, xla
 from jax.sharding import NamedSharding
 
-from .._compat import Primitive, axes_to_reduce
+from .._compat import (
+    LIBRARY_FUSES_WRONGLY,
+    Primitive,
+    axes_to_reduce,
+    library_may_read,
+    written_out,
+)
 from .._integers.arguments import Shape
 from .._integers.shapes import stretched_axes
 from .cpu_sum import plan_for, run_plan
@@ -39,20 +46,12 @@ def linear_primitive(
     """
     primitive = Primitive(name, expansion)
 
-    @partial(jax.jit, static_argnums=1)
-    def compiled(x: jax.Array, params: tuple[tuple[str, Any], ...]) -> jax.Array:
-        return primitive.bind(x, **dict(params))
-
-    def run(x: jax.Array, **params: Any) -> jax.Array:
-        with jax.disable_jit(False):
-            return compiled(x, tuple(params.items()))
-
     def batch_rule(axis: Any, args: Any, dims: Any, /, **params: Any) -> tuple[Any, int | None]:
         if dims[0] is None:
             return primitive.bind(*args, **params), None
         return batch(axis, *args, *dims, **params)
 
-    primitive.def_impl(run)
+    primitive.def_impl(partial(xla.apply_primitive, primitive))
     primitive.def_abstract_eval(abstract_eval)
     ad.deflinear2(primitive, lambda ct, x, **params: [transpose(ct, x.aval, **params)])
     batching.fancy_primitive_batchers[primitive] = batch_rule
@@ -132,24 +131,36 @@ def _sum(
 
 
 def _planned_sum(
-    x: jax.Array, *, shape: Shape, positions: Positions, dtype: np.dtype, **_: Any
+    x: jax.Array, *, shape: Shape, positions: Positions, dtype: np.dtype, in_place: bool, **_: Any
 ) -> jax.Array:
-    plan = plan_for(x.shape, stretched_axes(shape, x.shape, positions), x.dtype)
-    total = run_plan(plan, lax.convert_element_type(x, accumulator(x.dtype, dtype)))
+    plan = plan_for(x.shape, stretched_axes(shape, x.shape, positions), x.dtype, in_place)
+    total = run_plan(plan, lax.convert_element_type(x, accumulator(x.dtype, dtype)), in_place)
     return lax.convert_element_type(total, dtype).reshape(shape)
 
 
-def _lower_sum_on_cpu(context: Any, x: Any, **params: Any) -> Any:
+def _unplanned_sum(x: jax.Array, *, in_place: bool, **params: Any) -> jax.Array:
+    return _sum(x if in_place else written_out(x), **params)
+
+
+def _lower_sum(context: Any, x: Any, **params: Any) -> Any:
+    """Notes what produces the operand, which the cached rules of `_lowered_sum_p` cannot see."""
+    bind = partial(_lowered_sum_p.bind, in_place=library_may_read(context, x))
+    return mlir.lower_fun(bind, multiple_results=False)(context, x, **params)
+
+
+def _lower_sum_on_cpu(context: Any, x: Any, *, in_place: bool, **params: Any) -> Any:
     (operand,) = context.avals_in
+    floats = all(jnp.issubdtype(dtype, jnp.floating) for dtype in (operand.dtype, params["dtype"]))
     plannable = (
-        _holds_whole_operand(context.module_context.axis_context)
+        floats
+        and _holds_whole_operand(context.module_context.axis_context)
         and not operand.sharding.mesh.explicit_axes
         and not (operand.mat.unreduced or operand.mat.reduced)
         and all(type(size) is int for size in operand.shape)
-        and jnp.issubdtype(operand.dtype, jnp.floating)
-        and jnp.issubdtype(params["dtype"], jnp.floating)
     )
-    expansion = _planned_sum if plannable else _sum
+    expansion = partial(
+        _planned_sum if plannable else _unplanned_sum, in_place=in_place or not floats
+    )
     return mlir.lower_fun(expansion, multiple_results=False)(context, x, **params)
 
 
@@ -205,4 +216,12 @@ broadcast_p = linear_primitive(
     "broadax_broadcast", _broadcast, _broadcast_type, _broadcast_transpose, _broadcast_batch
 )
 sum_p = linear_primitive("broadax_sum", _sum, _sum_type, _sum_transpose, _sum_batch)
-mlir.register_lowering(sum_p, _lower_sum_on_cpu, platform="cpu")
+mlir.register_lowering(sum_p, _lower_sum, cacheable=not LIBRARY_FUSES_WRONGLY)
+
+_lowered_sum_p = core.Primitive("broadax_sum")
+_lowered_sum_p.def_abstract_eval(lambda x, in_place, **params: _sum_type(x, **params))
+mlir.register_lowering(
+    _lowered_sum_p,
+    mlir.lower_fun(lambda x, in_place, **params: _sum(x, **params), multiple_results=False),
+)
+mlir.register_lowering(_lowered_sum_p, _lower_sum_on_cpu, platform="cpu")

@@ -40,6 +40,8 @@ class Traits(NamedTuple):
     """Whether the library reads the operand's dtype, without a widened copy."""
     max_kept_run: float
     """The longest innermost kept run that the installed library handles at full speed."""
+    in_place: bool = True
+    """Whether the library may take the operand as it is, or only a copy of it."""
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,8 @@ def _suits_library(shape: Ints, axes: Ints, traits: Traits) -> bool:
         return False
     if size < SMALL:
         return True
+    if not traits.in_place:  # a copy that fits the cache costs less than compiling a loop
+        return size <= 8 * SMALL and _is_fast(runs, summed, traits)
     if not _is_fast(runs, summed, traits):
         return False
     # With a fused producer, a short last axis or a size-1 axis slows the library 5 to 50 times.
