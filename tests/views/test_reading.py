@@ -1,3 +1,5 @@
+import functools
+import operator
 import re
 
 import chex
@@ -116,9 +118,45 @@ def test_reaching_outside_is_refused(stride):
         bx.as_strided(jnp.arange(16), 4, stride, 8)
 
 
+LAYOUTS_OF_FIVE = [
+    bx.Layout((4, 2), (1, 1)),
+    bx.Layout((2, 2), (3, 1)),  # the last row of three is incomplete
+    bx.Layout((2, 2, 2), (0, -2, 2), 2),
+    bx.Layout((0, 2), (1, 1)),
+    bx.Layout((), (), 3),
+]
+
+
+@pytest.mark.parametrize("impl", ["threefry2x32", "rbg"])
+@pytest.mark.parametrize("layout", LAYOUTS_OF_FIVE, ids=str)
+def test_random_keys(layout, impl):
+    keys = jax.random.split(jax.random.key(0, impl=impl), 5)
+    indices = np.asarray(bx.View(jnp.arange(5), layout))
+    for read in (bx.View.materialize, jax.jit(bx.View.materialize)):
+        got = read(bx.View(keys, layout))
+        assert got.dtype == keys.dtype
+        np.testing.assert_array_equal(jax.random.key_data(got), jax.random.key_data(keys)[indices])
+
+
+@pytest.mark.parametrize("layout", LAYOUTS_OF_FIVE, ids=str)
+def test_a_weak_type_is_kept(layout):
+    assert bx.View(jnp.full(5, 2.0), layout).materialize().weak_type
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda x: bx.sliding_window_view(x, 2048, step=1024),
+        lambda x: bx.as_strided(x, (3, 3), (2**30 + 1, 2**30)),
+    ],
+)
+def test_positions_beyond_int32_do_not_wrap(read):
+    x = jax.ShapeDtypeStruct((2**32 + 2**20,), jnp.float8_e5m2)
+    text = jax.jit(lambda x: (read(x), pullback(read, x, read(x)))).lower(x).as_text()
+    assert set(re.findall(r"stablehlo\.iota.*x(i\d+)>", text)) == {"i64"}
+
+
 def test_other_dtypes():
-    keys = jax.random.split(jax.random.key(0), 5)
-    assert (bx.sliding_window_view(keys, 2)[:, 1] == keys[1:]).all()
     for dtype in (bool, jnp.int8, jnp.complex64, jnp.float8_e4m3fn):
         x = jnp.array([1, 0, 1, 1, 0]).astype(dtype)
         expected = np.asarray(x)[np.array([[0, 1], [3, 4]])]
@@ -228,6 +266,38 @@ def test_windows_with_symbolic_sizes(spec, window, step):
     x = normal((2, 64))
     program = jax.export.export(gradient)(*jax.export.symbolic_args_specs((x,), (spec,)))
     np.testing.assert_allclose(program.call(x), gradient(x), rtol=1e-5)
+
+
+bounds = st.none() | st.integers(-4, 4)
+slices = st.builds(slice, bounds, bounds, st.sampled_from([None, -1, 2, -3]))
+
+
+def check_symbolic_indexing(spec, *keys):
+    def both(wrap, unwrap):
+        def read(x):
+            return unwrap(functools.reduce(operator.getitem, keys, wrap(x)))
+
+        return lambda x: (read(x), pullback(read, x, read(x)))
+
+    dims = jax.export.symbolic_shape(spec)
+    ours = jax.jit(both(bx.view, bx.View.materialize))
+    program = jax.export.export(ours)(jax.ShapeDtypeStruct(dims, jnp.float32))
+    for sizes in [(1, 2), (3, 1), (6, 7)]:
+        x = normal([n if type(n) is int else size for n, size in zip(dims, sizes, strict=False)])
+        expected = jax.jit(both(jnp.asarray, jnp.asarray))(x)
+        chex.assert_trees_all_equal(program.call(x), expected, strict=True)
+
+
+@pytest.mark.parametrize("spec", ["n", "n, 3", "n, m"])
+@pytest.mark.parametrize("key", [np.s_[1:], np.s_[::-1], np.s_[..., :-1], np.s_[::2]], ids=str)
+def test_common_slices_of_symbolic_sizes(spec, key):
+    check_symbolic_indexing(spec, key)
+
+
+@settings(max_examples=25)
+@given(st.sampled_from(["n, 5", "4, m", "n, m"]), st.lists(st.tuples(slices, slices), max_size=2))
+def test_any_slices_of_symbolic_sizes(spec, keys):
+    check_symbolic_indexing(spec, *keys)
 
 
 @pytest.mark.parametrize("step", [1, 16])

@@ -140,3 +140,43 @@ def test_a_view_that_is_not_mapped_works_under_vmap_and_scan():
     _, sums = jax.lax.scan(lambda v, _: (v, v.sum()), v, length=2)
     np.testing.assert_array_equal(sums, [3, 3])
     assert jax.eval_shape(lambda v: v[1:], v).shape == (2,)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"axis": -1},
+        {"axis": (0, 2), "keepdims": True},
+        {"axis": 0, "dtype": np.int32},
+        {"axis": 1, "dtype": np.float16, "initial": 5},
+        {"axis": 0, "dtype": bool},
+        {"axis": (0, 1), "where": np.array([True, False, True])},
+    ],
+)
+def test_numpys_sum(options):
+    v = bx.view(jnp.arange(4.0) * 1.5).sliding_window(3).broadcast_to((5, 2, 3))
+    got, expected = np.sum(v, **options), np.sum(np.asarray(v), **options)
+    np.testing.assert_array_equal(got, expected, strict=True)
+
+
+def test_numpys_sum_costs_the_base_and_writes_nowhere():
+    v = bx.view(jnp.ones(3)).broadcast_to((2**40, 3))
+    assert np.sum(v, where=np.array([True, False, True])) == 2.0**41
+    with pytest.raises(TypeError, match="out"):
+        np.sum(v, out=np.zeros(()))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        *(np.mean, np.std, np.max, np.argmax, np.prod, np.any, np.cumsum, np.nansum, np.average),
+        *(np.transpose, np.flip, np.ravel, np.squeeze, np.sort, np.exp, np.shape, np.size),
+        lambda a: np.reshape(a, (2, 3)),
+        lambda a: np.reshape(a, (2, 3), order="F"),
+        lambda a: np.moveaxis(a, 0, 1),
+    ],
+)
+def test_other_numpy_functions(call):
+    v = bx.view(normal((2, 3))).transpose()
+    np.testing.assert_allclose(np.asarray(call(v)), call(np.asarray(v)), rtol=1e-6, strict=True)

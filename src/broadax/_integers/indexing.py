@@ -1,10 +1,12 @@
 """What an index means for a shape, its strides and an offset."""
 
+import operator
 from math import prod
 from typing import Any
 
 import jax
 import numpy as np
+from jax.core import max_dim, min_dim
 
 from .arguments import Shape, Size, as_integer
 
@@ -16,6 +18,27 @@ def _checked(index: Any, size: Size, where: str) -> Any:
         if not -size <= value < size:
             raise IndexError(f"index {value} is out of range for {where}, of size {size}")
     return index + size * (index < 0)
+
+
+def _picked(size: Size, item: slice) -> tuple[Size, Size, Size]:
+    """The first index, the count and the step of a slice. The size and bounds may be symbolic."""
+    start, stop, step = (
+        n if n is None or jax.export.is_symbolic_dim(n) else operator.index(n)
+        for n in (item.start, item.stop, item.step)
+    )
+    step = 1 if step is None else step
+    if step == 0:
+        raise ValueError("slice step cannot be zero")
+    sign = 1 if step > 0 else -1
+    low, high = (0, size) if step > 0 else (-1, size - 1)
+
+    def clamped(bound: Size | None, default: Size) -> Size:
+        if bound is None:
+            return default
+        return min_dim(bound, high) if bound >= 0 else max_dim(bound + size, low)
+
+    first, end = map(clamped, (start, stop), (low, high)[::sign])
+    return first, (max_dim(sign * (end - first), 0) + sign * step - 1) // (sign * step), step
 
 
 def basic_index(shape: Shape, strides: Shape, offset: Size, key: Any) -> tuple[Shape, Shape, Size]:
@@ -45,9 +68,9 @@ def basic_index(shape: Shape, strides: Shape, offset: Size, key: Any) -> tuple[S
         elif item == slice(None):
             kept.append((size, stride))
         else:
-            picked = range(size)[item]
-            offset += stride * picked.start if picked else 0
-            kept.append((len(picked), stride * picked.step))
+            start, count, step = _picked(size, item)
+            offset += stride * start if count != 0 else 0
+            kept.append((count, stride * step))
     return tuple(n for n, _ in kept), tuple(s for _, s in kept), offset
 
 

@@ -42,21 +42,21 @@ def _are_windows(shape: Shape, strides: Shape) -> bool:
     return len(shape) == 2 and strides[1] == 1
 
 
-def _indices(shape: Shape, strides: Shape) -> jax.Array:
+def positions(shape: Shape, strides: Shape) -> jax.Array:
     """Computed in the program from iotas, so that no table is stored in it."""
     dtype = jax.dtypes.canonicalize_dtype(int)
     terms = [lax.broadcasted_iota(dtype, shape, i) * stride for i, stride in enumerate(strides)]
-    return sum(terms[1:], terms[0])
+    return sum(terms, jnp.zeros((), dtype))
 
 
 def _read(x: jax.Array, *, axis: int, shape: Shape, strides: Shape) -> jax.Array:
     if not _are_windows(shape, strides):
-        return jnp.take(x, _indices(shape, strides), axis, mode="clip")
+        return jnp.take(x, positions(shape, strides), axis, mode="clip")
     read: Any = jax.vmap(partial(lax.dynamic_slice_in_dim, slice_size=shape[1]), (None, 0))
     # Each row gets its own starts, or XLA lays the result out window-major, and then copies it.
     for _ in range(axis):
         read = jax.vmap(read)
-    return read(x, lax.broadcast(_indices(shape[:1], strides[:1]), x.shape[:axis]))
+    return read(x, lax.broadcast(positions(shape[:1], strides[:1]), x.shape[:axis]))
 
 
 def _add(x: jax.Array, *, axis: int, shape: Shape, strides: Shape) -> jax.Array:
@@ -65,7 +65,7 @@ def _add(x: jax.Array, *, axis: int, shape: Shape, strides: Shape) -> jax.Array:
     if _are_windows(shape, strides) and 0 not in x.shape:
         total = _add_windows(wide, axis, strides[0], result.shape[axis])
     else:
-        index = (*[slice(None)] * axis, _indices(shape, strides))
+        index = (*[slice(None)] * axis, positions(shape, strides))
         total = jnp.zeros_like(wide, shape=result.shape).at[index].add(wide)
     return lax.convert_element_type(total, x.dtype)
 
@@ -97,8 +97,8 @@ def _diagonal_sums_by_index(x: jax.Array, axis: int) -> jax.Array:
     """For a few long blocks: one vectorised loop, which fuses the padding of the last block."""
     rows, columns = x.shape[axis : axis + 2]
     grid = columns, rows + columns - 1
-    column = lax.broadcasted_iota(np.int32, grid, 0)
-    row = lax.broadcasted_iota(np.int32, grid, 1) - column
+    column = positions(grid, (1, 0))
+    row = positions(grid, (-1, 1))
     index = (*[slice(None)] * axis, jnp.clip(row, 0, rows - 1), column)
     picked = x.at[index].get(mode="promise_in_bounds")
     inside = lax.broadcast_in_dim((row >= 0) & (row < rows), picked.shape, (axis, axis + 1))
@@ -126,7 +126,10 @@ def _diagonal_sums_by_window(x: jax.Array, axis: int) -> jax.Array:
 def _primitive(name: str, compute: Any, result_type: Any, transpose: Any) -> Primitive:
     def expansion(x: jax.Array, **params: Any) -> jax.Array:
         sharding = explicit_sharding(result_type(jax.typeof(x), **params))
-        return laid_out_by_compiler(partial(compute, **params), x, sharding)
+        length = span(Layout(params["shape"], params["strides"]))[1]
+        beyond_int32 = type(length) is int and length > np.iinfo(np.int32).max
+        with jax.enable_x64(beyond_int32 or jax.enable_x64.value):
+            return laid_out_by_compiler(partial(compute, **params), x, sharding)
 
     def batch(_: Any, x: jax.Array, dim: int, *, axis: int, **params: Any) -> tuple[jax.Array, int]:
         return primitive.bind(jnp.moveaxis(x, dim, 0), axis=axis + 1, **params), 0

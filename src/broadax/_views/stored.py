@@ -1,6 +1,7 @@
 """Arithmetic and sums on what a view stores, at a cost that no stride-0 axis adds to."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from math import prod
 
@@ -9,14 +10,29 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .._arrays.broadcast import broadcast_to, elementwise
-from .._arrays.operands import accumulator
+from .._arrays.broadcast import broadcast_like, broadcast_to, elementwise
+from .._arrays.operands import Operand, accumulator, is_narrow
 from .._arrays.sums import sum_dtype, sum_to_shape
 from .._integers.layout import Layout, collapsed, has_gaps, span
 from .._integers.shapes import broadcast_shapes
 from .reading import read
 
 Stored = tuple[jax.Array, Layout]
+
+
+@dataclass(frozen=True)
+class Power:
+    """`x ** exponent`, with the exponent static. JAX then multiplies, which is exact where a
+    logarithm is not, and has finite derivatives at 0."""
+
+    exponent: int
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return x**self.exponent
+
+
+def masked(x: jax.Array, keep: jax.Array) -> jax.Array:
+    return jnp.where(keep, x, jnp.zeros_like(x))
 
 
 def apply(operation: Callable[..., jax.Array], operands: Sequence[Stored]) -> Stored:
@@ -38,6 +54,9 @@ def apply(operation: Callable[..., jax.Array], operands: Sequence[Stored]) -> St
 def _compute(
     operation: Callable[..., jax.Array], layouts: Sequence[Layout], bases: Sequence[jax.Array]
 ) -> jax.Array:
+    # Promote before stretching, or each term of a narrow operand's gradient would be rounded.
+    inexact = [x for x in bases if jnp.issubdtype(x.dtype, jnp.inexact)]
+    bases = [x.astype(jnp.result_type(*inexact)) if is_narrow(x.dtype) else x for x in bases]
     return elementwise(operation)(*map(read, bases, layouts))
 
 
@@ -54,16 +73,22 @@ def _shared_overlap(layouts: Sequence[Layout]) -> Layout | None:
     return moving[0] if type(spare) is int and spare > 0 and not has_gaps(moving[0]) else None
 
 
-@partial(jax.jit, static_argnums=(1, 2), inline=True)
-def total(base: jax.Array, layout: Layout, axes: tuple[int, ...]) -> jax.Array:
+@partial(jax.jit, static_argnums=(1, 2, 3), inline=True)
+def total(
+    base: jax.Array, layout: Layout, axes: tuple[int, ...], dtype: np.dtype | None, initial: Operand
+) -> jax.Array:
     """The sum over `axes`: of each stored element once, times how often it repeats."""
-    stored, dtype = read(base, collapsed(layout)), sum_dtype(base.dtype)
+    stored = read(base, collapsed(layout))
+    dtype = sum_dtype(base.dtype) if dtype is None else jax.dtypes.canonicalize_dtype(dtype)
     kept = tuple(i for i in range(stored.ndim) if i not in axes)
     once = sum_to_shape(
         stored, [stored.shape[i] for i in kept], axes=kept, dtype=accumulator(dtype)
     )
     repeats = prod(layout.shape[i] for i in axes if stored.shape[i] == 1)
-    return broadcast_to(_times(once, repeats).astype(dtype), [layout.shape[i] for i in kept])
+    result = _times(once, repeats)
+    if initial is not None:
+        result += broadcast_like(jnp.asarray(initial, result.dtype).reshape(()), result)
+    return broadcast_to(result.astype(dtype), [layout.shape[i] for i in kept])
 
 
 def _times(x: jax.Array, count: int) -> jax.Array:

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 
 from .._arrays.operands import Operand, as_array
 from .._integers.arguments import AxesLike, Shape, ShapeLike, Size, as_axes
@@ -18,12 +19,34 @@ from . import host, stored
 from .reading import read
 
 
+def _apply(operation: Callable[..., Any], *operands: Operand) -> View:
+    """An elementwise operation on stored elements."""
+    if operation is operator.pow and (whole := _whole_number(operands[1])) is not None:
+        operation, operands = stored.Power(whole), operands[:1]
+    return View(*stored.apply(operation, [(v.base, v.layout) for v in map(view, operands)]))
+
+
+def _whole_number(x: Operand) -> int | None:
+    """`x` as an int, if it is one whose value is known while tracing."""
+    try:
+        return operator.index(x.materialize() if isinstance(x, View) and not x.shape else x)
+    except TypeError:
+        return None
+
+
 def _operator(operation: Callable[..., Any], *, reflected: bool = False) -> Callable[..., Any]:
-    def method(*operands: Operand) -> View:
-        if not all(isinstance(x, _OPERANDS) for x in operands):
-            return NotImplemented
-        views = [view(x) for x in (operands[::-1] if reflected else operands)]
-        return View(*stored.apply(operation, [(v.base, v.layout) for v in views]))
+    def method(self: View, *others: Any) -> View:
+        for x in others:
+            # Left to itself, Python would answer `view == [1, 2]` with one `False`.
+            if type(x) in (list, tuple, set, dict):
+                raise TypeError(
+                    f"unsupported operand types: View and {type(x).__name__}; "
+                    "make it an array first"
+                )
+            if not (isinstance(x, _OPERANDS) or hasattr(x, "__jax_array__")):
+                return NotImplemented
+        arrays = [x if isinstance(x, _OPERANDS) else x.__jax_array__() for x in others]
+        return _apply(operation, *([*arrays, self] if reflected else [self, *arrays]))
 
     return method
 
@@ -37,8 +60,8 @@ class View:
     """A strided view of a JAX array, which costs the same whatever its logical size.
 
     Make one with `view`. It has the moves of `Layout`, and basic indexing; none touches data.
-    Arithmetic and comparison operators work on stored elements only, and return views. `jnp`
-    functions accept a view and materialize it; `np.asarray` gives a read-only strided view.
+    Elementwise operators mean what an array's do, work on stored elements only, and return views.
+    `jnp` functions accept a view and materialize it; `np.asarray` gives a read-only strided view.
 
     A view is a pytree of one array, so it crosses `jit` and `grad`. Mapping over it with `vmap` or
     `scan` would map its base, and raises.
@@ -128,17 +151,21 @@ class View:
         """The dtype of `base`."""
         return self._base.dtype
 
+    def _moved(self, layout: Layout) -> View:
+        """A move stays in bounds, which with symbolic sizes JAX could not always prove."""
+        return self.tree_unflatten((layout, self._base_shape), [self._base])
+
     def broadcast_to(self, shape: ShapeLike, *, axes: AxesLike = None) -> View:
         """As `Layout.broadcast_to`."""
-        return View(self._base, self.layout.broadcast_to(shape, axes=axes))
+        return self._moved(self.layout.broadcast_to(shape, axes=axes))
 
     def transpose(self, axes: AxesLike = None) -> View:
         """As `Layout.transpose`."""
-        return View(self._base, self.layout.transpose(axes))
+        return self._moved(self.layout.transpose(axes))
 
     def flip(self, axis: AxesLike = None) -> View:
         """As `Layout.flip`."""
-        return View(self._base, self.layout.flip(axis))
+        return self._moved(self.layout.flip(axis))
 
     def reshape(self, shape: ShapeLike) -> View:
         """As `Layout.reshape`, but where strides cannot express the result, this copies."""
@@ -146,24 +173,41 @@ class View:
         layout = reshaped(self.layout, shape)
         if layout is None:
             return View(self.materialize(), Layout.contiguous(shape))
-        return View(self._base, layout)
+        return self._moved(layout)
 
     def sliding_window(
         self, window_shape: ShapeLike, axis: AxesLike = None, *, step: ShapeLike = 1
     ) -> View:
         """As `Layout.sliding_window`."""
-        return View(self._base, self.layout.sliding_window(window_shape, axis, step=step))
+        return self._moved(self.layout.sliding_window(window_shape, axis, step=step))
 
     def __getitem__(self, key: Any) -> View:
-        return View(self._base, self.layout[key])
+        return self._moved(self.layout[key])
 
     def materialize(self) -> jax.Array:
         """The view as an array. In its gradient, overlapping reads are summed in float32."""
         return read(self._base, self.layout)
 
-    def sum(self, axis: AxesLike = None) -> jax.Array:
-        """The sum over `axis`, or all axes, as an array. Its dtype is that of `sum_to_shape`."""
-        return stored.total(self._base, self.layout, as_axes(axis, self.ndim))
+    def sum(
+        self,
+        axis: AxesLike = None,
+        dtype: DTypeLike | None = None,
+        out: None = None,
+        keepdims: bool = False,
+        initial: Operand = None,
+        where: Operand = None,
+    ) -> jax.Array:
+        """The sum as an array, with the arguments of `np.sum`, which calls this.
+
+        It is accumulated, and its dtype chosen, as in `sum_to_shape`.
+        """
+        if out is not None:
+            raise TypeError("a View's sum cannot write into `out`: use the array that it returns")
+        if where is not None:
+            self = _apply(stored.masked, self, view(where).broadcast_to(self.shape))
+        axes, dtype = as_axes(axis, self.ndim), None if dtype is None else np.dtype(dtype)
+        total = stored.total(self._base, self.layout, axes, dtype, initial)
+        return jax.lax.expand_dims(total, axes) if keepdims else total
 
     def __jax_array__(self) -> jax.Array:
         return self.materialize()
@@ -192,6 +236,12 @@ class View:
             f"offset={layout.offset}, base={base})"
         )
 
+    def __divmod__(self, other: Operand) -> tuple[View, View]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Operand) -> tuple[View, View]:
+        return other // self, other % self
+
     __add__, __radd__ = _operators(operator.add)
     __sub__, __rsub__ = _operators(operator.sub)
     __mul__, __rmul__ = _operators(operator.mul)
@@ -199,6 +249,12 @@ class View:
     __floordiv__, __rfloordiv__ = _operators(operator.floordiv)
     __mod__, __rmod__ = _operators(operator.mod)
     __pow__, __rpow__ = _operators(operator.pow)
+    __and__, __rand__ = _operators(operator.and_)
+    __or__, __ror__ = _operators(operator.or_)
+    __xor__, __rxor__ = _operators(operator.xor)
+    __lshift__, __rlshift__ = _operators(operator.lshift)
+    __rshift__, __rrshift__ = _operators(operator.rshift)
+    __invert__ = _operator(operator.invert)
     __neg__ = _operator(operator.neg)
     __pos__ = _operator(operator.pos)
     __abs__ = _operator(operator.abs)
