@@ -61,7 +61,7 @@ def library_may_read(context: mlir.LoweringRuleContext, operand: Any) -> bool:
         isinstance(module.axis_context, mlir.ShardingContext)
         and not module.lowering_parameters.for_export
         and function.operation.name == "func.func"
-        and function.sym_name.value == "main"
+        and ir.StringAttr(function.attributes["sym_name"]).value == "main"
     )
 
 
