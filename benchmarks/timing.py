@@ -1,5 +1,6 @@
 """Timing on a noisy machine, and printing the results."""
 
+import gc
 import importlib.util
 import os
 import platform
@@ -21,6 +22,7 @@ _TURNS = random.Random(0)
 
 def describe_machine():
     jax.jit(lambda x: (x.sum(0), x + 1))(np.ones((99, 99)))  # the first compilation is slow
+    gc.freeze()  # or a collection over the imported modules lands in some compile time
     device = jax.devices()[0]
     cores = f"{platform.machine()}, {os.cpu_count()} cores"
     rival = f"torch {torch.__version__}" if torch else "no torch"
