@@ -22,11 +22,10 @@ def test_the_reference_lists_exactly_the_public_names():
 
 def test_imports_point_down():
     for path in SOURCES:
+        folders = path.relative_to(ROOT / "src" / "broadax").parts[:-1]
         for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.level == 2:
-                assert LAYERS.index(node.module.split(".")[0]) < LAYERS.index(path.parent.name), (
-                    path
-                )
+            if isinstance(node, ast.ImportFrom) and node.level == len(folders) + 1 > 1:
+                assert LAYERS.index(node.module.split(".")[0]) < LAYERS.index(folders[0]), path
 
 
 def test_only_public_jax_is_used():

@@ -24,7 +24,7 @@ from ._integers.shapes import (
 from ._programs.audit import audit, strict
 from ._programs.precise import precise
 from ._programs.report import Report
-from ._views.strided import as_strided, sliding_window_view
+from ._views.strided import as_strided, fold, sliding_window_view
 from ._views.view import View, broadcast_views, view
 
 __all__ = [
@@ -50,6 +50,7 @@ __all__ = [
     "elementwise",
     "expand",
     "explain",
+    "fold",
     "precise",
     "sliding_window_view",
     "strict",

@@ -109,7 +109,12 @@ class Layout:
         return layout
 
     def sliding_window(
-        self, window_shape: ShapeLike, axis: AxesLike = None, *, step: ShapeLike = 1
+        self,
+        window_shape: ShapeLike,
+        axis: AxesLike = None,
+        *,
+        step: ShapeLike = 1,
+        dilation: ShapeLike = 1,
     ) -> Layout:
         """Windows, as `sliding_window_view` makes them."""
         windows = as_shape(window_shape, "window_shape")
@@ -119,19 +124,27 @@ class Layout:
                 f"window_shape {windows} needs one size for each of the axes {axes}; "
                 "choose which axes get windows with `axis`"
             )
-        hops = as_integers(step, "step")
-        hops = hops * len(axes) if len(hops) == 1 else hops
-        if len(hops) != len(axes) or any(hop < 1 for hop in hops):
-            raise ValueError(f"step={step} must be one positive int, or one per window axis")
+        hops, gaps = _spacing(step, len(axes), "step"), _spacing(dilation, len(axes), "dilation")
         check_rank(len(self.shape) + len(axes), "the result")
         shape, strides = list(self.shape), list(self.strides)
-        for i, window, hop in zip(axes, windows, hops, strict=True):
-            if window > shape[i]:
-                raise ValueError(f"a window of {window} does not fit axis {i}, of size {shape[i]}")
+        for i, window, hop, gap in zip(axes, windows, hops, gaps, strict=True):
+            extent = (window - 1) * gap + 1 if window != 0 else 0
+            if extent > shape[i]:
+                dilated = f", which dilation {gap} spreads over {extent}," * (extent != window)
+                raise ValueError(
+                    f"a window of {window}{dilated} does not fit axis {i}, of size {shape[i]}"
+                )
             shape.append(window)
-            strides.append(strides[i])
-            shape[i], strides[i] = (shape[i] - window) // hop + 1, strides[i] * hop
+            strides.append(strides[i] * gap)
+            shape[i], strides[i] = (shape[i] - extent) // hop + 1, strides[i] * hop
         return Layout(shape, strides, self.offset)
+
+
+def _spacing(value: ShapeLike, axes: int, what: str) -> Shape:
+    sizes = as_integers(value, what)
+    if len(sizes) not in (1, axes) or any(size < 1 for size in sizes):
+        raise ValueError(f"{what}={value} must be one positive int, or one per window axis")
+    return sizes * axes if len(sizes) == 1 else sizes
 
 
 def span(layout: Layout) -> tuple[Size, Size]:

@@ -5,6 +5,7 @@ is only passed through is never reshaped, and keeps its sharding. Within a group
 off from the largest stride down by slicing and reshaping. Only overlap needs a gather.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import gcd, prod
 from typing import NamedTuple, TypeAlias
@@ -39,6 +40,15 @@ class Pad:
 
 
 @dataclass(frozen=True)
+class Split:
+    """Replace an axis with `count` rows of `width` elements."""
+
+    axis: int
+    count: Size
+    width: Size
+
+
+@dataclass(frozen=True)
 class Overlap:
     """Replace an axis with several that read it by `strides`."""
 
@@ -46,19 +56,52 @@ class Overlap:
     shape: Shape
     strides: Shape
 
+    @property
+    def is_windows(self) -> bool:
+        """Whether it reads contiguous windows: `shape` is (count, width), `strides` is (hop, 1)."""
+        return len(self.shape) == 2 and self.strides[1] == 1
 
-Step: TypeAlias = Reshape | Slice | Pad | Overlap
+
+Step: TypeAlias = Reshape | Slice | Pad | Split | Overlap
+
+
+class Group(NamedTuple):
+    """Neighbouring axes of the base, merged into one of `length`, and the axes that read it."""
+
+    length: Size
+    layout: Layout
+    """Its strides are positive, and the largest comes first."""
 
 
 class ReadPlan(NamedTuple):
     """Run `steps`, transpose by `order`, reverse `flips`, and broadcast from `positions`."""
 
+    groups: tuple[Group, ...]
     steps: tuple[Step, ...]
+    """From an array with one axis for each group, to one with the axes of the groups' layouts."""
     order: tuple[int, ...]
     flips: tuple[int, ...]
     positions: tuple[int, ...]
     sources: tuple[int | None, ...]
-    """For each axis of the result, the base axis that it runs along first, if any."""
+    """For each axis of the result, the base axis whose sharding it takes over, if any."""
+
+    @property
+    def overlaps(self) -> list[Overlap]:
+        return [step for step in self.steps if isinstance(step, Overlap)]
+
+    @property
+    def cuts_rows(self) -> bool:
+        """Whether it splits an axis, or slices one with a stride."""
+        return any(
+            isinstance(step, Split) or (isinstance(step, Slice) and step.step != 1)
+            for step in self.steps
+        )
+
+    @property
+    def shape(self) -> Shape:
+        """The shape after the transpose."""
+        sizes = [size for group in self.groups for size in group.layout.shape]
+        return tuple(sizes[i] for i in self.order)
 
 
 class _Axis(NamedTuple):
@@ -74,7 +117,7 @@ def plan_read(base: Shape, layout: Layout) -> ReadPlan:
     layout = layout.flip(flips)
     axes = [_Axis(layout.shape[i], layout.strides[i], i) for i in positions]
 
-    lengths, groups = [], []
+    groups, numbers = [], []
     sources: list[int | None] = [None] * len(layout.shape)
     first, offset = 0, layout.offset
     for last, block in enumerate(contiguous_strides(base)):
@@ -85,21 +128,45 @@ def plan_read(base: Shape, layout: Layout) -> ReadPlan:
         group.sort(key=lambda axis: -axis.stride)
         if group:
             sources[group[0].number] = first
-        lengths.append(prod(base[first : last + 1]))
-        groups.append((offset // block, group))
+        part = Layout([a.size for a in group], [a.stride for a in group], offset // block)
+        groups.append(Group(prod(base[first : last + 1]), part))
+        numbers += [axis.number for axis in group]
         first, offset, axes = last + 1, offset % block, within
 
-    steps: list[Step] = [Reshape(tuple(lengths))]
-    read: list[_Axis] = []
-    for i, (offset, group) in enumerate(groups):
-        before, after = tuple(axis.size for axis in read), tuple(lengths[i + 1 :])
-        steps += _read_group(before, lengths[i], after, offset, group)
-        read += group
-    numbers = [axis.number for axis in read]
-    order = tuple(map(numbers.index, positions))
     return ReadPlan(
-        tuple(steps), order, tuple(map(positions.index, flips)), positions, tuple(sources)
+        tuple(groups),
+        steps_for(groups),
+        tuple(map(numbers.index, positions)),
+        tuple(map(positions.index, flips)),
+        positions,
+        tuple(sources),
     )
+
+
+def steps_for(groups: Sequence[Group]) -> tuple[Step, ...]:
+    steps: list[Step] = []
+    before: Shape = ()
+    for i, (length, layout) in enumerate(groups):
+        axes = list(map(_Axis, layout.shape, layout.strides, range(len(layout.shape))))
+        after = tuple(group.length for group in groups[i + 1 :])
+        steps += _read_group(before, length, after, layout.offset, axes)
+        before += layout.shape
+    return tuple(steps)
+
+
+def shape_after(shape: Shape, step: Step) -> Shape:
+    match step:
+        case Reshape():
+            return step.shape
+        case Slice(_, start, stop, stride):
+            new: Shape = ((stop - start - 1) // stride + 1,)
+        case Pad(axis, extra):
+            new = (shape[axis] + extra,)
+        case Split(_, count, width):
+            new = count, width
+        case Overlap():
+            new = step.shape
+    return *shape[: step.axis], *new, *shape[step.axis + 1 :]
 
 
 def _reach(axes: list[_Axis]) -> Size:
@@ -125,7 +192,7 @@ def _read_group(
         return [
             Pad(at, missing),
             Slice(at, start, start + count * stride, 1),
-            Reshape((*before, count, stride, *after)),
+            Split(at, count, stride),
             *_read_group((*before, count), stride, after, offset - start, inner),
         ]
 

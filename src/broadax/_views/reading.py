@@ -1,17 +1,13 @@
-"""Carrying out a read plan: from a base and a layout to an array."""
+"""From a base and a layout to an array, and back."""
 
-import contextlib
-from collections.abc import Callable
+from collections.abc import Iterable
 from functools import partial
 from math import prod
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.sharding import NamedSharding
 
-from .._arrays.broadcast import broadcast_to
-from .._arrays.operands import accumulator, is_narrow
 from .._arrays.sharding import (
     explicit_sharding,
     laid_out_by_compiler,
@@ -19,12 +15,15 @@ from .._arrays.sharding import (
     partitions,
     with_partitions,
 )
+from .._arrays.sums import sum_dtype
 from .._integers.arguments import Shape
-from .._integers.layout import Layout, collapsed
-from .._integers.read_plan import Overlap, Pad, ReadPlan, Reshape, Slice, Step, plan_read
-from .overlap import overlap_read_p, positions
+from .._integers.layout import Layout
+from .._integers.read_plan import ReadPlan
+from .lowering.general import General
+from .primitives import add_p, plan_for, read_on, read_p
 
-Reader = Callable[[jax.Array], jax.Array]
+_LARGE = 2**16
+"""From this many elements on, it matters to a TPU how an axis is cut into rows."""
 
 
 def read(base: jax.Array, layout: Layout) -> jax.Array:
@@ -38,11 +37,28 @@ def _read(base: jax.Array, layout: Layout) -> jax.Array:
         return jnp.zeros_like(base, shape=layout.shape)
     if jnp.issubdtype(base.dtype, jax.dtypes.prng_key):
         return _read_keys(base, layout)
-    with contextlib.suppress(jax.errors.InconclusiveDimensionOperation):
-        if all(size > 0 for size in layout.shape):  # a plan needs an element to read
-            return _read_by_plan(base, layout)
-    gather = partial(_gather, layout)
-    return _rounding_once(gather)(base) if is_narrow(base.dtype) else gather(base)
+    plan = plan_for(base.shape, layout)
+    sharding = _passed_on(base, layout.shape, enumerate(plan.sources if plan else ()))
+    if plan is None or _depends_on_platform(plan, base.size):
+        return read_p.bind(base, layout=layout, base=base.shape, sharding=sharding)
+    return laid_out_by_compiler(lambda x: read_on(General(), x, layout, x.shape), base, sharding)
+
+
+@partial(jax.jit, static_argnums=(1, 2), inline=True)
+def add_back(x: jax.Array, layout: Layout, base: Shape) -> jax.Array:
+    """The transpose of `read` from an array of shape `base`."""
+    dtype = sum_dtype(x.dtype)
+    x = x if x.dtype == dtype else x.astype(dtype)
+    if 0 in layout.shape:
+        return jnp.zeros_like(x, shape=base)
+    plan = plan_for(base, layout)
+    pairs = [(axis, i) for i, axis in enumerate(plan.sources if plan else ()) if axis is not None]
+    return add_p.bind(x, layout=layout, base=base, sharding=_passed_on(x, base, pairs))
+
+
+def _depends_on_platform(plan: ReadPlan, size: int) -> bool:
+    """Any other read is left as `lax` operations, which every interpreter of jaxprs knows."""
+    return bool(plan.overlaps) or (plan.cuts_rows and type(size) is int and size >= _LARGE)
 
 
 def _read_keys(keys: jax.Array, layout: Layout) -> jax.Array:
@@ -55,63 +71,16 @@ def _read_keys(keys: jax.Array, layout: Layout) -> jax.Array:
     return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(keys))
 
 
-def _gather(layout: Layout, x: jax.Array) -> jax.Array:
-    """Element by element, for symbolic sizes that leave a plan's comparisons open."""
-    stored = collapsed(layout)
-    flat = _take(Pad(0, 1), x.reshape(x.size))  # a gather refuses an array that may be empty
-    index = stored.offset + positions(stored.shape, stored.strides)
-    return broadcast_to(jnp.take(flat, index, mode="clip"), layout.shape)
-
-
-def _read_by_plan(base: jax.Array, layout: Layout) -> jax.Array:
-    plan = plan_read(base.shape, layout)
-    sums = sum(isinstance(step, Overlap) for step in plan.steps)
-    sums += any(n != 1 for i, n in enumerate(layout.shape) if i not in plan.positions)
-    run: Reader = partial(_run, plan, layout.shape)
-    if sums > 1 and is_narrow(base.dtype):
-        run = _rounding_once(run)
-    return laid_out_by_compiler(run, base, _result_sharding(base, plan, layout.shape))
-
-
-def _result_sharding(base: jax.Array, plan: ReadPlan, shape: Shape) -> NamedSharding | None:
-    """On an explicit mesh, each axis is split like its source, if it divides evenly."""
-    sharding = explicit_sharding(jax.typeof(base))
+def _passed_on(
+    x: jax.Array, shape: Shape, sources: Iterable[tuple[int, int | None]]
+) -> NamedSharding | None:
+    """On an explicit mesh, each axis of `shape` is split like its source in `x`, if it divides."""
+    sharding = explicit_sharding(jax.typeof(x))
     if sharding is None:
         return None
-    held = partitions(sharding, base.ndim)
-    parts = [None if source is None else held[source] for source in plan.sources]
-    shards = [prod(sharding.mesh.shape[name] for name in mesh_axes(part)) for part in parts]
-    return with_partitions(
-        sharding,
-        [p if size % n == 0 else None for p, size, n in zip(parts, shape, shards, strict=True)],
-    )
-
-
-def _run(plan: ReadPlan, shape: Shape, x: jax.Array) -> jax.Array:
-    for step in plan.steps:
-        x = _take(step, x)
-    x = lax.transpose(x, plan.order)
-    x = lax.rev(x, plan.flips) if plan.flips else x
-    return broadcast_to(x, shape, axes=plan.positions)
-
-
-def _rounding_once(run: Reader) -> Reader:
-    """For a gradient that passes through several sums, or a scatter. Only the tangent is widened,
-    so the values keep their bits."""
-    wrapped = jax.custom_jvp(run)
-    wrapped.defjvps(lambda t, *_: run(t.astype(accumulator(t.dtype))).astype(t.dtype))
-    return wrapped
-
-
-def _take(step: Step, x: jax.Array) -> jax.Array:
-    match step:
-        case Reshape(shape):
-            return x.reshape(shape)
-        case Slice(axis, start, stop, stride) if (start, stop, stride) != (0, x.shape[axis], 1):
-            return lax.slice_in_dim(x, start, stop, stride, axis)
-        case Pad(axis, extra) if extra != 0:
-            padding = [(0, extra if i == axis else 0, 0) for i in range(x.ndim)]
-            return lax.pad(x, lax.full_like(x, 0, shape=()), padding)
-        case Overlap(axis, shape, strides):
-            return overlap_read_p.bind(x, axis=axis, shape=shape, strides=strides)
-    return x
+    held, parts = partitions(sharding, x.ndim), [None] * len(shape)
+    for axis, source in sources:
+        part = None if source is None else held[source]
+        if shape[axis] % prod(sharding.mesh.shape[name] for name in mesh_axes(part)) == 0:
+            parts[axis] = part
+    return with_partitions(sharding, parts)

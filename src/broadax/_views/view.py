@@ -176,10 +176,16 @@ class View:
         return self._moved(layout)
 
     def sliding_window(
-        self, window_shape: ShapeLike, axis: AxesLike = None, *, step: ShapeLike = 1
+        self,
+        window_shape: ShapeLike,
+        axis: AxesLike = None,
+        *,
+        step: ShapeLike = 1,
+        dilation: ShapeLike = 1,
     ) -> View:
         """As `Layout.sliding_window`."""
-        return self._moved(self.layout.sliding_window(window_shape, axis, step=step))
+        layout = self.layout.sliding_window(window_shape, axis, step=step, dilation=dilation)
+        return self._moved(layout)
 
     def __getitem__(self, key: Any) -> View:
         return self._moved(self.layout[key])

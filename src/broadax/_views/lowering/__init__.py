@@ -1,0 +1,1 @@
+"""How each platform reads a layout, and adds the reads back."""
