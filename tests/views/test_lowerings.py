@@ -29,7 +29,7 @@ def platform(request):
     memory = 0 if request.param == "tpu in pieces" else tpu.FAST_MEMORY
     with (
         mock.patch.object(tpu, "FAST_MEMORY", memory),
-        mock.patch.object(doubling, "LANES", 4),
+        mock.patch.multiple(doubling, LANES=4, MANY_ROWS=8),
         mock.patch.object(tap_plan, "MAX_TAPS", 12),
     ):
         yield PLATFORMS[request.param]

@@ -25,6 +25,11 @@ class Pieces(NamedTuple):
     offset: int
     stride: int
 
+    @property
+    def length(self) -> int:
+        """The length of a piece's part of the base."""
+        return self.plan.lengths[self.group]
+
 
 def plan_pieces(plan: ReadPlan, least: int, multiple: int) -> Pieces | None:
     """`None` for a read that touches fewer than `least` elements, or has nothing to cut.
@@ -32,8 +37,7 @@ def plan_pieces(plan: ReadPlan, least: int, multiple: int) -> Pieces | None:
     Long pieces are a `multiple` long. Axes that only pass through stay whole: they may be sharded.
     """
     layouts = [group.layout for group in plan.groups]
-    lengths = [group.length for group in plan.groups]
-    if not is_static(plan) or max(prod(plan.shape), prod(lengths)) < least:
+    if not is_static(plan) or max(prod(plan.shape), prod(plan.lengths)) < least:
         return None
     axes = [(g, i) for g, layout in enumerate(layouts) for i in range(len(layout.shape))]
     extents = {

@@ -98,6 +98,11 @@ class ReadPlan(NamedTuple):
         )
 
     @property
+    def lengths(self) -> Shape:
+        """The shape that the steps start from."""
+        return tuple(group.length for group in self.groups)
+
+    @property
     def shape(self) -> Shape:
         """The shape after the transpose."""
         sizes = [size for group in self.groups for size in group.layout.shape]

@@ -72,7 +72,7 @@ def plan_taps(plan: ReadPlan) -> TapPlan | None:
     if max(prod(tap_counts), prod(hops)) > MAX_TAPS:
         return None
 
-    lengths = tuple(group.length for group in plan.groups)
+    lengths = plan.lengths
     rows = tuple((length + hop - 1) // hop for length, hop in zip(lengths, hops, strict=True))
     phases: dict[Shape, list[Term]] = {phase: [] for phase in product(*map(range, hops))}
     for tap in product(*map(range, tap_counts)):

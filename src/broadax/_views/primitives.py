@@ -54,7 +54,7 @@ def read_on(platform: General, x: jax.Array, layout: Layout, base: Shape) -> jax
     if plan is None:
         flat = pad(x.reshape(x.size), 0, 0, 1)  # a gather refuses an array that may be empty
         return broadcast_to(jnp.take(flat, _index(layout), mode="clip"), layout.shape)
-    x = platform.read(x.reshape([group.length for group in plan.groups]), plan)
+    x = platform.read(x.reshape(plan.lengths), plan)
     x = lax.rev(x, plan.flips) if plan.flips else x
     return broadcast_to(x, layout.shape, axes=plan.positions)
 
@@ -86,7 +86,7 @@ def _primitive(
     def expansion(platform: General, x: jax.Array, **params: Any) -> jax.Array:
         layout, base = params["layout"], params["base"]
         plan = plan_for(base, layout)
-        lengths = [prod(base)] if plan is None else [group.length for group in plan.groups]
+        lengths = (prod(base),) if plan is None else plan.lengths
         beyond_int32 = any(type(n) is int and n > np.iinfo(np.int32).max for n in lengths)
         with jax.enable_x64(beyond_int32 or jax.enable_x64.value):
             return laid_out_by_compiler(

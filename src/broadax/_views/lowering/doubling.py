@@ -11,6 +11,7 @@ from .general import pad, widened
 
 LANES = 128
 """A TPU pads an array's last axis to a multiple of this: rows of 3 take 43 times their size."""
+MANY_ROWS = 8 * LANES
 RADIX = 4
 """How many shifted copies of narrower windows make up wider ones."""
 
@@ -20,7 +21,7 @@ def _with_axes(x: jax.Array, axis: int, *new: Size) -> jax.Array:
 
 
 def _has_short_rows(count: Size, width: Size) -> bool:
-    return type(count) is type(width) is int and 1 < width < LANES and count >= 8 * LANES
+    return type(count) is type(width) is int and 1 < width < LANES and count >= MANY_ROWS
 
 
 def split(x: jax.Array, axis: int, count: Size, width: Size) -> jax.Array:

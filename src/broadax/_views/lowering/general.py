@@ -51,8 +51,7 @@ class General:
         if self.tries_taps(plan) and (taps := plan_taps(plan)):
             return self.add_taps(x, taps, dtype)
         x = lax.transpose(x, np.argsort(plan.order).tolist())
-        lengths = tuple(group.length for group in plan.groups)
-        shapes = accumulate(plan.steps, shape_after, initial=lengths)
+        shapes = accumulate(plan.steps, shape_after, initial=plan.lengths)
         last_sum = next(iter(plan.overlaps), None)
         for step, shape in reversed(list(zip(plan.steps, shapes, strict=False))):
             x = self.give_back(x, step, shape)

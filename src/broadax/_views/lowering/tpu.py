@@ -17,6 +17,8 @@ from ..._integers.read_plan import Overlap, ReadPlan, Slice, Split, Step, shape_
 from . import doubling
 from .general import General, pad
 
+Sums = tuple[jax.Array, jax.Array]
+
 FAST_MEMORY = 2**25
 """The float32 elements that fit on a v5e or a v6e."""
 
@@ -31,6 +33,11 @@ def _starts(pieces: Pieces, number: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Where a piece starts in the result, and in the base."""
     start = jnp.minimum(number * pieces.size, pieces.total - pieces.size)
     return start, pieces.offset + start * pieces.stride
+
+
+def _is_long(step: Slice) -> bool:
+    count = (step.stop - step.start) // step.step
+    return step.step != 1 and (type(count) is not int or count >= doubling.MANY_ROWS)
 
 
 def _one_by_one(step: Overlap) -> bool:
@@ -48,11 +55,10 @@ class Tpu(General):
         pieces = _in_pieces(plan)
         if pieces is None:
             return super().read(x, plan)
-        length = pieces.plan.groups[pieces.group].length
 
         def write_piece(number: jax.Array, result: jax.Array) -> jax.Array:
             start, in_base = _starts(pieces, number)
-            part = lax.dynamic_slice_in_dim(x, in_base, length, pieces.group)
+            part = lax.dynamic_slice_in_dim(x, in_base, pieces.length, pieces.group)
             piece = General.read(self, part, pieces.plan)
             return lax.dynamic_update_slice_in_dim(result, piece, start, pieces.axis)
 
@@ -63,24 +69,32 @@ class Tpu(General):
         if pieces is None:
             return super().add(x, plan, dtype)
         wide = accumulator(x.dtype) if plan.overlaps else dtype
+        group, hop = pieces.group, pieces.size * pieces.stride
+        shared = max(pieces.length - hop, 0)
 
-        def add_piece(number: jax.Array, total: jax.Array) -> jax.Array:
+        def add_piece(sums: Sums, number: jax.Array) -> tuple[Sums, None]:
+            """Last piece first. Sums that a piece shares with the one before go on to it, wide."""
+            total, carried = sums
             start, in_base = _starts(pieces, number)
+            repeated = number * pieces.size - start
             piece = lax.dynamic_slice_in_dim(x, start, pieces.size, pieces.axis)
-            index = start + lax.broadcasted_iota(start.dtype, piece.shape, pieces.axis)
-            fresh = jnp.where(index >= number * pieces.size, piece, jnp.zeros_like(piece))
-            part = General.add(self, fresh, pieces.plan, wide)
-            part += lax.dynamic_slice_in_dim(total, in_base, part.shape[pieces.group], pieces.group)
-            return lax.dynamic_update_slice_in_dim(total, part, in_base, pieces.group)
+            index = lax.broadcasted_iota(start.dtype, piece.shape, pieces.axis)
+            piece = jnp.where(index >= repeated, piece, jnp.zeros_like(piece))
+            part = General.add(self, piece, pieces.plan, wide)
+            part += pad(carried, group, pieces.length - shared, 0)
+            total = lax.dynamic_update_slice_in_dim(total, part.astype(dtype), in_base, group)
+            carried = lax.dynamic_slice_in_dim(part, repeated * pieces.stride, shared, group)
+            return (total, carried), None
 
-        total = jnp.zeros_like(x, wide, [group.length for group in plan.groups])
-        return lax.fori_loop(0, pieces.number, add_piece, total).astype(dtype)
+        edge = [shared if i == group else n for i, n in enumerate(plan.lengths)]
+        zeros = jnp.zeros_like(x, dtype, plan.lengths), jnp.zeros_like(x, wide, edge)
+        return lax.scan(add_piece, zeros, jnp.arange(pieces.number), reverse=True)[0][0]
 
     def take(self, x: jax.Array, step: Step) -> jax.Array:
         match step:
             case Split(axis, count, width):
                 return doubling.split(x, axis, count, width)
-            case Slice(axis, start, stop, stride) if stride != 1:
+            case Slice(axis, start, stop, stride) if _is_long(step):
                 count = shape_after(x.shape, step)[axis]
                 rows = doubling.split(
                     lax.slice_in_dim(x, start, stop, 1, axis), axis, count, stride
@@ -97,7 +111,7 @@ class Tpu(General):
         match step:
             case Split(axis):
                 return doubling.merge(x, axis, shape[axis])
-            case Slice(axis, start, _, stride) if stride != 1:
+            case Slice(axis, start, _, stride) if _is_long(step):
                 rows = pad(jnp.expand_dims(x, axis + 1), axis + 1, 0, stride - 1)
                 return pad(doubling.merge(rows, axis, shape[axis] - start), axis, start, 0)
             case Overlap(axis, _, strides) if _can_double(step):
