@@ -6,7 +6,8 @@ from typing import NamedTuple
 from .layout import Layout, span
 from .read_plan import Group, ReadPlan, steps_for
 
-MAX_PIECES = 16
+PIECES = 16
+"""How many there are, times the waste of a plan that reads more than it keeps."""
 
 
 class Pieces(NamedTuple):
@@ -31,13 +32,13 @@ class Pieces(NamedTuple):
         return self.plan.lengths[self.group]
 
 
-def plan_pieces(plan: ReadPlan, least: int, multiple: int) -> Pieces | None:
+def plan_pieces(plan: ReadPlan, least: int, multiple: int, max_waste: int) -> Pieces | None:
     """`None` for a read that touches fewer than `least` elements, or has nothing to cut.
 
     Long pieces are a `multiple` long. Axes that only pass through stay whole: they may be sharded.
     """
     layouts = [group.layout for group in plan.groups]
-    if not is_static(plan) or max(prod(plan.shape), prod(plan.lengths)) < least:
+    if not is_static(plan) or (touched := max(map(prod, plan.shapes))) < least:
         return None
     axes = [(g, i) for g, layout in enumerate(layouts) for i in range(len(layout.shape))]
     extents = {
@@ -50,13 +51,14 @@ def plan_pieces(plan: ReadPlan, least: int, multiple: int) -> Pieces | None:
     group, at = max(extents, key=extents.__getitem__)
     whole = layouts[group]
     total = whole.shape[at]
-    size = max(-(-total // MAX_PIECES), 2)
+    waste = touched // max(prod(plan.shape), prod(plan.lengths))
+    size = max(-(-total // (PIECES * waste)), 2)
     size += -size % multiple if size > 4 * multiple else 0
 
     piece = Layout([size if i == at else n for i, n in enumerate(whole.shape)], whole.strides)
     groups = *plan.groups[:group], Group(span(piece)[1], piece), *plan.groups[group + 1 :]
     return Pieces(
-        plan._replace(groups=groups, steps=steps_for(groups)),
+        plan._replace(groups=groups, steps=steps_for(groups, max_waste)),
         number=-(-total // size),
         axis=plan.order.index(axes.index((group, at))),
         size=size,

@@ -7,15 +7,13 @@ off from the largest stride down by slicing and reshaping. Only overlap needs a 
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from math import gcd, prod
 from typing import NamedTuple, TypeAlias
 
 from .arguments import Shape, Size
 from .layout import Layout
 from .shapes import contiguous_strides
-
-MAX_WASTE = 4
-"""How many times more elements than it needs a read of whole windows may touch."""
 
 
 @dataclass(frozen=True)
@@ -103,6 +101,11 @@ class ReadPlan(NamedTuple):
         return tuple(group.length for group in self.groups)
 
     @property
+    def shapes(self) -> list[Shape]:
+        """The shape before each step, and after the last."""
+        return list(accumulate(self.steps, shape_after, initial=self.lengths))
+
+    @property
     def shape(self) -> Shape:
         """The shape after the transpose."""
         sizes = [size for group in self.groups for size in group.layout.shape]
@@ -115,8 +118,12 @@ class _Axis(NamedTuple):
     number: int
 
 
-def plan_read(base: Shape, layout: Layout) -> ReadPlan:
-    """How to read `layout`, which is not empty and lies within an array of shape `base`."""
+def plan_read(base: Shape, layout: Layout, max_waste: int) -> ReadPlan:
+    """How to read `layout`, which is not empty and lies within an array of shape `base`.
+
+    Windows with gaps are read whole and then thinned, if that touches at most `max_waste` times the
+    elements that are needed.
+    """
     positions = tuple(i for i, stride in enumerate(layout.strides) if stride != 0)
     flips = tuple(i for i in positions if layout.strides[i] < 0)
     layout = layout.flip(flips)
@@ -140,7 +147,7 @@ def plan_read(base: Shape, layout: Layout) -> ReadPlan:
 
     return ReadPlan(
         tuple(groups),
-        steps_for(groups),
+        steps_for(groups, max_waste),
         tuple(map(numbers.index, positions)),
         tuple(map(positions.index, flips)),
         positions,
@@ -148,13 +155,13 @@ def plan_read(base: Shape, layout: Layout) -> ReadPlan:
     )
 
 
-def steps_for(groups: Sequence[Group]) -> tuple[Step, ...]:
+def steps_for(groups: Sequence[Group], max_waste: int) -> tuple[Step, ...]:
     steps: list[Step] = []
     before: Shape = ()
     for i, (length, layout) in enumerate(groups):
         axes = list(map(_Axis, layout.shape, layout.strides, range(len(layout.shape))))
         after = tuple(group.length for group in groups[i + 1 :])
-        steps += _read_group(before, length, after, layout.offset, axes)
+        steps += _read_group(before, length, after, layout.offset, axes, max_waste)
         before += layout.shape
     return tuple(steps)
 
@@ -179,7 +186,7 @@ def _reach(axes: list[_Axis]) -> Size:
 
 
 def _read_group(
-    before: Shape, length: Size, after: Shape, offset: Size, axes: list[_Axis]
+    before: Shape, length: Size, after: Shape, offset: Size, axes: list[_Axis], max_waste: int
 ) -> list[Step]:
     """Steps that turn the axis of `length`, between `before` and `after`, into `axes`."""
     at = len(before)
@@ -198,7 +205,7 @@ def _read_group(
             Pad(at, missing),
             Slice(at, start, start + count * stride, 1),
             Split(at, count, stride),
-            *_read_group((*before, count), stride, after, offset - start, inner),
+            *_read_group((*before, count), stride, after, offset - start, inner, max_waste),
         ]
 
     step = gcd(*(axis.stride for axis in axes))
@@ -206,7 +213,7 @@ def _read_group(
     axes = [axis._replace(stride=axis.stride // step) for axis in axes]
     (count, stride, _), *inner = axes
     width, sizes = _reach(inner), tuple(axis.size for axis in axes)
-    if width > MAX_WASTE * prod(sizes[1:]):
+    if width > max_waste * prod(sizes[1:]):
         return [used, Overlap(at, sizes, tuple(axis.stride for axis in axes))]
     windows = Overlap(at, (count, width), (stride, 1))
-    return [used, windows, *_read_group((*before, count), width, after, 0, inner)]
+    return [used, windows, *_read_group((*before, count), width, after, 0, inner, max_waste)]

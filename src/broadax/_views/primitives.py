@@ -36,11 +36,11 @@ from .lowering.general import General, pad, positions, widened
 from .lowering.tpu import Tpu
 
 
-def plan_for(base: Shape, layout: Layout) -> ReadPlan | None:
+def plan_for(platform: General, base: Shape, layout: Layout) -> ReadPlan | None:
     """`None` where symbolic sizes leave a comparison open."""
     with contextlib.suppress(jax.errors.InconclusiveDimensionOperation):
         if all(size > 0 for size in layout.shape):  # a plan needs an element to read
-            return plan_read(base, layout)
+            return plan_read(base, layout, platform.max_waste)
     return None
 
 
@@ -50,7 +50,7 @@ def _index(layout: Layout) -> jax.Array:
 
 
 def read_on(platform: General, x: jax.Array, layout: Layout, base: Shape) -> jax.Array:
-    plan = plan_for(base, layout)
+    plan = plan_for(platform, base, layout)
     if plan is None:
         flat = pad(x.reshape(x.size), 0, 0, 1)  # a gather refuses an array that may be empty
         return broadcast_to(jnp.take(flat, _index(layout), mode="clip"), layout.shape)
@@ -60,7 +60,7 @@ def read_on(platform: General, x: jax.Array, layout: Layout, base: Shape) -> jax
 
 
 def add_on(platform: General, x: jax.Array, layout: Layout, base: Shape) -> jax.Array:
-    plan, dtype = plan_for(base, layout), x.dtype
+    plan, dtype = plan_for(platform, base, layout), x.dtype
     stored = collapsed(layout).shape
     if stored != x.shape:
         x = sum_to_shape(x, stored, dtype=accumulator(dtype))
@@ -85,7 +85,7 @@ def _primitive(
 
     def expansion(platform: General, x: jax.Array, **params: Any) -> jax.Array:
         layout, base = params["layout"], params["base"]
-        plan = plan_for(base, layout)
+        plan = plan_for(platform, base, layout)
         lengths = (prod(base),) if plan is None else plan.lengths
         beyond_int32 = any(type(n) is int and n > np.iinfo(np.int32).max for n in lengths)
         with jax.enable_x64(beyond_int32 or jax.enable_x64.value):

@@ -37,7 +37,7 @@ def _read(base: jax.Array, layout: Layout) -> jax.Array:
         return jnp.zeros_like(base, shape=layout.shape)
     if jnp.issubdtype(base.dtype, jax.dtypes.prng_key):
         return _read_keys(base, layout)
-    plan = plan_for(base.shape, layout)
+    plan = plan_for(General(), base.shape, layout)
     sharding = _passed_on(base, layout.shape, enumerate(plan.sources if plan else ()))
     if plan is None or _depends_on_platform(plan, base.size):
         return read_p.bind(base, layout=layout, base=base.shape, sharding=sharding)
@@ -51,7 +51,7 @@ def add_back(x: jax.Array, layout: Layout, base: Shape) -> jax.Array:
     x = x if x.dtype == dtype else x.astype(dtype)
     if 0 in layout.shape:
         return jnp.zeros_like(x, shape=base)
-    plan = plan_for(base, layout)
+    plan = plan_for(General(), base, layout)
     pairs = [(axis, i) for i, axis in enumerate(plan.sources if plan else ()) if axis is not None]
     return add_p.bind(x, layout=layout, base=base, sharding=_passed_on(x, base, pairs))
 

@@ -1,10 +1,10 @@
 """Carrying out a read plan, forwards and backwards, in a way that any compiler takes.
 
-GPUs use it as it is: they fuse a gather with its indices and with the sum that reads it.
+GPUs use it as it is: they fuse a gather with its indices, and a `reduce_window` with its operand.
 """
 
-from collections.abc import Sequence
-from itertools import accumulate
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,9 @@ from ..._arrays.operands import accumulator
 from ..._integers.arguments import Shape, Size
 from ..._integers.read_plan import Overlap, Pad, ReadPlan, Reshape, Slice, Split, Step, shape_after
 from ..._integers.tap_plan import TapPlan, Term, plan_taps
+
+
+Then = Callable[[jax.Array], jax.Array]
 
 
 def positions(shape: Shape, strides: Shape) -> jax.Array:
@@ -40,6 +43,9 @@ def widened(x: jax.Array) -> jax.Array:
 class General:
     """A platform overrides the methods that it has a better way for."""
 
+    max_waste = 64
+    """As in `plan_read`. Beyond it, the way back is a scatter."""
+
     def read(self, x: jax.Array, plan: ReadPlan) -> jax.Array:
         """From one axis for each group, to the axes that the layout moves along, in its order."""
         for step in plan.steps:
@@ -51,9 +57,8 @@ class General:
         if self.tries_taps(plan) and (taps := plan_taps(plan)):
             return self.add_taps(x, taps, dtype)
         x = lax.transpose(x, np.argsort(plan.order).tolist())
-        shapes = accumulate(plan.steps, shape_after, initial=plan.lengths)
         last_sum = next(iter(plan.overlaps), None)
-        for step, shape in reversed(list(zip(plan.steps, shapes, strict=False))):
+        for step, shape in reversed(list(zip(plan.steps, plan.shapes, strict=False))):
             x = self.give_back(x, step, shape)
             x = x.astype(dtype) if step is last_sum else x
         return x.astype(dtype)
@@ -77,21 +82,29 @@ class General:
                 return pad(x, axis, start, shape[axis] - end, stride - 1)
             case Pad(axis, extra):
                 return pad(x, axis, 0, -extra)
-            case Overlap(axis, _, (hop, _)) if step.is_windows:
-                return self.add_windows(widened(x), axis, hop, shape[axis])
-            case Overlap(axis, sizes, strides):
-                index = (*[slice(None)] * axis, positions(sizes, strides))
-                return jnp.zeros_like(widened(x), shape=shape).at[index].add(widened(x))
+            case Overlap(axis):
+                return self.add_overlap(x, step, shape[axis])
             case Reshape() | Split():
                 return x.reshape(shape)
 
-    def add_windows(self, x: jax.Array, axis: int, hop: int, length: Size) -> jax.Array:
-        """Overlap-add without a scatter, whose additions would come in any order."""
-        total = lax.reduce_sum(diagonals(as_blocks(x, axis, hop), axis), (axis,))
-        return joined(total, axis, hop, length)
+    def add_overlap(self, x: jax.Array, step: Overlap, length: Size) -> jax.Array:
+        """Windows do without a scatter, which is slower, and on a GPU adds in any order."""
+        if not step.is_windows:
+            return scattered_sums(x, step, length)
+        axis, hop = step.axis, step.strides[0]
+
+        def joined(total: jax.Array) -> jax.Array:
+            flat = total if hop == 1 else lax.collapse(total, axis, axis + 2)
+            return lax.slice_in_dim(flat, 0, length, axis=axis)
+
+        return self.add_blocks(_as_blocks(widened(x), axis, hop), step, joined)
+
+    def add_blocks(self, blocks: jax.Array, step: Overlap, then: Then) -> jax.Array:
+        return then(diagonal_sums(blocks, step.axis, np.zeros((), blocks.dtype), lax.add))
 
     def tries_taps(self, plan: ReadPlan) -> bool:
-        return True
+        """Along several axes, sums that are taken one after another store their results."""
+        return len(plan.overlaps) > 1
 
     def add_taps(self, x: jax.Array, taps: TapPlan, dtype: np.dtype) -> jax.Array:
         """One fused pass over all axes: each phase of the result is a sum of shifted slices."""
@@ -109,15 +122,13 @@ class General:
         for axis, hop in reversed(list(enumerate(taps.hops))):
             if hop > 1:
                 parts = [jnp.stack(parts[i : i + hop], axis + 1) for i in range(0, len(parts), hop)]
-        (total,) = parts
-        for axis, (rows, hop) in enumerate(zip(taps.rows, taps.hops, strict=True)):
-            if hop > 1:
-                shape = *total.shape[:axis], rows * hop, *total.shape[axis + 2 :]
-                total = self.give_back(total, Split(axis, rows, hop), shape)
+        total = parts[0].reshape(
+            [rows * hop for rows, hop in zip(taps.rows, taps.hops, strict=True)]
+        )
         return lax.slice(total, [0] * total.ndim, taps.lengths)
 
 
-def as_blocks(x: jax.Array, axis: int, hop: int) -> jax.Array:
+def _as_blocks(x: jax.Array, axis: int, hop: int) -> jax.Array:
     """Windows as a matrix of blocks of `hop` elements, whose anti-diagonals are to be summed.
 
     Block `j` of window `i` lands on block `i + j` of the result.
@@ -131,18 +142,25 @@ def as_blocks(x: jax.Array, axis: int, hop: int) -> jax.Array:
     return blocks
 
 
-def diagonals(x: jax.Array, axis: int) -> jax.Array:
-    """The matrix at `axis`, with its anti-diagonals as columns, and zeros where they are short."""
-    rows, columns = x.shape[axis : axis + 2]
-    grid = columns, rows + columns - 1
-    column, row = positions(grid, (1, 0)), positions(grid, (-1, 1))
-    index = (*[slice(None)] * axis, jnp.clip(row, 0, rows - 1), column)
-    picked = x.at[index].get(mode="promise_in_bounds")
-    inside = lax.broadcast_in_dim((row >= 0) & (row < rows), picked.shape, (axis, axis + 1))
-    return jnp.where(inside, picked, np.zeros((), x.dtype))
+def diagonal_sums(x: jax.Array, axis: int, zero: Any, add: Any) -> jax.Array:
+    """In the flattened matrix, an anti-diagonal is a window with a dilation of `columns - 1`."""
+    columns, flat = x.shape[axis + 1], lax.collapse(x, axis, axis + 2)
+
+    def along_axis(value: Any, elsewhere: Any = 1) -> list[Any]:
+        return [value if i == axis else elsewhere for i in range(flat.ndim)]
+
+    return lax.reduce_window(
+        flat,
+        zero,
+        add,
+        window_dimensions=along_axis(columns),
+        window_strides=along_axis(columns),
+        padding=along_axis(((columns - 1) ** 2, (columns - 1) ** 2), (0, 0)),
+        window_dilation=along_axis(jax.core.max_dim(columns - 1, 1)),
+    )
 
 
-def joined(blocks: jax.Array, axis: int, hop: int, length: Size) -> jax.Array:
-    """Blocks of `hop` elements, end to end."""
-    flat = blocks if hop == 1 else lax.collapse(blocks, axis, axis + 2)
-    return lax.slice_in_dim(flat, 0, length, axis=axis)
+def scattered_sums(x: jax.Array, step: Overlap, length: Size) -> jax.Array:
+    x, before = widened(x), x.shape[: step.axis]
+    zeros = jnp.zeros_like(x, shape=(*before, length, *x.shape[step.axis + len(step.shape) :]))
+    return zeros.at[(*[slice(None)] * step.axis, positions(step.shape, step.strides))].add(x)

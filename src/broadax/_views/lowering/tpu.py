@@ -11,11 +11,11 @@ import numpy as np
 from jax import lax
 
 from ..._arrays.operands import accumulator
-from ..._integers.arguments import Shape
+from ..._integers.arguments import Shape, Size
 from ..._integers.pieces import Pieces, plan_pieces
 from ..._integers.read_plan import Overlap, ReadPlan, Slice, Split, Step, shape_after
 from . import doubling
-from .general import General, pad
+from .general import General, pad, scattered_sums
 
 Sums = tuple[jax.Array, jax.Array]
 
@@ -26,7 +26,7 @@ FAST_MEMORY = 2**25
 def _in_pieces(plan: ReadPlan) -> Pieces | None:
     # At most about this many times the result is stored at once. Cutting rows adds padded copies.
     stored = 4 if [s.strides for s in plan.overlaps] == [(1, 1)] and not plan.cuts_rows else 16
-    return plan_pieces(plan, FAST_MEMORY // stored, doubling.LANES)
+    return plan_pieces(plan, FAST_MEMORY // stored, doubling.LANES, Tpu.max_waste)
 
 
 def _starts(pieces: Pieces, number: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -90,6 +90,9 @@ class Tpu(General):
         zeros = jnp.zeros_like(x, dtype, plan.lengths), jnp.zeros_like(x, wide, edge)
         return lax.scan(add_piece, zeros, jnp.arange(pieces.number), reverse=True)[0][0]
 
+    def tries_taps(self, plan: ReadPlan) -> bool:
+        return False  # they take more scratch here, and longer to compile
+
     def take(self, x: jax.Array, step: Step) -> jax.Array:
         match step:
             case Split(axis, count, width):
@@ -114,8 +117,12 @@ class Tpu(General):
             case Slice(axis, start, _, stride) if _is_long(step):
                 rows = pad(jnp.expand_dims(x, axis + 1), axis + 1, 0, stride - 1)
                 return pad(doubling.merge(rows, axis, shape[axis] - start), axis, start, 0)
-            case Overlap(axis, _, strides) if _can_double(step):
-                if _one_by_one(step):
-                    x, strides = x.swapaxes(axis, axis + 1), strides[::-1]
-                return doubling.add_grid(x, axis, strides, shape[axis])
         return super().give_back(x, step, shape)
+
+    def add_overlap(self, x: jax.Array, step: Overlap, length: Size) -> jax.Array:
+        if not _can_double(step):
+            return scattered_sums(x, step, length)
+        axis, strides = step.axis, step.strides
+        if _one_by_one(step):
+            x, strides = x.swapaxes(axis, axis + 1), strides[::-1]
+        return doubling.add_grid(x, axis, strides, length)
