@@ -1,5 +1,8 @@
 """Settings for the tests and the docstring examples: JAX at its strictest, on four CPU devices."""
 
+import chips  # noqa: F401  (before JAX, so that an installed libtpu stays off the network)
+
+# isort: split
 import jax
 import jax.numpy as jnp
 import numpy as np

@@ -4,7 +4,7 @@ Both take `shape` (of their result), `positions` (where the small array's axes s
 one) and `sharding` (of their result on an explicit mesh, or `None`).
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -13,12 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import core
-from jax.interpreters import ad, batching, mlir, xla
+from jax.interpreters import mlir
 from jax.sharding import NamedSharding
 
 from .._compat import (
     LIBRARY_FUSES_WRONGLY,
-    Primitive,
     axes_to_reduce,
     library_may_read,
     written_out,
@@ -26,37 +25,12 @@ from .._compat import (
 from .._integers.arguments import Shape
 from .._integers.shapes import stretched_axes
 from .cpu_sum import plan_for, run_plan
+from .linear import linear_primitive, lower_as
 from .operands import accumulator
+from .rounding import rounded
 from .sharding import explicit_sharding, insert_mapped_axis, partitions, with_partitions
 
 Positions = tuple[int, ...]
-
-
-def linear_primitive(
-    name: str,
-    expansion: Callable[..., jax.Array],
-    abstract_eval: Callable[..., Any],
-    transpose: Callable[..., jax.Array],
-    batch: Callable[..., tuple[jax.Array, int]],
-) -> Primitive:
-    """A linear primitive of one operand that works under every JAX transformation.
-
-    Each rule also gets the parameters. `transpose` gets the cotangent and the type to give its
-    result; `batch` gets the `vmap` axis's description, the operand and its mapped axis.
-    """
-    primitive = Primitive(name, expansion)
-
-    def batch_rule(axis: Any, args: Any, dims: Any, /, **params: Any) -> tuple[Any, int | None]:
-        if dims[0] is None:
-            return primitive.bind(*args, **params), None
-        return batch(axis, *args, *dims, **params)
-
-    primitive.def_impl(partial(xla.apply_primitive, primitive))
-    primitive.def_abstract_eval(abstract_eval)
-    ad.deflinear2(primitive, lambda ct, x, **params: [transpose(ct, x.aval, **params)])
-    batching.fancy_primitive_batchers[primitive] = batch_rule
-    mlir.register_lowering(primitive, mlir.lower_fun(expansion, multiple_results=False))
-    return primitive
 
 
 def insert(values: Sequence[Any], index: int, value: Any) -> tuple[Any, ...]:
@@ -126,8 +100,7 @@ def _sum(
         total = jax.reshard(lax.reduce_sum(wide, axes), sharding)
     else:
         total = lax.reduce_sum(wide, axes, out_sharding=sharding)
-    total = lax.convert_element_type(total, dtype)
-    return lax.expand_dims(total, [i for i in range(len(shape)) if i not in kept])
+    return lax.expand_dims(rounded(total, dtype), [i for i in range(len(shape)) if i not in kept])
 
 
 def _planned_sum(
@@ -220,8 +193,5 @@ mlir.register_lowering(sum_p, _lower_sum, cacheable=not LIBRARY_FUSES_WRONGLY)
 
 _lowered_sum_p = core.Primitive("broadax_sum")
 _lowered_sum_p.def_abstract_eval(lambda x, in_place, **params: _sum_type(x, **params))
-mlir.register_lowering(
-    _lowered_sum_p,
-    mlir.lower_fun(lambda x, in_place, **params: _sum(x, **params), multiple_results=False),
-)
+lower_as(_lowered_sum_p, lambda x, in_place, **params: _sum(x, **params))
 mlir.register_lowering(_lowered_sum_p, _lower_sum_on_cpu, platform="cpu")

@@ -11,6 +11,7 @@ from .._integers.arguments import AxesLike, Shape, ShapeLike, as_shape
 from .._integers.shapes import place
 from .operands import Operand, accumulator, as_array, type_of
 from .primitives import sum_p
+from .rounding import rounded
 from .sharding import cotangent_across_devices, explicit_sharding, placed_like
 
 
@@ -101,4 +102,4 @@ def sum_like(x: Operand, other: Operand, *, axes: AxesLike = None) -> jax.Array:
     wide = accumulator(*inexact) if inexact else None
     positions = place(primal.shape, x.shape, axes, summing=True)
     total = _sum(x, primal.shape, positions, wide, explicit_sharding(primal.to_ct_aval()))
-    return _convert(cotangent_across_devices(total, primal), primal.dtype)
+    return rounded(cotangent_across_devices(total, primal), primal.dtype)

@@ -14,6 +14,7 @@ from jax.extend import core
 
 from .._arrays.operands import is_narrow
 from .._arrays.primitives import sum_p
+from .._arrays.rounding import round_p
 from .._compat import open_jaxpr, with_jaxpr
 
 Eqn: TypeAlias = Any
@@ -57,6 +58,13 @@ def _conversion(like: Eqn, source: Any, target: Any) -> Eqn:
     )
 
 
+def _rounding(like: Eqn, source: Any, target: Any) -> Eqn:
+    cast = _conversion(like, source, target)
+    if target.aval.weak_type:
+        return cast
+    return cast.replace(primitive=round_p, params={"dtype": target.aval.dtype})
+
+
 def _widened(eqn: Eqn, operands: Iterable[int], results: Iterable[int], **params: Any) -> list[Eqn]:
     """`eqn` with the given operands and results in float32, between conversions."""
     invars, outvars = list(eqn.invars), list(eqn.outvars)
@@ -66,7 +74,7 @@ def _widened(eqn: Eqn, operands: Iterable[int], results: Iterable[int], **params
         before.append(_conversion(eqn, eqn.invars[i], invars[i]))
     for i in results:
         outvars[i] = _wide(outvars[i])
-        after.append(_conversion(eqn, outvars[i], eqn.outvars[i]))
+        after.append(_rounding(eqn, outvars[i], eqn.outvars[i]))
     return [
         *before,
         eqn.replace(invars=invars, outvars=outvars, params=eqn.params | params),

@@ -14,12 +14,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.interpreters import mlir
 from jax.sharding import NamedSharding
 
 from .._arrays.broadcast import broadcast_to
+from .._arrays.linear import linear_primitive, lower_as
 from .._arrays.operands import accumulator
-from .._arrays.primitives import linear_primitive
+from .._arrays.rounding import rounded
 from .._arrays.sharding import (
     explicit_sharding,
     insert_mapped_axis,
@@ -66,7 +66,7 @@ def add_on(platform: General, x: jax.Array, layout: Layout, base: Shape) -> jax.
         x = sum_to_shape(x, stored, dtype=accumulator(dtype))
     if plan is None:
         flat = jnp.zeros_like(widened(x), shape=prod(base) + 1).at[_index(layout)].add(widened(x))
-        return flat[:-1].astype(dtype).reshape(base)
+        return rounded(flat[:-1], dtype).reshape(base)
     x = x.reshape(plan.shape)
     x = lax.rev(x, plan.flips) if plan.flips else x
     return platform.add(x, plan, dtype).reshape(base)
@@ -110,9 +110,8 @@ def _primitive(
 
     general = partial(expansion, General())
     primitive = linear_primitive(name, general, result_type, transposed, batch)
-    for platform, way in ("cpu", Cpu()), ("tpu", Tpu()):
-        rule = mlir.lower_fun(partial(expansion, way), multiple_results=False)
-        mlir.register_lowering(primitive, rule, platform=platform)
+    lower_as(primitive, partial(expansion, Cpu()), "cpu")
+    lower_as(primitive, partial(expansion, Tpu()), "tpu")
     return primitive
 
 

@@ -12,6 +12,7 @@ from jax import lax
 
 from .._arrays.broadcast import broadcast_like, broadcast_to, elementwise
 from .._arrays.operands import Operand, accumulator, is_narrow
+from .._arrays.rounding import rounded
 from .._arrays.sums import sum_dtype, sum_to_shape
 from .._integers.layout import Layout, collapsed, has_gaps, span
 from .._integers.shapes import broadcast_shapes
@@ -88,7 +89,7 @@ def total(
     result = _times(once, repeats)
     if initial is not None:
         result += broadcast_like(jnp.asarray(initial, result.dtype).reshape(()), result)
-    return broadcast_to(result.astype(dtype), [layout.shape[i] for i in kept])
+    return broadcast_to(rounded(result, dtype), [layout.shape[i] for i in kept])
 
 
 def _times(x: jax.Array, count: int) -> jax.Array:

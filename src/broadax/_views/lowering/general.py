@@ -12,10 +12,10 @@ import numpy as np
 from jax import lax
 
 from ..._arrays.operands import accumulator
+from ..._arrays.rounding import rounded
 from ..._integers.arguments import Shape, Size
 from ..._integers.read_plan import Overlap, Pad, ReadPlan, Reshape, Slice, Split, Step, shape_after
 from ..._integers.tap_plan import TapPlan, Term, plan_taps
-
 
 Then = Callable[[jax.Array], jax.Array]
 
@@ -60,8 +60,8 @@ class General:
         last_sum = next(iter(plan.overlaps), None)
         for step, shape in reversed(list(zip(plan.steps, plan.shapes, strict=False))):
             x = self.give_back(x, step, shape)
-            x = x.astype(dtype) if step is last_sum else x
-        return x.astype(dtype)
+            x = rounded(x, dtype) if step is last_sum else x
+        return rounded(x, dtype)
 
     def take(self, x: jax.Array, step: Step) -> jax.Array:
         match step:
