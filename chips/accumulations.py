@@ -35,11 +35,14 @@ def gradient(fn):
     return lambda x, g, *rest: jax.vjp(lambda x: fn(x, *rest), x)[1](g)[0]
 
 
+def mapped(fn, *specs, out=None):
+    """`fn` under `shard_map`, on whichever mesh each call is compiled for."""
+    return lambda *args: jax.shard_map(fn, in_specs=specs, out_specs=P(out))(*args)
+
+
 bias = gradient(lambda b: jnp.broadcast_to(b, (ROWS, WIDTH)))
 embedding = gradient(lambda table, indices: table[indices])
-local_bias = gradient(
-    jax.shard_map(lambda b, x: x + b[None], in_specs=(P(), P("data")), out_specs=P("data"))
-)
+local_bias = gradient(mapped(lambda b, x: x + b[None], P(), P("data"), out="data"))
 _WINDOWS = 16 * np.arange(ROWS)[:, None], np.arange(WIDTH)
 _SIGNAL = (16 * (ROWS - 1) + WIDTH,), BF16
 

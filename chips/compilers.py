@@ -54,8 +54,11 @@ def array(mesh, shape, dtype, *parts):
 
 def compiled(fn, *args):
     """`fn` as the chip of `args` would run it."""
-    with jax.sharding.use_abstract_mesh(args[0].sharding.mesh.abstract_mesh):
-        return jax.jit(fn, keep_unused=True).lower(*args).compile()
+    mesh = args[0].sharding.mesh
+    platform = "tpu" if mesh.devices.flat[0].platform == "tpu" else "cuda"
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        traced = jax.jit(fn, keep_unused=True).trace(*args)
+        return traced.lower(lowering_platforms=(platform,)).compile()
 
 
 def scratch(program):

@@ -22,7 +22,7 @@ EXPECTED_OUTPUT = {
     "pallas_kernel": "elementwise: .* match.*sum_like: .* match",
     "precise_flax": r"layers_0/bias +\d\d\.\d% +0\.\d%",
     "quickstart": "exact +32768\n +broadax +32768\n +stock JAX +256",
-    "stft": "bins match.*derivative.*matches",
+    "stft": "bins match.*inverse restores.*derivative.*matches",
     "two_processes": "worker 1.*they match",
 }
 

@@ -5,7 +5,6 @@ import sys
 from math import prod
 from pathlib import Path
 
-import jax
 import jax.numpy as jnp
 import pytest
 from jax import lax
@@ -13,17 +12,13 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import broadax as bx
-from chips.accumulations import bias, gradient, local_bias
+from chips.accumulations import bias, gradient, local_bias, mapped
 from chips.compilers import array, compiled, mesh_of, scratch
 from chips.reading import COLLECTIVES, bits
 from tests.oracles import BF16
 
 ROOT = Path(__file__).parents[2]
 ADDING = "add", "reduce", "reduce-window", "scatter", *COLLECTIVES
-
-
-def mapped(fn, *specs, out=None, **kwargs):
-    return jax.shard_map(fn, in_specs=specs, out_specs=P(out), **kwargs)
 
 
 def gathered(x):

@@ -12,26 +12,24 @@ import numpy as np
 from jax import lax
 
 from .linear import linear_primitive, lower_as
-from .operands import is_narrow
 
 
 def rounded(total: jax.Array, dtype: np.dtype) -> jax.Array:
-    """`total` as `dtype`. Unlike `astype`, it keeps the weak type where there is nothing to do."""
-    if total.dtype == dtype:
-        return total
-    if is_narrow(dtype) and jnp.issubdtype(total.dtype, jnp.floating):
+    """`total` as `dtype`. A traced float32 result is guarded too, since the caller may cast it."""
+    guard = total.dtype == np.float32 and isinstance(total, jax.core.Tracer)
+    if guard and jnp.issubdtype(dtype, jnp.floating):
         return round_p.bind(total, dtype=np.dtype(dtype))
-    return lax.convert_element_type(total, dtype)
+    return cast(total, dtype=dtype)
 
 
-def _cast(x: jax.Array, *, dtype: np.dtype) -> jax.Array:
-    return lax.convert_element_type(x, dtype)
+def cast(x: jax.Array, *, dtype: np.dtype) -> jax.Array:
+    """Unlike `astype`, keeps the weak type where there is nothing to do."""
+    return x if x.dtype == dtype else lax.convert_element_type(x, dtype)
 
 
 def _cast_on_tpu(x: jax.Array, *, dtype: np.dtype) -> jax.Array:
-    if dtype == jnp.bfloat16:
-        x = lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7)
-    return lax.convert_element_type(x, dtype)
+    mantissa_bits = 7 if dtype == jnp.bfloat16 else 23  # which changes no result
+    return cast(lax.reduce_precision(x, 8, mantissa_bits), dtype=dtype)
 
 
 def _batch(_: Any, x: jax.Array, dim: int, *, dtype: np.dtype) -> tuple[jax.Array, int]:
@@ -40,9 +38,9 @@ def _batch(_: Any, x: jax.Array, dim: int, *, dtype: np.dtype) -> tuple[jax.Arra
 
 round_p = linear_primitive(
     "broadax_round",
-    _cast,
-    lambda x, dtype: x.update(dtype=dtype, weak_type=False),
-    lambda ct, x, dtype: _cast(ct, dtype=x.dtype),
+    cast,
+    lambda x, dtype: x.update(dtype=dtype, weak_type=x.weak_type and dtype == x.dtype),
+    lambda ct, x, dtype: cast(ct, dtype=x.dtype),
     _batch,
 )
 lower_as(round_p, _cast_on_tpu, "tpu")

@@ -3,7 +3,6 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
 
@@ -11,13 +10,8 @@ from .._integers.arguments import AxesLike, Shape, ShapeLike, as_shape
 from .._integers.shapes import place
 from .operands import Operand, accumulator, as_array, type_of
 from .primitives import sum_p
-from .rounding import rounded
+from .rounding import cast, rounded
 from .sharding import cotangent_across_devices, explicit_sharding, placed_like
-
-
-def _convert(x: jax.Array, dtype: DTypeLike) -> jax.Array:
-    """Unlike `astype`, keeps the weak type where there is nothing to do."""
-    return x if x.dtype == dtype else lax.convert_element_type(x, dtype)
 
 
 def sum_dtype(dtype: np.dtype) -> np.dtype:
@@ -39,11 +33,11 @@ def _sum(
     natural = sum_dtype(x.dtype)
     dtype = natural if dtype is None else jax.dtypes.canonicalize_dtype(dtype)
     if dtype == np.bool_:
-        return _sum(_convert(x, dtype), shape, positions, np.dtype(int), sharding) != 0
+        return _sum(cast(x, dtype=dtype), shape, positions, np.dtype(int), sharding) != 0
     if not (jnp.issubdtype(x.dtype, jnp.floating) and jnp.issubdtype(dtype, jnp.floating)):
-        x = _convert(x, accumulator(dtype))
+        x = cast(x, dtype=accumulator(dtype))
     if x.shape == shape and sharding in (None, jax.typeof(x).sharding):
-        return _convert(x, dtype)
+        return cast(x, dtype=dtype)
     return sum_p.bind(x, shape=shape, positions=positions, sharding=sharding, dtype=dtype)
 
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
+from .._arrays.rounding import cast
 from .._arrays.sharding import (
     explicit_sharding,
     laid_out_by_compiler,
@@ -47,8 +48,7 @@ def _read(base: jax.Array, layout: Layout) -> jax.Array:
 @partial(jax.jit, static_argnums=(1, 2), inline=True)
 def add_back(x: jax.Array, layout: Layout, base: Shape) -> jax.Array:
     """The transpose of `read` from an array of shape `base`."""
-    dtype = sum_dtype(x.dtype)
-    x = x if x.dtype == dtype else x.astype(dtype)
+    x = cast(x, dtype=sum_dtype(x.dtype))
     if 0 in layout.shape:
         return jnp.zeros_like(x, shape=base)
     plan = plan_for(General(), base, layout)

@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 
 from ..._arrays.operands import accumulator
-from ..._arrays.rounding import rounded
+from ..._arrays.rounding import cast, rounded
 from ..._integers.arguments import Shape, Size
 from ..._integers.read_plan import Overlap, Pad, ReadPlan, Reshape, Slice, Split, Step, shape_after
 from ..._integers.tap_plan import TapPlan, Term, plan_taps
@@ -36,8 +36,7 @@ def pad(x: jax.Array, axis: int, before: Size, after: Size, between: Size = 0) -
 
 
 def widened(x: jax.Array) -> jax.Array:
-    wide = accumulator(x.dtype)
-    return x if x.dtype == wide else lax.convert_element_type(x, wide)
+    return cast(x, dtype=accumulator(x.dtype))
 
 
 class General:
@@ -61,7 +60,7 @@ class General:
         for step, shape in reversed(list(zip(plan.steps, plan.shapes, strict=False))):
             x = self.give_back(x, step, shape)
             x = rounded(x, dtype) if step is last_sum else x
-        return rounded(x, dtype)
+        return cast(x, dtype=dtype)
 
     def take(self, x: jax.Array, step: Step) -> jax.Array:
         match step:
