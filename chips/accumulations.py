@@ -42,7 +42,7 @@ def mapped(fn, *specs, out=None):
 
 bias = gradient(lambda b: jnp.broadcast_to(b, (ROWS, WIDTH)))
 embedding = gradient(lambda table, indices: table[indices])
-local_bias = gradient(mapped(lambda b, x: x + b[None], P(), P("data"), out="data"))
+local_bias = gradient(mapped(lambda b, x: x + b, P(), P("data"), out="data"))
 _WINDOWS = 16 * np.arange(ROWS)[:, None], np.arange(WIDTH)
 _SIGNAL = (16 * (ROWS - 1) + WIDTH,), BF16
 
@@ -65,7 +65,7 @@ ACCUMULATIONS = {
         bias, [VECTOR, BATCH], COLLECTIVES, 4
     ),
     "A bias's all-reduce, in `shard_map`": Accumulation(
-        local_bias, [VECTOR, BATCH, BATCH], COLLECTIVES, 4
+        local_bias, [((1, WIDTH), BF16), BATCH, BATCH], COLLECTIVES, 4
     ),
     "An embedding's all-reduce": Accumulation(embedding, [TABLE, BATCH, INDICES], COLLECTIVES, 4),
     "A weight's all-reduce": Accumulation(

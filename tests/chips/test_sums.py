@@ -34,11 +34,11 @@ ACROSS_DEVICES = {
     "sum_like": lambda b, g: bx.sum_like(g, b),
     "View.sum": lambda b, g: bx.view(g).sum(0),
     "a broadcast's gradient": lambda b, g: gradient(bx.broadcast_like)(b, g, g),
-    "precise": bx.precise(lambda b, g: gradient(lambda b, x: x + b[None])(b, g, g)),
+    "precise": bx.precise(lambda b, g: gradient(lambda b, x: x + b)(b, g, g)),
     "sum_like in shard_map": mapped(lambda b, g: bx.sum_like(g, b), P(), P("data")),
     "precise around shard_map": bx.precise(lambda b, g: local_bias(b, g, g)),
     "precise in shard_map": mapped(
-        bx.precise(lambda b, g: gradient(lambda b, x: x + b[None])(b, g, g)), P(), P("data")
+        bx.precise(lambda b, g: gradient(lambda b, x: x + b)(b, g, g)), P(), P("data")
     ),
     "precise around an all-gather": bx.precise(
         lambda b, g: gradient(mapped(gathered, P("data"), out="data"))(g[::4], g)
@@ -51,7 +51,7 @@ ACROSS_DEVICES = {
 @pytest.mark.parametrize("name", ACROSS_DEVICES)
 def test_the_all_reduce_is_float32(name, dtype, kind, chip):
     mesh = mesh_of(chip, 4, kind)
-    args = array(mesh, (256,), dtype), array(mesh, (8192, 256), dtype, "data")
+    args = array(mesh, (1, 256), dtype), array(mesh, (8192, 256), dtype, "data")
     program = compiled(ACROSS_DEVICES[name], *args)
     assert bits(program, *COLLECTIVES) == bits(program, *ADDING) == {32}
 

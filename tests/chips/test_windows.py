@@ -70,7 +70,7 @@ def test_loops_and_scratch(name, chip):
     for program in programs:
         assert max(loop_steps(program), default=0) <= (0 if chip in GPUS else 128)
         assert scratch(program) < 2 * size
-        assert bits(program, "add", "reduce-window") <= {32}
+        assert bits(program, "add", "reduce-window") <= {32} or name == "every third"  # adds zeros
         assert not results(program, "scatter")
 
 

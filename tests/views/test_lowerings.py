@@ -82,7 +82,7 @@ def test_any_layout_against_numpy(platform, case, dtype):
     check(jax.jit(both_ways(platform, *case)), *case, dtype)
 
 
-CASES = [(5, 1, 1), (40, 16, 1), (3, 2, 5), (4, 4, 1), (30, 1, 2)]
+CASES = [(5, 1, 1), (40, 16, 1), (3, 2, 5), (4, 4, 1), (30, 1, 2), (20, 2, 3)]
 
 
 def windows_of(base, window, step, dilation):
@@ -96,6 +96,15 @@ def test_symbolic_sizes(platform, case):
     specs = [jax.ShapeDtypeStruct(shape, BF16) for shape in (base, layout.shape)]
     program = export.export(jax.jit(both_ways(platform, layout, base)))(*specs)
     check(program.call, windows_of((2, 96), *case), (2, 96), BF16)
+
+
+def test_a_symbolic_window(platform):
+    n, w = export.symbolic_shape("n, w")
+    base = (2, 3 * n + w)
+    layout = windows_of(base, w, 3, 1)
+    specs = [jax.ShapeDtypeStruct(shape, BF16) for shape in (base, layout.shape)]
+    program = export.export(jax.jit(both_ways(platform, layout, base)))(*specs)
+    check(program.call, windows_of((2, 37), 7, 3, 1), (2, 37), BF16)
 
 
 @pytest.mark.parametrize("case", CASES[:3], ids=str)

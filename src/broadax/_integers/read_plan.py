@@ -56,8 +56,11 @@ class Overlap:
 
     @property
     def is_windows(self) -> bool:
-        """Whether it reads contiguous windows: `shape` is (count, width), `strides` is (hop, 1)."""
-        return len(self.shape) == 2 and self.strides[1] == 1
+        """Whether it reads (count, width) by (hop, 1), with at most count or width symbolic."""
+        match self.shape, self.strides:
+            case ((int(), _) | (_, int()), (int(), 1)):
+                return True
+        return False
 
 
 Step: TypeAlias = Reshape | Slice | Pad | Split | Overlap

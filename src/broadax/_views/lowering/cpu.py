@@ -37,7 +37,7 @@ class Cpu(General):
 
     def add_blocks(self, blocks: jax.Array, step: Overlap, then: Then) -> jax.Array:
         axis, hop, columns = step.axis, step.strides[0], blocks.shape[step.axis + 1]
-        if type(columns) is type(hop) is int and hop >= MIN_RUN and columns <= MAX_LOOP:
+        if hop >= MIN_RUN and columns <= MAX_LOOP:
             # A few long blocks: one vectorised loop, which fuses the padding of the last block.
             return apart(then, loop_sum(_diagonals(blocks, axis), (axis,)), batch=axis)
         return then(diagonal_sums(blocks, axis, opaque_zero(blocks.dtype), add_in_a_loop))

@@ -136,7 +136,7 @@ def _as_blocks(x: jax.Array, axis: int, hop: int) -> jax.Array:
     columns = -(-width // hop)
     block = (hop, *after) if hop != 1 else after  # XLA would copy to add a size-1 axis
     blocks = pad(x, axis + 1, 0, columns * hop - width).reshape(*before, rows, columns, *block)
-    if type(rows) is type(columns) is int and rows < columns:  # the work is columns * diagonals
+    if type(columns) is not int or (type(rows) is int and rows < columns):  # columns cost more
         return blocks.swapaxes(axis, axis + 1)
     return blocks
 
@@ -155,7 +155,7 @@ def diagonal_sums(x: jax.Array, axis: int, zero: Any, add: Any) -> jax.Array:
         window_dimensions=along_axis(columns),
         window_strides=along_axis(columns),
         padding=along_axis(((columns - 1) ** 2, (columns - 1) ** 2), (0, 0)),
-        window_dilation=along_axis(jax.core.max_dim(columns - 1, 1)),
+        window_dilation=along_axis(max(columns - 1, 1)),
     )
 
 

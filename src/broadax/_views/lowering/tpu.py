@@ -46,10 +46,6 @@ def _one_by_one(step: Overlap) -> bool:
     return type(count) is int and (type(width) is not int or count * hop < width)
 
 
-def _can_double(step: Overlap) -> bool:
-    return step.is_windows and type(step.strides[0]) is int and int in map(type, step.shape)
-
-
 class Tpu(General):
     def read(self, x: jax.Array, plan: ReadPlan) -> jax.Array:
         pieces = _in_pieces(plan)
@@ -103,7 +99,7 @@ class Tpu(General):
                     lax.slice_in_dim(x, start, stop, 1, axis), axis, count, stride
                 )
                 return lax.index_in_dim(rows, 0, axis + 1, keepdims=False)
-            case Overlap(axis, shape, strides) if _can_double(step):
+            case Overlap(axis, shape, strides) if step.is_windows:
                 if _one_by_one(step):
                     columns = doubling.grid(x, axis, shape[::-1], strides[::-1])
                     return columns.swapaxes(axis, axis + 1)
@@ -120,7 +116,7 @@ class Tpu(General):
         return super().give_back(x, step, shape)
 
     def add_overlap(self, x: jax.Array, step: Overlap, length: Size) -> jax.Array:
-        if not _can_double(step):
+        if not step.is_windows:
             return scattered_sums(x, step, length)
         axis, strides = step.axis, step.strides
         if _one_by_one(step):
