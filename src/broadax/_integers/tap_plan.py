@@ -14,6 +14,10 @@ from .read_plan import Group, ReadPlan
 
 MAX_TAPS = 256
 """The program has a few operations for each tap and each phase."""
+MAX_WIDTH = 16
+"""Undilated windows wider than this are faster read whole: a tap skips a window at each step."""
+MAX_TERMS = 128
+"""With more in one phase, adding axis by axis is faster."""
 
 
 class Term(NamedTuple):
@@ -69,7 +73,9 @@ def plan_taps(plan: ReadPlan) -> TapPlan | None:
         spacings.append(spacing)
         tap_axes.append(tap_axis)
         kept += [] if axis is None else [axis]
-    if max(prod(tap_counts), prod(hops)) > MAX_TAPS:
+    total, phase_count = prod(tap_counts), prod(hops)
+    wide = any(n > MAX_WIDTH and s == 1 for n, s in zip(tap_counts, spacings, strict=True))
+    if wide or max(total, phase_count) > MAX_TAPS or total > MAX_TERMS * phase_count:
         return None
 
     lengths = plan.lengths

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.dtypes import canonicalize_dtype
 
 from ..._arrays.cpu_sum import add_in_a_loop, apart, loop_sum, opaque_zero
 from ..._integers.read_plan import Overlap, ReadPlan, Step
@@ -47,7 +48,8 @@ def _diagonals(x: jax.Array, axis: int) -> jax.Array:
     """The matrix at `axis`, with its anti-diagonals as columns, and zeros where they are short."""
     rows, columns = x.shape[axis : axis + 2]
     grid = columns, rows + columns - 1
-    column, row = positions(grid, (1, 0)), positions(grid, (-1, 1))
+    column, diagonal = (lax.broadcasted_iota(canonicalize_dtype(int), grid, i) for i in (0, 1))
+    row = diagonal - column
     index = (*[slice(None)] * axis, jnp.clip(row, 0, rows - 1), column)
     picked = x.at[index].get(mode="promise_in_bounds")
     inside = lax.broadcast_in_dim((row >= 0) & (row < rows), picked.shape, (axis, axis + 1))
