@@ -2,7 +2,7 @@ import jax
 import pytest
 
 import broadax as bx
-from broadax._integers.diagram import FAULT_STYLE, STRETCH_STYLE, Diagram, Row
+from broadax._drawing.diagram import FAULT_STYLE, STRETCH_STYLE, Diagram, Row
 
 
 def test_a_mismatch_reads_as_its_error_does():

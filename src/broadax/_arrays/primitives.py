@@ -22,9 +22,9 @@ from .._compat import (
     library_may_read,
     written_out,
 )
+from .._cpu.sums import plan_for, run_plan
 from .._integers.arguments import Shape
 from .._integers.shapes import stretched_axes
-from .cpu_sum import plan_for, run_plan
 from .linear import linear_primitive, lower_as
 from .operands import accumulator
 from .rounding import rounded

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import islice
 
+from .._drawing.diagram import Diagram, Row
 from .arguments import Shape, Size
-from .diagram import Diagram, Row
 
 MAX_OFFERS = 12
 """How many values of `axes` an error lists."""

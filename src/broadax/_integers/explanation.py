@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from math import prod
 
+from .._drawing.diagram import Diagram, Row
 from .arguments import Shape, ShapeLike, as_shape
-from .diagram import Diagram, Row
 from .errors import mismatch_with
 from .shapes import broadcast_axes, broadcast_strides, common_shape
 

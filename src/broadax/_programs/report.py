@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from math import prod
 from pathlib import PurePath
 
+from .._drawing.markup import FAULT_STYLE, html_row, html_table, html_text, text_table
 from .._integers.arguments import Shape
-from .._integers.diagram import FAULT_STYLE, html_row, html_table, html_text, text_table
 
 MAX_ROWS = 20
 """How many rows of broadcasts a report prints."""

@@ -1,46 +1,9 @@
 """Shapes drawn one above the other, as text and as HTML. Errors and `explain` share this."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from html import escape
+from typing import Any
 
-from .arguments import Shape, Size
-
-# Colours are translucent and text inherits its own, so both light and dark themes stay legible.
-CELL_STYLE = "padding:2px 10px;border:none;vertical-align:top;text-align:left"
-TABLE_STYLE = "border-collapse:collapse;font-family:monospace;color:inherit;margin:6px 0"
-FAULT_STYLE = "background:rgba(230,60,60,.35);font-weight:bold"
-STRETCH_STYLE = "background:rgba(60,140,240,.3)"
-
-
-def html_row(cells: Sequence[str], styles: Sequence[str] = (), tag: str = "td") -> str:
-    """One table row. All text on its way into HTML is escaped here or in `html_text`."""
-    body = "".join(
-        f'<{tag} style="{CELL_STYLE};{style}">{escape(cell)}</{tag}>'
-        for cell, style in zip(cells, styles or [""] * len(cells), strict=True)
-    )
-    return f'<tr style="background:none">{body}</tr>'
-
-
-def html_table(rows: Sequence[str]) -> str:
-    return f'<table style="{TABLE_STYLE}">{"".join(rows)}</table>'
-
-
-def html_text(text: str, style: str = "") -> str:
-    return f'<div style="margin:4px 0;white-space:pre-wrap;{style}">{escape(text)}</div>'
-
-
-def text_table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> str:
-    """Rows in aligned columns; those listed in `right` are flush right."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = (
-        "  ".join(
-            cell.rjust(width) if i in right else cell.ljust(width)
-            for i, (cell, width) in enumerate(zip(row, widths, strict=True))
-        )
-        for row in rows
-    )
-    return "\n".join(f"  {line}".rstrip() for line in lines)
+from .markup import FAULT_STYLE, STRETCH_STYLE, html_row, html_table, html_text, text_table
 
 
 @dataclass(frozen=True)
@@ -48,12 +11,12 @@ class Row:
     """One shape in a diagram, its axes at `positions` (on the right unless given)."""
 
     label: str
-    shape: Shape
+    shape: tuple[object, ...]
     positions: tuple[int, ...] | None = None
     stretched: tuple[int, ...] = ()
     note: str = ""
 
-    def sizes(self, rank: int) -> list[Size | None]:
+    def sizes(self, rank: int) -> list[Any]:
         positions = self.positions or range(rank - len(self.shape), rank)
         placed = dict(zip(positions, self.shape, strict=True))
         return [placed.get(axis) for axis in range(rank)]

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import broadax as bx
-from broadax._arrays.cpu_sum import plan_for
-from broadax._integers.sum_plan import Cut, Loop, Reduce
+from broadax._cpu.sum_plan import Cut, Loop, Reduce
+from broadax._cpu.sums import plan_for
 from tests.oracles import BF16, assert_rounded_once, exact_sum, normal
 
 n = st.integers

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from .._compat import MAX_KEPT_RUN, axes_to_reduce, written_out
-from .._integers.sum_plan import SMALL, Cut, Loop, Plan, Reduce, Traits, plan_sum
+from .sum_plan import SMALL, Cut, Loop, Plan, Reduce, Traits, plan_sum
 
 _LIBRARY_DTYPES = (jnp.bfloat16, jnp.float32, jnp.float64)
 

@@ -1,0 +1,1 @@
+"""Drawing text and HTML. It knows nothing of what it draws."""
