@@ -39,3 +39,15 @@ def default_promotion():
     """JAX's default rules, for tests of programs as users write them."""
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         yield
+
+
+@pytest.fixture
+def upgraded():
+    """JAX's next `checkpoint` and custom derivatives, as far as this version has them."""
+    flags = {"jax_remat3", "jax_custom_jvp3", "jax_custom_vjp3"} & set(jax.config.values)
+    before = {flag: jax.config.values[flag] for flag in flags}
+    for flag in flags:
+        jax.config.update(flag, True)
+    yield
+    for flag, value in before.items():
+        jax.config.update(flag, value)

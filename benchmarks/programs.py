@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import broadax as bx
-from broadax._programs.precise import rewrite
+from broadax._jaxpr.graph import Program
+from broadax._precision.precise import rewrite
 
 from . import models
 from .timing import describe_machine, race, seconds
@@ -64,8 +65,8 @@ def tracing(layers):
     }
     rounds = [[seconds(call)[0] for call in calls.values()] for _ in range(3)]
     trace, precise, audit = np.min(rounds, axis=0)
-    jaxpr = calls["trace"]().jaxpr
-    (rewriting,) = race({"rewrite": partial(rewrite, jaxpr)}, rounds=9).values()
+    jaxpr = calls["trace"]()
+    (rewriting,) = race({"rewrite": lambda: rewrite(Program(jaxpr))}, rounds=9).values()
     print(
         f"{layers:3} layers: tracing {trace:.2f} s, the rewrite {1e3 * rewriting:.0f} ms; "
         f"over tracing, precise takes {precise / trace:.2f} and audit {audit / trace:.2f}"

@@ -11,7 +11,17 @@ from tests.oracles import CPU_ONLY
 
 ROOT = Path(__file__).parents[1]
 SOURCES = sorted((ROOT / "src" / "broadax").rglob("*.py"))
-LAYERS = ["_compat", "_drawing", "_integers", "_cpu", "_arrays", "_views", "_programs"]
+LAYERS = [
+    "_compat",
+    "_drawing",
+    "_integers",
+    "_cpu",
+    "_arrays",
+    "_views",
+    "_jaxpr",
+    "_precision",
+    "_audit",
+]
 
 
 def test_the_reference_lists_exactly_the_public_names():

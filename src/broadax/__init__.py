@@ -9,6 +9,8 @@ from ._arrays.broadcast import (
     expand,
 )
 from ._arrays.sums import sum_like, sum_to_shape
+from ._audit.audit import audit, strict
+from ._audit.report import Report
 from ._integers.errors import BroadcastError
 from ._integers.explanation import Explanation, explain
 from ._integers.layout import Layout
@@ -21,9 +23,7 @@ from ._integers.shapes import (
     can_broadcast_to,
     contiguous_strides,
 )
-from ._programs.audit import audit, strict
-from ._programs.precise import precise
-from ._programs.report import Report
+from ._precision.precise import precise
 from ._views.strided import as_strided, fold, sliding_window_view
 from ._views.view import View, broadcast_views, view
 

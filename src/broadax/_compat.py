@@ -85,6 +85,19 @@ def with_jaxpr(value: Any, jaxpr: core.Jaxpr) -> Any:
     return jaxpr if isinstance(value, core.Jaxpr) else value.replace(jaxpr=jaxpr)
 
 
+def constants_of(jaxpr: core.Jaxpr) -> dict[str, Any]:
+    """What `jaxpr.replace` needs to keep the values of constants, which from 0.11 on it holds."""
+    return {"consts": jaxpr.consts} if hasattr(jaxpr, "consts") else {}
+
+
+def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
+    """How many of a `scan`'s operands are constants, and how many are carries."""
+    if "ft_in" not in params:  # jax 0.10
+        return params["num_consts"], params["num_carry"]
+    constants, carries, _ = params["ft_in"].unpack()
+    return len(constants), len(carries)
+
+
 class Primitive(core.Primitive):
     """A primitive that `expansion` can write in `lax` operations.
 

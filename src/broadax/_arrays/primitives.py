@@ -28,7 +28,7 @@ from .._integers.shapes import stretched_axes
 from .linear import linear_primitive, lower_as
 from .operands import accumulator
 from .rounding import rounded
-from .sharding import explicit_sharding, insert_mapped_axis, partitions, with_partitions
+from .sharding import explicit_sharding, insert_mapped_axis, is_whole, partitions, with_partitions
 
 Positions = tuple[int, ...]
 
@@ -125,24 +125,12 @@ def _lower_sum_on_cpu(context: Any, x: Any, *, in_place: bool, **params: Any) ->
     (operand,) = context.avals_in
     floats = all(jnp.issubdtype(dtype, jnp.floating) for dtype in (operand.dtype, params["dtype"]))
     plannable = (
-        floats
-        and _holds_whole_operand(context.module_context.axis_context)
-        and not operand.sharding.mesh.explicit_axes
-        and not (operand.mat.unreduced or operand.mat.reduced)
-        and all(type(size) is int for size in operand.shape)
+        floats and is_whole(context, operand) and all(type(size) is int for size in operand.shape)
     )
     expansion = partial(
         _planned_sum if plannable else _unplanned_sum, in_place=in_place or not floats
     )
     return mlir.lower_fun(expansion, multiple_results=False)(context, x, **params)
-
-
-def _holds_whole_operand(devices: Any) -> bool:
-    """Whether no axis can be sharded. On an automatic mesh, only the lowering can tell."""
-    if isinstance(devices, mlir.SPMDAxisContext):
-        mesh = devices.mesh
-        return all(n == 1 or name in devices.manual_axes for name, n in mesh.shape.items())
-    return getattr(devices, "num_devices", None) == 1
 
 
 def _sum_type(

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 from jax import lax
+from jax.interpreters import mlir
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 
@@ -123,3 +124,14 @@ def cotangent_across_devices(x: jax.Array, primal: Any) -> jax.Array:
     x = lax.pcast(x, _in_mesh_order(want.reduced & have.varying), to="unreduced")
     x = lax.pcast(x, _in_mesh_order(want.unreduced - have.reduced), to="reduced")
     return vary_like(x, primal)
+
+
+def is_whole(context: mlir.LoweringRuleContext, aval: Any) -> bool:
+    """Whether no axis can be sharded. On an automatic mesh, only the lowering can tell."""
+    if aval.sharding.mesh.explicit_axes or aval.mat.unreduced or aval.mat.reduced:
+        return False
+    devices = context.module_context.axis_context
+    if isinstance(devices, mlir.SPMDAxisContext):
+        mesh = devices.mesh
+        return all(n == 1 or name in devices.manual_axes for name, n in mesh.shape.items())
+    return getattr(devices, "num_devices", None) == 1

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from jax.extend import core
 
 from .._integers.arguments import Shape
-from .locations import Frame
+from .._jaxpr.locations import Frame
 
 ELEMENTWISE = frozenset(
     [
@@ -73,7 +73,7 @@ class Origin(NamedTuple):
     asked: frozenset[int] = frozenset()
     """The size-1 axes that were added on purpose."""
     site: Frame | None = None
-    """The call that made the value, or `None` for the call that the jaxpr itself belongs to."""
+    """The call that made the value."""
     reduced: bool = False
     """Whether that call has reduced on the way here, so that a new axis is a `keepdims`."""
     promotion: tuple[Shape, Shape] | None = None
@@ -100,6 +100,16 @@ def of_input(var: Any) -> Origin:
     shape = shape_of(var)
     aligned = len(shape) == 4 and shape[1:3] == (1, 1) and shape[3] != 1
     return Origin(_units(shape) if aligned else frozenset())
+
+
+def passed(origins: Sequence[Origin], var: Any) -> Origin:
+    """The origin of `var`, which control flow has made of one of several values."""
+    rank, first = len(shape_of(var)), origins[0]
+    asked = frozenset.intersection(*(origin.asked for origin in origins))
+    alike = all(origin._replace(asked=first.asked) == first for origin in origins)
+    origin = first if alike else Origin()
+    promotion = origin.promotion if origin.promotion and len(origin.promotion[1]) == rank else None
+    return origin._replace(asked=frozenset(a for a in asked if a >= -rank), promotion=promotion)
 
 
 def seen_from(site: Frame | None, origin: Origin) -> Origin:

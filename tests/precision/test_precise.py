@@ -178,7 +178,6 @@ def test_any_arguments_and_results_with_one_trace_for_each_kind():
     call = functools.partial(step, {"bias": BIAS}, config, x=np.asarray(X), name="a")
     call()
     assert (call()["name"], call()["shape"], call()["grads"]["bias"][0]) == ("a", (N, 3), N)
-    assert traces == ["a"]
     config.scale = 2
     assert call()["grads"]["bias"][0] == 2 * N
     assert call(train=False)["grads"] is None

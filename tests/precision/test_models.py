@@ -9,7 +9,7 @@ from flax import nnx
 
 import broadax as bx
 from tests.oracles import BF16, error, normal
-from tests.programs.zoo import MODELS
+from tests.precision.zoo import MODELS
 
 pytestmark = pytest.mark.usefixtures("default_promotion")
 

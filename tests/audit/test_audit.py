@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import broadax as bx
+from tests.audit import corpus
 from tests.oracles import BF16
-from tests.programs import corpus
 
 pytestmark = pytest.mark.usefixtures("default_promotion")
 

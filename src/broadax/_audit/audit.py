@@ -5,12 +5,14 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, ParamSpec, TypeVar
 
-from .._compat import open_jaxpr
 from .._integers.arguments import check_callable
 from .._integers.errors import BroadcastError
 from .._integers.explanation import broadcast_diagram
-from .calls import split, trace
-from .locations import caller_frame, file_and_line
+from .._jaxpr.calls import read_call
+from .._jaxpr.graph import Op
+from .._jaxpr.locations import caller_frame, file_and_line
+from .._precision.kinds import find_sites
+from .._precision.site import Site
 from .report import Broadcast, Finding, Report, source_line
 from .survey import Sighting, survey
 
@@ -28,10 +30,13 @@ def _outer_message(seen: Sighting) -> str:
     )
 
 
-def _narrow_message(seen: Sighting) -> str:
+def _narrow_message(site: Site) -> str:
     return (
-        f"The backward pass accumulates {seen.operation} in {seen.narrow_dtype}. To accumulate in "
+        f"The backward pass accumulates {site.what} in {site.total.dtype}. To accumulate in "
         "float32, take the gradient inside `precise`: `bx.precise(jax.grad(loss))`."
+        if site.op.backward
+        else f"Gradients are added up in {site.total.dtype}, as {site.what}. To accumulate in "
+        "float32, put the whole step inside `precise`: `bx.precise(step)`."
     )
 
 
@@ -39,8 +44,8 @@ def audit(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """Every broadcast in `fn(*args, **kwargs)`, and the suspect ones. Nothing is computed.
 
     Two rules make findings. `"outer"`: a result is larger than every operand, and nobody asked for
-    that by adding an axis, by an explicit broadcast or by `vmap`. `"low-precision-sum"`: a backward
-    pass accumulates in fewer than 32 bits.
+    that by adding an axis, by an explicit broadcast or by `vmap`. `"low-precision-sum"`: gradients
+    are accumulated in fewer than 32 bits, where `precise` would by default use float32.
 
     Args:
         fn: The function to trace. To see its backward pass, give `jax.grad(fn)`.
@@ -55,24 +60,28 @@ def audit(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         ('outer', (32, 32))
     """
     check_callable(fn, "audit")
-    sightings = survey(open_jaxpr(trace(fn, *split((args, kwargs))).jaxpr))
+    program = read_call(fn, args, kwargs)
+    sightings = survey(program)
     here, locate = caller_frame(), functools.cache(file_and_line)
     # Derivatives repeat an operation's broadcast, so each operation is judged once, going forward.
-    forward = {seen.frame for seen in sightings if not seen.backward}
+    forward = {seen.op.user_frame for seen in sightings if not seen.op.backward}
     reported = set()
-    report = Report([], [])
+    broadcasts = []
+    findings: list[tuple[Op, Finding]] = []
     for seen in sightings:
-        place = locate(seen.frame or here)
-        entry = (seen.operation, seen.operand_shapes, seen.shape, *place, seen.backward)
-        if seen.narrow_dtype is not None:
-            report.findings.append(Finding(*entry, "low-precision-sum", _narrow_message(seen)))
-            continue
-        report.broadcasts.append(Broadcast(*entry))
-        repeat = seen.frame in reported or (seen.backward and seen.frame in forward)
-        if seen.accident and not repeat:
-            reported.add(seen.frame)
-            report.findings.append(Finding(*entry, "outer", _outer_message(seen)))
-    return report
+        frame, backward = seen.op.user_frame, seen.op.backward
+        entry = (seen.operation, seen.operand_shapes, seen.shape, *locate(frame or here), backward)
+        broadcasts.append(Broadcast(*entry))
+        if seen.accident and frame not in reported and not (backward and frame in forward):
+            reported.add(frame)
+            findings.append((seen.op, Finding(*entry, "outer", _outer_message(seen))))
+    for site in find_sites(program):
+        if site.backward and site.narrow:
+            place = locate(site.op.user_frame or here)
+            entry = (site.what, (site.term.shape,), site.total.shape, *place, True)
+            findings.append((site.op, Finding(*entry, "low-precision-sum", _narrow_message(site))))
+    findings.sort(key=lambda pair: pair[0].number)
+    return Report(broadcasts, [finding for _, finding in findings])
 
 
 def _describe(finding: Finding) -> str:

@@ -1,0 +1,1 @@
+"""Finding the broadcasts in a program, and reporting the suspect ones."""

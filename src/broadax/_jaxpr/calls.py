@@ -1,0 +1,116 @@
+"""Tracing a Python call, and wrapping a function so that a changed program runs in its place."""
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend import core
+from jax.interpreters.partial_eval import DynamicJaxprTracer
+
+from .._compat import open_jaxpr
+from .graph import Program
+from .parameters import hidden_in
+from .skeletons import Skeleton, keeping_identity, objects_in, split
+from .statics import has_plain_bindings
+from .writes import Snapshot
+
+Run = Callable[[Program, Sequence[Any]], Sequence[Any]]
+"""Evaluates a program, or one that is to replace it, on its arguments."""
+
+
+class _Traced(NamedTuple):
+    closed: Any
+    """A jaxpr from the arguments' arrays to those of `outcome`."""
+    outcome: Skeleton
+    """The result, and the `Writes`."""
+    faults: list[Exception]
+    """Why running the program would not do all that the function does."""
+
+
+def _trace(fn: Callable[..., Any], arrays: Sequence[Any], call: Skeleton, linked: bool) -> _Traced:
+    faults: list[Exception] = []
+
+    def flat(*tracers: Any) -> tuple[list[Any], Skeleton]:
+        args, kwargs = arguments = call.fill(tracers, linked, inner=True)
+        before = Snapshot(arguments)
+        result = fn(*args, **kwargs)
+        kept = result, before.writes(result)
+        outputs, outcome = split(kept, linked)
+        if lost := before.lost(kept):
+            faults.append(
+                ValueError(
+                    f"would lose what its function writes into {', '.join(lost[:3])}. Return the "
+                    "new value, or keep it in a dict, a list or a Flax NNX object."
+                )
+            )
+        given = {static.key for static in call.statics}
+        for static in outcome.statics:
+            if not static.plain and static.key not in given and _holds_own_tracer(static.value):
+                faults.append(
+                    TypeError(
+                        f"cannot return the arrays inside a {type(static.value).__name__}, which "
+                        "is no pytree. Register it, as with `jax.tree_util.register_dataclass`."
+                    )
+                )
+        return outputs, outcome
+
+    with jax.allow_f16_reductions(True):  # they are what we look for
+        closed, (_, outcome) = jax.make_jaxpr(flat, return_shape=True)(*arrays)
+    return _Traced(closed, outcome, faults)
+
+
+def _holds_own_tracer(value: Any) -> bool:
+    with core.take_current_trace() as trace:
+        return any(x._trace is trace for x in hidden_in(value, jax.core.Tracer, depth=8))
+
+
+def read_call(fn: Callable[..., Any], args: Any, kwargs: Any) -> Program:
+    """The program of `fn(*args, **kwargs)`. Pytrees and NNX objects among these stay unchanged."""
+    return Program(_trace(fn, *split((args, kwargs)), linked=False).closed)
+
+
+def transformed(fn: Callable[..., Any], run: Run, name: str) -> Callable[..., Any]:
+    """`fn`, with its program handed to `run`. `name` is the transform's, for messages."""
+
+    def traced_call(arrays: list[Any], call: Skeleton, jitted: bool) -> tuple[Any, Skeleton]:
+        try:
+            closed, outcome, faults = _trace(fn, arrays, call, linked=call.graph is not None)
+        except Exception as error:
+            if type(error).__name__ != "TraceContextError":  # Flax's
+                raise
+            raise ValueError(
+                f"{name} cannot update an NNX object that its function closes over. Pass it as an "
+                "argument, or pass the state from `nnx.split` and return the new one."
+            ) from error
+        for fault in faults:
+            raise type(fault)(f"{name} {fault}")
+        if jitted and any(any(e.params.get("donated_invars", ())) for e in open_jaxpr(closed).eqns):
+            warnings.warn(
+                f"{name} cannot donate the buffers that the `jit` inside it asks for. Put the "
+                f"`jit` outside: `jax.jit(bx.{name}(step), donate_argnums=...)`.",
+                stacklevel=1,
+            )
+        return list(run(Program(closed), arrays)), outcome
+
+    compiled = jax.jit(functools.partial(traced_call, jitted=True))
+    reusable = has_plain_bindings(fn)
+
+    @functools.wraps(fn, updated=())
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        arguments = args, kwargs
+        linked = bool(objects_in(arguments))
+        with keeping_identity(linked):
+            arrays, call = split(arguments, linked)
+            # Inside a trace the equations join the caller's program as they are, locations and all.
+            staged = any(isinstance(x, DynamicJaxprTracer) for x in arrays)
+            if reusable and not staged and all(static.plain for static in call.statics):
+                outputs, outcome = compiled(arrays, call)
+            else:
+                outputs, outcome = traced_call(arrays, call, False)
+            result, writes = outcome.fill(outputs, linked)
+        writes.apply(arguments)
+        return result
+
+    return wrapper

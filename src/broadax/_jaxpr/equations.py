@@ -1,0 +1,68 @@
+"""Making changed copies of equations and jaxprs."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from jax import lax
+from jax.extend import core
+
+from .._compat import constants_of, open_jaxpr, with_jaxpr
+from .parameters import Eqn
+
+
+def retyped(var: Any, dtype: np.dtype) -> core.Var:
+    """A new variable like `var`, which is an array or a ref, for elements of `dtype`."""
+    aval = var.aval
+    array = getattr(aval, "inner_aval", aval).update(dtype=dtype, weak_type=False)
+    return core.Var(aval.update(inner_aval=array) if hasattr(aval, "inner_aval") else array)
+
+
+def equation(like: Eqn, primitive: core.Primitive, source: Any, target: Any, **params: Any) -> Eqn:
+    """`target = primitive(source)`, on the source line and the mesh of `like`."""
+    return like.replace(
+        primitive=primitive,
+        invars=[source],
+        outvars=[target],
+        params=params,
+        effects=core.no_effects,
+    )
+
+
+def conversion(like: Eqn, source: Any, target: Any) -> Eqn:
+    params = {"new_dtype": target.aval.dtype, "weak_type": target.aval.weak_type, "sharding": None}
+    return equation(like, lax.convert_element_type_p, source, target, **params)
+
+
+def _renamed(effects: Any, old: Sequence[Any], new: Sequence[Any]) -> Any:
+    """An effect on a ref names the ref's variable."""
+    if not effects:
+        return effects
+    names: Mapping[int, Any] = dict(zip(map(id, old), new, strict=True))
+    return {
+        effect.replace(names[id(effect.input)])
+        if id(getattr(effect, "input", None)) in names
+        else effect
+        for effect in effects
+    }
+
+
+def with_variables(eqn: Eqn, invars: list[Any], outvars: list[Any], params: dict[str, Any]) -> Eqn:
+    effects = _renamed(eqn.effects, eqn.invars, invars)
+    return eqn.replace(invars=invars, outvars=outvars, params=params, effects=effects)
+
+
+def with_equations(held: Any, inputs: list[Any], eqns: list[Eqn], outvars: list[Any]) -> Any:
+    """The jaxpr `held`, closed or not, with other contents. `inputs` starts with its constants."""
+    jaxpr = open_jaxpr(held)
+    count = len(jaxpr.constvars)
+    new = jaxpr.replace(
+        constvars=inputs[:count],
+        invars=inputs[count:],
+        eqns=eqns,
+        outvars=outvars,
+        effects=_renamed(jaxpr.effects, [*jaxpr.constvars, *jaxpr.invars], inputs),
+        debug_info=jaxpr.debug_info,
+        **constants_of(jaxpr),
+    )
+    return with_jaxpr(held, new)

@@ -1,0 +1,273 @@
+"""A program as one graph, in which each value knows who makes it and who reads it.
+
+Control flow is part of the graph: a `Link` stands wherever a value enters or leaves an inner jaxpr.
+A function that is called twice appears twice, since its values differ. `Program` makes the one walk
+over the jaxprs; all else is a loop over its operations, or a `flood` along its edges.
+"""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias, TypeVar
+
+from jax.extend import core
+
+from .._compat import open_jaxpr
+from .._integers.arguments import Shape
+from . import locations
+from .parameters import JAXPRS, Eqn, hidden_in, name_of
+from .passes import Context
+from .wiring import KERNELS, WIRINGS, Body, Wiring, unwired
+
+Item = TypeVar("Item")
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Value:
+    var: Any
+    """A variable or a literal."""
+    depth: int
+    """How many jaxprs its own is inside."""
+    maker: Node | None = None
+    readers: list[Node] = field(default_factory=list)
+    """Once for each time that they read it."""
+
+    @property
+    def shape(self) -> Shape:
+        return getattr(self.var.aval, "shape", ())
+
+    @property
+    def dtype(self) -> Any:
+        """That of an array, or of what a ref holds; otherwise `None`."""
+        return getattr(self.var.aval, "dtype", None)
+
+    @property
+    def is_literal(self) -> bool:
+        return isinstance(self.var, core.Literal)
+
+    def sources(self) -> set[Value]:
+        """The values that this one is, before control flow passed them on."""
+        found = flood([self], lambda v: v.maker.operands if isinstance(v.maker, Link) else ())
+        return {value for value in found if not isinstance(value.maker, Link)}
+
+    def aliases(self) -> set[Value]:
+        """This value, and all that control flow passes it on as."""
+        return flood(
+            [self], lambda v: (r for n in v.readers if isinstance(n, Link) for r in n.results)
+        )
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Link:
+    """One way into or out of the bodies of `op`: each result is one of the operands.
+
+    A carry's link reads its first value and its next, and gives the body's input and the loop's
+    result. An output that leads nowhere known, such as the program's, has a link without results.
+    """
+
+    op: Op | None
+    carries: bool = False
+    operands: list[Value] = field(default_factory=list)
+    results: list[Value] = field(default_factory=list)
+    name = "link"
+
+    @property
+    def retypes(self) -> bool:
+        return bool(self.op and self.op.wiring.retypes and self.results)
+
+    @property
+    def stacks(self) -> bool:
+        """Whether one side is a stack of the other, as the inputs and outputs of a `scan` are."""
+        return len({len(value.shape) for value in (*self.operands, *self.results)}) > 1
+
+
+@dataclass(eq=False, repr=False)
+class Op:
+    """One equation, at one place where its jaxpr is called."""
+
+    eqn: Eqn
+    name: str
+    number: int
+    """Its place in the program: after its owner, and before what its own bodies hold."""
+    owner: Op | None
+    context: Context
+    wiring: Wiring
+    operands: list[Value]
+    results: list[Value]
+    backward: bool = False
+    """Whether it belongs to a backward pass."""
+    entries: list[Node] = field(default_factory=list)
+    """For each operand, the link that takes it into a body, or else this operation."""
+    bodies: list[Scope] = field(default_factory=list)
+
+    @property
+    def depth(self) -> int:
+        return self.owner.depth + 1 if self.owner else 0
+
+    @functools.cached_property
+    def call_site(self) -> locations.Frame | None:
+        own = locations.call_site(self.eqn.source_info.traceback)
+        return own or (self.owner.call_site if self.owner else None)
+
+    @functools.cached_property
+    def user_frame(self) -> locations.Frame | None:
+        own = locations.user_frame(self.eqn.source_info.traceback)
+        return own or (self.owner.user_frame if self.owner else None)
+
+    @functools.cached_property
+    def loops(self) -> frozenset[Op]:
+        """The loops that it is inside."""
+        if self.owner is None:
+            return frozenset()
+        return self.owner.loops | ({self.owner} if self.owner.wiring.steps != 1 else set())
+
+    def place(self) -> tuple[str, int]:
+        """The user's file and line."""
+        return locations.file_and_line(self.user_frame or locations.caller_frame())
+
+
+Node: TypeAlias = Op | Link
+
+
+@dataclass(eq=False, repr=False)
+class Scope:
+    """One jaxpr, at one place where it is called."""
+
+    body: Body
+    owner: Op | None
+    constants: list[Value]
+    inputs: list[Value]
+    ops: list[Op] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)
+    exits: list[Link] = field(default_factory=list)
+    """For each output, the link that takes it."""
+
+
+def flood(starts: Iterable[Item], onward: Callable[[Item], Iterable[Item]]) -> set[Item]:
+    """`starts`, and all that `onward` leads to from there."""
+    reached = set(starts)
+    waiting = list(reached)
+    while waiting:
+        new = set(onward(waiting.pop())) - reached
+        reached |= new
+        waiting += new
+    return reached
+
+
+def _read_by(node: Link, value: Value) -> Link:
+    node.operands.append(value)
+    value.readers.append(node)
+    return node
+
+
+def _made_by(node: Link, value: Value) -> None:
+    node.results.append(value)
+    value.maker = node
+
+
+class Program:
+    """The graph of a closed jaxpr. Warns of each primitive in it that it cannot follow.
+
+    Attributes:
+        ops: Every operation, in program order.
+        scopes: Every scope, each after those inside it.
+    """
+
+    def __init__(self, closed: Any) -> None:
+        self.ops: list[Op] = []
+        self.scopes: list[Scope] = []
+        self._forward: defaultdict[Any, list[Op]] = defaultdict(list)
+        self._plain: set[Any] = set()
+        self.top = self._scope(Body((), closed), None)
+        self._walk(self.top, {})
+
+    def _scope(self, body: Body, owner: Op | None) -> Scope:
+        jaxpr = open_jaxpr(body.held)
+        depth = owner.depth + 1 if owner else 0
+        constants, inputs = (
+            [Value(v, depth) for v in vs] for vs in (jaxpr.constvars, jaxpr.invars)
+        )
+        return Scope(body, owner, constants, inputs)
+
+    def _walk(self, scope: Scope, exits: dict[int, Link]) -> None:
+        jaxpr, owner = open_jaxpr(scope.body.held), scope.owner
+        depth = owner.depth + 1 if owner else 0
+        values = {value.var: value for value in (*scope.constants, *scope.inputs)}
+
+        def value_of(var: Any) -> Value:
+            return Value(var, depth) if isinstance(var, core.Literal) else values[var]
+
+        for eqn in jaxpr.eqns:
+            operands = list(map(value_of, eqn.invars))
+            results = [Value(var, depth) for var in eqn.outvars]
+            context = (owner.context if owner else Context()).enter(eqn)
+            op = Op(eqn, name_of(eqn), len(self.ops), owner, context, Wiring(), operands, results)
+            op.backward = self._is_backward(op)
+            self.ops.append(op)
+            scope.ops.append(op)
+            values.update(zip(eqn.outvars, results, strict=True))
+            self._connect(op)
+        scope.outputs = list(map(value_of, jaxpr.outvars))
+        scope.exits = [
+            _read_by(exits.get(i) or Link(owner), value) for i, value in enumerate(scope.outputs)
+        ]
+        self.scopes.append(scope)
+
+    def _is_backward(self, op: Op) -> bool:
+        """What `checkpoint` repeats is forward. A user's scope can have its name, but no twin."""
+        transposes, _, repeats = op.context
+        if transposes > repeats:
+            return True
+        alike = self._forward[op.name, *(value.shape for value in op.operands)]
+        if not transposes:
+            alike.append(op)
+            return False
+        return not any(twin.call_site == op.call_site for twin in alike)
+
+    def _connect(self, op: Op) -> None:
+        op.wiring = WIRINGS[op.name](op.eqn) if op.name in WIRINGS else self._unknown(op)
+        op.bodies = [self._scope(body, op) for body in op.wiring.bodies]
+        carries = [Link(op, carries=True) for _ in op.wiring.carried]
+        entries = defaultdict(lambda: Link(op), zip(op.wiring.carried, carries, strict=True))
+        exits = defaultdict(lambda: Link(op), enumerate(carries))
+        for scope in op.bodies:
+            for i, value in zip(scope.body.takes, scope.inputs, strict=bool(scope.body.takes)):
+                _made_by(entries[i], value)
+        for i, value in enumerate(op.operands):
+            if i in entries:
+                _read_by(entries[i], value)
+            else:
+                value.readers.append(op)
+            op.entries.append(entries.get(i, op))
+        for scope in op.bodies:
+            self._walk(scope, {i: exits[result] for i, result in enumerate(scope.body.gives)})
+        for i, value in enumerate(op.results):
+            if i in exits:
+                _made_by(exits[i], value)
+            else:
+                value.maker = op
+
+    def _unknown(self, op: Op) -> Wiring:
+        """The wiring of a primitive that is not in the table. Most hold no jaxpr at all."""
+        params = op.eqn.params
+        kind = op.name, *map(type, params.values())
+        if kind in self._plain or not hidden_in(params, JAXPRS):
+            self._plain.add(kind)
+            return Wiring()
+        wiring = Wiring() if op.name in KERNELS or "_prim" in params else unwired(op.eqn)
+        problem = "follow values into or out of" if wiring.bodies else "read the program inside"
+        warnings.warn_explicit(
+            f"broadax cannot {problem} `{op.name}`, so it may miss sums and broadcasts there",
+            UserWarning,
+            *op.place(),
+            module=__name__,
+            registry=_WARNED,
+        )
+        return wiring
+
+
+_WARNED: dict[Any, Any] = {}

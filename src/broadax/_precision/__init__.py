@@ -1,0 +1,1 @@
+"""Finding the accumulations in a program, and moving them to float32."""

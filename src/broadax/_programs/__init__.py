@@ -1,1 +1,0 @@
-"""The top layer: transforms that read or rewrite whole programs."""
