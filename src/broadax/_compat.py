@@ -75,6 +75,10 @@ def written_out(x: jax.Array) -> jax.Array:
     return jnp.where(always, x, jnp.zeros_like(x))
 
 
+REDUCED_VARY_CAST = "reduced_vary_cast" + ("_p" if jax.__version_info__ < (0, 11) else "")
+"""The name of the primitive behind `lax.pcast` from reduced to varying."""
+
+
 def open_jaxpr(value: Any) -> core.Jaxpr:
     """The equations of a jaxpr, closed or not. From JAX 0.11 on the two are one class."""
     return value if isinstance(value, core.Jaxpr) else value.jaxpr

@@ -48,7 +48,8 @@ def gradient(table, ids, g):
     return pullback(lambda table: table[ids], table, g)
 
 
-TABLE, IDS, G = normal((4096, 64), BF16), np.arange(512) % 3, normal((512, 64), BF16)
+TABLE, G = normal((4096, 64), BF16), normal((512, 64), BF16)
+IDS = np.arange(512, dtype=np.int32) % 3
 EXACT = gradient(TABLE.astype(jnp.float32), IDS, G.astype(jnp.float32))
 
 

@@ -1,9 +1,8 @@
-"""Unmodified CNNs and transformers in three libraries, as a gradient function and arguments."""
+"""Unmodified CNNs and transformers in linen and Equinox, as a gradient function and arguments."""
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from flax import nnx
 
 from benchmarks import models
 from tests.oracles import BF16, normal
@@ -19,34 +18,8 @@ def _linen(problem, **sizes):
     return build
 
 
-def _loss(output):
+def loss_of(output):
     return jnp.mean((output.astype(jnp.float32) - 1) ** 2)
-
-
-class NnxCNN(nnx.Module):
-    def __init__(self, dtype, rngs):
-        self.first = nnx.Conv(3, 8, (3, 3), dtype=dtype, rngs=rngs)
-        self.norm = nnx.GroupNorm(8, 2, dtype=dtype, rngs=rngs)
-        self.second = nnx.Conv(8, 8, (3, 3), dtype=dtype, rngs=rngs)
-
-    def __call__(self, x):
-        return self.second(nnx.max_pool(nnx.gelu(self.norm(self.first(x))), (3, 3)))
-
-
-class NnxTransformer(nnx.Module):
-    def __init__(self, dtype, rngs):
-        self.embed = nnx.Embed(4, 32, dtype=dtype, rngs=rngs)
-        self.norm = nnx.RMSNorm(32, dtype=dtype, rngs=rngs)
-        self.attend = nnx.MultiHeadAttention(2, 32, dtype=dtype, decode=False, rngs=rngs)
-        self.out = nnx.Linear(32, 8, dtype=dtype, rngs=rngs)
-
-    def __call__(self, tokens):
-        x = self.embed(tokens)
-        return self.out(x + self.attend(self.norm(x), mask=nnx.make_causal_mask(tokens)))
-
-
-def _nnx(cls, x):
-    return lambda dtype: (nnx.grad(lambda m, x: _loss(m(x))), (cls(dtype, nnx.Rngs(0)), x))
 
 
 class EqxTransformer(eqx.Module):
@@ -80,7 +53,7 @@ def _equinox(make, x):
             lambda a: a.astype(BF16).astype(dtype) if eqx.is_inexact_array(a) else a,
             (make(jax.random.key(0)), x),
         )
-        return eqx.filter_grad(lambda m, x: _loss(jax.vmap(m)(x))), args
+        return eqx.filter_grad(lambda m, x: loss_of(jax.vmap(m)(x))), args
 
     return build
 
@@ -88,8 +61,6 @@ def _equinox(make, x):
 MODELS = {
     "linen cnn": _linen(models.cnn, batch=16),
     "linen transformer": _linen(models.transformer, batch=16, length=32, layers=1),
-    "nnx cnn": _nnx(NnxCNN, normal((16, 24, 24, 3))),
-    "nnx transformer": _nnx(NnxTransformer, TOKENS),
     "equinox cnn": _equinox(_eqx_cnn, normal((16, 3, 24, 24))),
     "equinox transformer": _equinox(EqxTransformer, TOKENS),
 }

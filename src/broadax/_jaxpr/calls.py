@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters.partial_eval import DynamicJaxprTracer
 
@@ -92,7 +93,8 @@ def transformed(fn: Callable[..., Any], run: Run, name: str) -> Callable[..., An
                 f"`jit` outside: `jax.jit(bx.{name}(step), donate_argnums=...)`.",
                 stacklevel=1,
             )
-        return list(run(Program(closed), arrays)), outcome
+        outputs = run(Program(closed), arrays)  # a constant comes out as a number or from NumPy
+        return [x if isinstance(x, jax.Array) else jnp.asarray(x) for x in outputs], outcome
 
     compiled = jax.jit(functools.partial(traced_call, jitted=True))
     reusable = has_plain_bindings(fn)

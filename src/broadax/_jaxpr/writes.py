@@ -35,10 +35,16 @@ class Writes(NamedTuple):
     def apply(self, arguments: Any) -> None:
         containers = _containers(arguments) if self.contents else []
         for number, new in self.contents.items():
+            target = containers[number]
+            if sum(other is target for other in containers) > 1:  # the function saw two
+                raise ValueError(
+                    f"broadax cannot keep a write into a {type(target).__name__} that appears "
+                    "twice among the arguments. Pass it once."
+                )
             if isinstance(new, dict):
-                containers[number].update(new)
+                target.update(new)
             else:
-                containers[number][:] = new
+                target[:] = new
 
 
 class Snapshot:

@@ -6,6 +6,7 @@ from math import prod
 import jax.numpy as jnp
 
 from .._arrays.operands import is_narrow
+from .._compat import REDUCED_VARY_CAST
 from .._jaxpr.graph import Link, Node, Op, Program, Value, flood
 
 ADDITIONS = frozenset({"add", "add_any", "sub"})
@@ -17,7 +18,7 @@ MATMULS = frozenset({"dot_general", "ragged_dot_general", "conv_general_dilated"
 _SCALINGS = frozenset({"mul", "div", "neg", "select_n"})
 _RESHAPES = frozenset({"reshape", "squeeze", "transpose", "rev", "copy", "name", "stop_gradient"})
 _PLACEMENTS = frozenset(
-    {"sharding_constraint", "reshard", "pvary", "vary_unreduced_cast", "reduced_vary_cast"}
+    {"sharding_constraint", "reshard", "pvary", "vary_unreduced_cast", REDUCED_VARY_CAST}
 )
 _PIECES = frozenset({"slice", "split", "concatenate", "pad", "stack", "unstack"})
 _SUMS = frozenset({"reduce_sum", "broadax_sum"})
@@ -55,7 +56,7 @@ def only_moves(node: Node) -> bool:
 def rearranges(node: Node) -> bool:
     """Whether it computes nothing. A loop's carry is left out: its rounding is part of the loop."""
     if isinstance(node, Link):
-        return node.retypes and not node.carries
+        return node.retypes and not (node.carries and node.op and node.op.wiring.steps != 1)
     return node.name in _PIECES or only_moves(node)
 
 
