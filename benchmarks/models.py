@@ -21,20 +21,34 @@ class Transformer(nn.Module):
     dtype: jnp.dtype
     layers: int = 2
     width: int = 64
+    words: int = 100
 
     @nn.compact
     def __call__(self, tokens):
         mask = nn.combine_masks(
             nn.make_causal_mask(tokens), nn.make_attention_mask(tokens >= 0, tokens >= 0)
         )
-        x = nn.Embed(100, self.width, dtype=self.dtype)(tokens)
+        x = nn.Embed(self.words, self.width, dtype=self.dtype)(tokens)
         x += nn.Embed(tokens.shape[1], self.width, dtype=self.dtype)(jnp.arange(tokens.shape[1]))
         for _ in range(self.layers):
             y = nn.LayerNorm(dtype=self.dtype)(x)
             x += nn.MultiHeadDotProductAttention(4, dtype=self.dtype)(y, mask=mask)
             y = nn.Dense(4 * self.width, dtype=self.dtype)(nn.LayerNorm(dtype=self.dtype)(x))
             x += nn.Dense(self.width, dtype=self.dtype)(nn.gelu(y))
-        return nn.Dense(100, dtype=self.dtype)(x)
+        return nn.Dense(self.words, dtype=self.dtype)(x)
+
+
+class GRU(nn.Module):
+    dtype: jnp.dtype
+
+    @nn.compact
+    def __call__(self, tokens):
+        cell, outputs = nn.GRUCell(64, dtype=self.dtype), []
+        state = jnp.zeros((len(tokens), 64), self.dtype)
+        for x in nn.Embed(100, 64, dtype=self.dtype)(tokens.T):
+            state, y = cell(state, x)
+            outputs.append(y)
+        return nn.Dense(100, dtype=self.dtype)(jnp.stack(outputs, 1))
 
 
 def _problem(model, inputs, labels):
@@ -52,8 +66,21 @@ def cnn(dtype, batch=64, side=32):
     return _problem(CNN(dtype), images, jax.random.randint(jax.random.key(2), (batch,), 0, 10))
 
 
-def transformer(dtype, batch=32, length=128, layers=2):
-    # Token frequencies follow Zipf's law, as in text.
-    frequencies = -jnp.log(jnp.arange(1.0, 101))
+def _text(model, batch, length, words=100):
+    """Predicting the next token. Their frequencies follow Zipf's law, as in text."""
+    frequencies = -jnp.log(jnp.arange(1.0, words + 1))
     tokens = jax.random.categorical(jax.random.key(1), frequencies, shape=(batch, length + 1))
-    return _problem(Transformer(dtype, layers), tokens[:, :-1], tokens[:, 1:])
+    return _problem(model, tokens[:, :-1], tokens[:, 1:])
+
+
+def transformer(dtype, batch=32, length=128, layers=2):
+    return _text(Transformer(dtype, layers), batch, length)
+
+
+def large_transformer(dtype):
+    """With the depth, width and vocabulary of distilgpt2."""
+    return _text(Transformer(dtype, 6, 768, 50257), 2, 128, 50257)
+
+
+def unrolled_gru(dtype):
+    return _text(GRU(dtype), 32, 32)

@@ -26,19 +26,19 @@ def bias_errors(grads, reference):
     return errors
 
 
-def steps(problem):
+def steps(problem, rounds=25):
     results = {}
     for dtype in ("float32", "bfloat16"):
         loss, args = problem(jnp.dtype(dtype))
-        calls = {
-            "stock": partial(jax.jit(jax.grad(loss)), *args),
-            "precise": partial(jax.jit(bx.precise(jax.grad(loss))), *args),
-        }
+        gradients = {"stock": jax.grad(loss), "precise": bx.precise(jax.grad(loss))}
+        programs = {name: jax.jit(fn).lower(*args).compile() for name, fn in gradients.items()}
+        calls = {name: partial(program, *args) for name, program in programs.items()}
         results[dtype] = {name: call() for name, call in calls.items()}
-        stock, precise = race(calls, rounds=25).values()
+        stock, precise = race(calls, rounds).values()
+        before, after = (p.memory_analysis().temp_size_in_bytes for p in programs.values())
         print(
-            f"{problem.__name__}, {dtype}: stock {1e3 * stock:.1f} ms, "
-            f"precise {1e3 * precise:.1f} ms, ratio {precise / stock:.2f}"
+            f"{problem.__name__}, {dtype}: stock {1e3 * stock:.1f} ms, {before / 2**20:.0f} MiB; "
+            f"precise takes {precise / stock:.2f} of the time, {after / before:.2f} of the scratch"
         )
     stock, precise = (
         bias_errors(g, results["float32"]["stock"]) for g in results["bfloat16"].values()
@@ -77,6 +77,8 @@ def main():
     describe_machine()
     steps(models.cnn)
     steps(models.transformer)
+    steps(models.large_transformer, rounds=5)
+    steps(models.unrolled_gru)
     tracing(10)
     tracing(100)
 

@@ -75,3 +75,8 @@ def put(x, mesh, *parts, **kwargs):
 
 def assert_sharded(x, mesh, *parts):
     assert x.sharding.is_equivalent_to(NamedSharding(mesh, P(*parts)), x.ndim)
+
+
+def scratch(fn, *args):
+    """The bytes that the compiled `fn` needs besides its arguments and results."""
+    return jax.jit(fn).lower(*args).compile().memory_analysis().temp_size_in_bytes

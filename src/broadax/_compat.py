@@ -75,8 +75,9 @@ def written_out(x: jax.Array) -> jax.Array:
     return jnp.where(always, x, jnp.zeros_like(x))
 
 
-REDUCED_VARY_CAST = "reduced_vary_cast" + ("_p" if jax.__version_info__ < (0, 11) else "")
-"""The name of the primitive behind `lax.pcast` from reduced to varying."""
+def primitive_name(primitive: core.Primitive) -> str:
+    """In jax 0.10, the names of the primitives behind `lax.pcast` end in "_p"."""
+    return primitive.name.removesuffix("_p")
 
 
 def open_jaxpr(value: Any) -> core.Jaxpr:

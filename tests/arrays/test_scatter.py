@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from jax.sharding import PartitionSpec as P
 
 import broadax as bx
-from tests.oracles import AUTO, BF16, EXPLICIT, collectives, error, normal, pullback, put
+from tests.oracles import AUTO, BF16, EXPLICIT, collectives, error, normal, pullback, put, scratch
 
 pytestmark = pytest.mark.usefixtures("default_promotion")
 
@@ -51,10 +51,6 @@ def gradient(table, ids, g):
 TABLE, G = normal((4096, 64), BF16), normal((512, 64), BF16)
 IDS = np.arange(512, dtype=np.int32) % 3
 EXACT = gradient(TABLE.astype(jnp.float32), IDS, G.astype(jnp.float32))
-
-
-def scratch(fn, *args):
-    return jax.jit(fn).lower(*args).compile().memory_analysis().temp_size_in_bytes
 
 
 def test_a_float32_table_behind_a_narrow_lookup_costs_no_more_than_in_stock_jax():

@@ -14,6 +14,7 @@ from jax.interpreters import mlir
 from jax.sharding import PartitionSpec as P
 
 import broadax as bx
+from broadax._compat import primitive_name
 from broadax._jaxpr.calls import read_call
 from broadax._jaxpr.graph import Link
 from broadax._precision import flow
@@ -115,7 +116,7 @@ def test_loops_know_their_carries_and_steps():
 
 
 def test_the_flow_of_gradients_names_primitives_that_exist():
-    known = {x.name for x in gc.get_objects() if issubclass(type(x), core.Primitive)}
+    known = {primitive_name(x) for x in gc.get_objects() if issubclass(type(x), core.Primitive)}
     assert (flow._KEEP_GRADIENTS | flow.MATMULS | flow._PAIRWISE) - known == set()
 
 

@@ -8,7 +8,7 @@ import optax
 import pytest
 
 import broadax as bx
-from tests.oracles import error, wide
+from tests.oracles import error, scratch, wide
 from tests.precision.cases import BIAS, TERMS, add, rows, through
 
 pytestmark = pytest.mark.usefixtures("default_promotion")
@@ -58,3 +58,14 @@ def test_what_is_no_function_is_refused():
     for transform in (bx.precise, bx.strict, bx.audit, bx.elementwise):
         with pytest.raises(TypeError, match="needs a function"):
             transform(jnp.ones(3))
+
+
+def test_a_softmax_keeps_no_more_for_its_gradient_than_in_stock_jax():
+    def loss(x):
+        for _ in range(4):
+            x = jax.nn.softmax(x @ x.mT) @ x
+            x = x * jax.lax.rsqrt(x.var(-1, keepdims=True)) * x[0, 0]
+        return x.astype(jnp.float32).sum()
+
+    x = jax.ShapeDtypeStruct((16, 256, 64), jnp.bfloat16)
+    assert scratch(bx.precise(jax.grad(loss)), x) < 1.1 * scratch(jax.grad(loss), x)

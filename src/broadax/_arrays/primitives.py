@@ -22,11 +22,11 @@ from .._compat import (
     library_may_read,
     written_out,
 )
-from .._cpu.sums import plan_for, run_plan
+from .._cpu.sums import kept_from_readers, plan_for, run_plan
 from .._integers.arguments import Shape
 from .._integers.shapes import stretched_axes
 from .linear import linear_primitive, lower_as
-from .operands import accumulator
+from .operands import accumulator, is_narrow
 from .rounding import rounded
 from .sharding import explicit_sharding, insert_mapped_axis, is_whole, partitions, with_partitions
 
@@ -108,7 +108,10 @@ def _planned_sum(
 ) -> jax.Array:
     plan = plan_for(x.shape, stretched_axes(shape, x.shape, positions), x.dtype, in_place)
     total = run_plan(plan, lax.convert_element_type(x, accumulator(x.dtype, dtype)), in_place)
-    return lax.convert_element_type(total, dtype).reshape(shape)
+    total = lax.convert_element_type(total, dtype)
+    if is_narrow(x.dtype):
+        total = kept_from_readers(total, plan)
+    return total.reshape(shape)
 
 
 def _unplanned_sum(x: jax.Array, *, in_place: bool, **params: Any) -> jax.Array:

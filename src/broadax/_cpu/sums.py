@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from math import prod
 
 import jax
 import jax.numpy as jnp
@@ -52,6 +53,15 @@ def run_plan(plan: Plan, x: jax.Array, in_place: bool = True) -> jax.Array:
             if isinstance(then, Reduce) and partial.size >= SMALL:  # the library fuses no loop
                 return run_plan(then, lax.optimization_barrier(partial))
             return apart(functools.partial(run_plan, then), partial)
+
+
+def kept_from_readers(total: jax.Array, plan: Plan) -> jax.Array:
+    """The result of `plan`, which the library will not fuse with whatever reads it.
+
+    If it did, it would store the other 16-bit operands of those readers in float32, broadcasts
+    included. In a softmax's gradient, that is two copies of the scores for each layer.
+    """
+    return written_out(total) if prod(plan.shape) >= SMALL else total
 
 
 def loop_sum(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:

@@ -13,6 +13,8 @@ from typing import Any, TypeAlias
 import jax
 from jax.extend import core
 
+from .._compat import primitive_name
+
 Eqn: TypeAlias = Any
 """A jaxpr equation. JAX's own annotations hide the shapes and dtypes of its variables."""
 Path: TypeAlias = tuple[str | int, ...]
@@ -23,7 +25,8 @@ JAXPRS = core.Jaxpr, core.ClosedJaxpr
 
 def name_of(eqn: Eqn) -> str:
     """The primitive's name, or the class of a high-level one."""
-    return type(eqn.params["_prim"]).__name__ if "_prim" in eqn.params else eqn.primitive.name
+    high = eqn.params.get("_prim")
+    return primitive_name(eqn.primitive) if high is None else type(high).__name__
 
 
 def jaxprs_in(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:

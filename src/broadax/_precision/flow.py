@@ -6,7 +6,6 @@ from math import prod
 import jax.numpy as jnp
 
 from .._arrays.operands import is_narrow
-from .._compat import REDUCED_VARY_CAST
 from .._jaxpr.graph import Link, Node, Op, Program, Value, flood
 
 ADDITIONS = frozenset({"add", "add_any", "sub"})
@@ -18,7 +17,7 @@ MATMULS = frozenset({"dot_general", "ragged_dot_general", "conv_general_dilated"
 _SCALINGS = frozenset({"mul", "div", "neg", "select_n"})
 _RESHAPES = frozenset({"reshape", "squeeze", "transpose", "rev", "copy", "name", "stop_gradient"})
 _PLACEMENTS = frozenset(
-    {"sharding_constraint", "reshard", "pvary", "vary_unreduced_cast", REDUCED_VARY_CAST}
+    {"sharding_constraint", "reshard", "pvary", "vary_unreduced_cast", "reduced_vary_cast"}
 )
 _PIECES = frozenset({"slice", "split", "concatenate", "pad", "stack", "unstack"})
 _SUMS = frozenset({"reduce_sum", "broadax_sum"})
