@@ -161,6 +161,7 @@ NO_SUMS_OF_GRADIENTS = {
         itertools.accumulate(one_gradient(b, row) for row in rows(g)[:9])
     ),
     "a value used four times": through(lambda b, x: jnp.stack([b] * 4), lambda g: rows(g)[:4]),
+    "indices that are unique": lambda b, g: g.at[jnp.arange(8)].add(g[:8], unique_indices=True),
     "one label for each row": lambda b, g: jax.grad(
         lambda x: jnp.take_along_axis(x, jnp.zeros((len(x), 1), int), 1).astype(float).sum()
     )(rows(g)),
@@ -267,6 +268,11 @@ MATMULS = {
         (4, 4, 3),
         (64, 4, 64),
     ),
+    "ragged_dot_general": (
+        lambda x, w: lax.ragged_dot(x, w, jnp.array([1000, 3096])),
+        (2, 4, 4),
+        (4096, 4),
+    ),
 }
 
 
@@ -280,8 +286,10 @@ def test_a_weights_gradient_stays_float32_on_request(name):
     w, x = normal(weight), normal(batch, BF16)
     exact = fn(w, x.astype(jnp.float32))
     assert text(bx.precise(fn), w, x) == text(fn, w, x)
-    assert error(fn(w, x), exact) > 1e-4
-    assert error(bx.precise(fn, kinds=["matmul"])(w, x), exact) < 1e-5
+    fixed = bx.precise(fn, kinds=["matmul"])
+    assert dtypes(name, fn, w, x) == {"bfloat16"}
+    assert dtypes(name, fixed, w, x) == {"bfloat16", "float32"}  # forward, and backward
+    assert error(fixed(w, x), exact) < 1e-5
 
 
 def test_an_activations_gradient_is_no_weights():
