@@ -218,6 +218,7 @@ def summed_in_python(plus):
 
 
 REUSES = {
+    "returned many times": lambda b, g: pullback(lambda b: [b] * 512, b, list(rows(g)[:512])),
     "a Python loop": through(lambda bias, x: jnp.stack([row + bias for row in x]), uneven),
     "a scan under disable_jit": through(unrolled, uneven),
     "microbatches in Python": summed_in_python(operator.add),

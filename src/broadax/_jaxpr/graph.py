@@ -219,8 +219,9 @@ class Program:
 
     def _is_backward(self, op: Op) -> bool:
         """What `checkpoint` repeats is forward. A user's scope can have its name, but no twin."""
-        transposes, _, repeats = op.context
-        if transposes > repeats:
+        transposes, jvps, _, repeats = op.context
+        # The cotangents of a value that is returned twice are added before any scope is entered.
+        if transposes > repeats or (op.name == "add_any" and not jvps):
             return True
         alike = self._forward[op.name, *(value.shape for value in op.operands)]
         if not transposes:
