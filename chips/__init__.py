@@ -7,9 +7,9 @@ told it. So wherever libtpu is installed, they are set first, and programs run o
 import importlib.util
 import os
 
-INSTALLED = importlib.util.find_spec("libtpu") is not None
+TPU_COMPILER = importlib.util.find_spec("libtpu") is not None
 
-if INSTALLED:
+if TPU_COMPILER:
     os.environ.update(
         JAX_PLATFORMS="cpu",
         TPU_SKIP_MDS_QUERY="1",
@@ -18,3 +18,9 @@ if INSTALLED:
         TPU_LOG_DIR="disabled",
         ALLOW_MULTIPLE_LIBTPU_LOAD="1",  # its lock guards a device, and we open none
     )
+
+# Not where JAX may use a real GPU: there the plugin is installed to run programs.
+GPU_COMPILER = (
+    importlib.util.find_spec("jax_cuda12_plugin") is not None
+    and os.environ.get("JAX_PLATFORMS") == "cpu"
+)

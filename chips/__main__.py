@@ -10,9 +10,8 @@ import jax
 
 import broadax as bx
 
-from . import INSTALLED
 from .accumulations import ACCUMULATIONS, WIDTH
-from .compilers import CHIPS, TPUS, array, compiled, mesh_of
+from .compilers import INSTALLED, TPUS, array, compiled, mesh_of
 from .reading import results
 
 
@@ -50,13 +49,13 @@ def main():
     with tempfile.TemporaryDirectory() as dumps:
         os.environ["LIBTPU_INIT_ARGS"] = f"--xla_jf_dump_to={dumps} --xla_jf_dump_llo_text=true"
         print(f"Bits in the running total, stock JAX → broadax, with jax {jax.__version__}\n")
-        row(["Sum", *CHIPS])
-        print("|---" * (len(CHIPS) + 1) + "|")
+        row(["Sum", *INSTALLED])
+        print("|---" * (len(INSTALLED) + 1) + "|")
         for name, accumulation in ACCUMULATIONS.items():
             both = accumulation.stock, accumulation.ours or bx.precise(accumulation.stock)
             cells = [
                 [accumulator_bits(fn, accumulation, chip, Path(dumps)) for fn in both]
-                for chip in CHIPS
+                for chip in INSTALLED
             ]
             row([name, *(f"{stock} → {ours}" for stock, ours in cells)])
 

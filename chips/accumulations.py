@@ -43,6 +43,7 @@ def mapped(fn, *specs, out=None):
 bias = gradient(lambda b: jnp.broadcast_to(b, (ROWS, WIDTH)))
 embedding = gradient(lambda table, indices: table[indices])
 local_bias = gradient(mapped(lambda b, x: x + b, P(), P("data"), out="data"))
+weight = gradient(lambda w, x: x @ w)
 _WINDOWS = 16 * np.arange(ROWS)[:, None], np.arange(WIDTH)
 _SIGNAL = (16 * (ROWS - 1) + WIDTH,), BF16
 
@@ -68,9 +69,7 @@ ACCUMULATIONS = {
         local_bias, [((1, WIDTH), BF16), BATCH, BATCH], COLLECTIVES, 4
     ),
     "An embedding's all-reduce": Accumulation(embedding, [TABLE, BATCH, INDICES], COLLECTIVES, 4),
-    "A weight's all-reduce": Accumulation(
-        gradient(lambda w, x: x @ w), [TABLE, BATCH, BATCH], COLLECTIVES, 4
-    ),
+    "A weight's all-reduce": Accumulation(weight, [TABLE, BATCH, BATCH], COLLECTIVES, 4),
     "The gradient of a value used 8 times": Accumulation(
         lambda x, *gs: gradient(lambda x: (x,) * 8)(x, gs), [TABLE] * 9, ("add",)
     ),

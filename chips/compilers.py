@@ -7,12 +7,16 @@ import numpy as np
 from jax.experimental.topologies import get_topology_desc
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
+from . import GPU_COMPILER, TPU_COMPILER
+
 _TPUS = {"TPU v5e": "v5e:2x2", "TPU v6e": "v6e:2x2"}
 # Compute capability, cores, float units per core, shared KiB per core, L2 MiB, GB/s and GHz.
 _GPUS = {"A100": (8, 108, 64, 164, 40, 2039, 1.41), "H100": (9, 132, 128, 228, 50, 3352, 1.98)}
 
 GPUS, TPUS = tuple(_GPUS), tuple(_TPUS)
 CHIPS = GPUS + TPUS
+INSTALLED = GPUS * GPU_COMPILER + TPUS * TPU_COMPILER
+"""The chips whose compiler is installed."""
 
 
 def _gpu_description(name, major, cores, units, shared, cache, bandwidth, clock):

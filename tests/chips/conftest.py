@@ -1,15 +1,10 @@
 import pytest
 
-import chips
-from chips.compilers import CHIPS
-
-
-@pytest.fixture(autouse=True)
-def _needs_the_compilers():
-    if not chips.INSTALLED:
-        pytest.skip("needs the `chips` extra")
+from chips.compilers import CHIPS, INSTALLED
 
 
 @pytest.fixture(params=CHIPS)
 def chip(request):
+    if request.param not in INSTALLED:
+        pytest.skip(f"needs the compiler for the {request.param}, from the `chips` extra")
     return request.param

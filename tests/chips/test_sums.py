@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 import broadax as bx
 from chips.accumulations import bias, gradient, local_bias, mapped
-from chips.compilers import array, compiled, mesh_of, scratch
+from chips.compilers import INSTALLED, array, compiled, mesh_of, scratch
 from chips.reading import COLLECTIVES, bits
 from tests.oracles import BF16
 
@@ -84,6 +84,15 @@ def test_no_copy_of_the_operand(large, small, dtype, chip):
     assert scratch(program) < prod(large)
 
 
+def cells(text):
+    """The table of sums in `text`, by sum and chip."""
+    table = text[text.index("| Sum |") :].split("\n\n")[0]
+    (_, *chips), _, *rows = (line.strip("| ").split(" | ") for line in table.splitlines())
+    return {(name, c): cell for name, *row in rows for c, cell in zip(chips, row, strict=True)}
+
+
+@pytest.mark.skipif(not INSTALLED, reason="needs the `chips` extra")
 def test_the_manual_shows_what_the_compilers_say():
     printed = subprocess.check_output([sys.executable, "-m", "chips"], cwd=ROOT, text=True)
-    assert printed[printed.index("| Sum") :] in (ROOT / "docs/devices.md").read_text()
+    shown = cells((ROOT / "docs/devices.md").read_text())
+    assert cells(printed) == {key: cell for key, cell in shown.items() if key[1] in INSTALLED}
