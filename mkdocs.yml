@@ -13,7 +13,7 @@ theme:
 nav:
   - Guide: index.md
   - Coming from NumPy, PyTorch or JAX: coming-from.md
-  - Exact gradients for any model: precise.md
+  - Gradients summed in float32: precise.md
   - Finding accidental broadcasts: audit.md
   - Strided views: views.md
   - Devices and export: devices.md

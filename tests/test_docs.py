@@ -32,6 +32,8 @@ EXPECTED_OUTPUT = {
 def test_page(page):
     names = {}
     for language, code in BLOCK.findall(page.read_text()):
+        if "import nnx" in code:
+            pytest.importorskip("flax.nnx", exc_type=ImportError)
         if language == "python":
             exec(compile(code, page.name, "exec"), names)
         else:
