@@ -1,5 +1,7 @@
 """Ordinary Flax models, which know nothing of broadax, each with a batch and a loss."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -59,6 +61,13 @@ def _problem(model, inputs, labels):
         return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
     return loss, (jax.jit(model.init)(jax.random.key(0), inputs), inputs, labels)
+
+
+def mlp(dtype, batch=2048):
+    dense = partial(nn.Dense, dtype=dtype)
+    model = nn.Sequential([dense(512), nn.relu, dense(512), nn.relu, dense(10)])
+    inputs = jax.random.normal(jax.random.key(1), (batch, 784))
+    return _problem(model, inputs, jax.random.randint(jax.random.key(2), (batch,), 0, 10))
 
 
 def cnn(dtype, batch=64, side=32):

@@ -19,6 +19,7 @@ LAYERS = [
     "_arrays",
     "_views",
     "_jaxpr",
+    "_tiling",
     "_precision",
     "_audit",
 ]

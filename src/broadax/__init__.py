@@ -24,6 +24,7 @@ from ._integers.shapes import (
     contiguous_strides,
 )
 from ._precision.precise import precise
+from ._tiling.fast import fast
 from ._views.strided import as_strided, fold, sliding_window_view
 from ._views.view import View, broadcast_views, view
 
@@ -50,6 +51,7 @@ __all__ = [
     "elementwise",
     "expand",
     "explain",
+    "fast",
     "fold",
     "precise",
     "sliding_window_view",

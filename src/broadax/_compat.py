@@ -103,6 +103,11 @@ def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
     return len(constants), len(carries)
 
 
+def as_dce_rule(rule: Callable[[list[bool], Any], Any]) -> Callable[..., Any]:
+    """From jax 0.12 on, such a rule is also told which refs are live, before its equation."""
+    return lambda used, *rest: rule(used, rest[-1])
+
+
 class Primitive(core.Primitive):
     """A primitive that `expansion` can write in `lax` operations.
 

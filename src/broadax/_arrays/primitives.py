@@ -186,3 +186,17 @@ _lowered_sum_p = core.Primitive("broadax_sum")
 _lowered_sum_p.def_abstract_eval(lambda x, in_place, **params: _sum_type(x, **params))
 lower_as(_lowered_sum_p, lambda x, in_place, **params: _sum(x, **params))
 mlir.register_lowering(_lowered_sum_p, _lower_sum_on_cpu, platform="cpu")
+
+
+def as_sum_to_shape(eqn: Any) -> dict[str, Any] | None:
+    """The parameters of `sum_p`, less `dtype`, for a sum that asks for no more than that does."""
+    params = eqn.params
+    if eqn.primitive is sum_p:
+        return dict(params)
+    if eqn.primitive is not lax.reduce_sum_p or set(params) != {"axes", "out_sharding"}:
+        return None
+    return {
+        "shape": eqn.outvars[0].aval.shape,
+        "positions": tuple(i for i in range(eqn.invars[0].aval.ndim) if i not in params["axes"]),
+        "sharding": params["out_sharding"],
+    }

@@ -66,3 +66,9 @@ def with_equations(held: Any, inputs: list[Any], eqns: list[Eqn], outvars: list[
         **constants_of(jaxpr),
     )
     return with_jaxpr(held, new)
+
+
+def assembled(inputs: Sequence[Any], eqns: Sequence[Eqn], outputs: Sequence[Any]) -> core.Jaxpr:
+    """A jaxpr of equations that have no effects."""
+    debug_info = core.DebugInfo("broadax", "broadax", None, None)
+    return core.Jaxpr([], list(inputs), list(outputs), list(eqns), core.no_effects, debug_info)

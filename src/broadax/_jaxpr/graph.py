@@ -172,12 +172,15 @@ def _made_by(node: Link, value: Value) -> None:
 class Program:
     """The graph of a closed jaxpr. Warns of each primitive in it that it cannot follow.
 
+    A `shallow` one holds the top scope alone: control flow is an operation like any other there.
+
     Attributes:
         ops: Every operation, in program order.
         scopes: Every scope, each after those inside it.
     """
 
-    def __init__(self, closed: Any) -> None:
+    def __init__(self, closed: Any, shallow: bool = False) -> None:
+        self._shallow = shallow
         self.ops: list[Op] = []
         self.scopes: list[Scope] = []
         self._forward: defaultdict[Any, list[Op]] = defaultdict(list)
@@ -230,7 +233,8 @@ class Program:
         return not any(twin.call_site == op.call_site for twin in alike)
 
     def _connect(self, op: Op) -> None:
-        op.wiring = WIRINGS[op.name](op.eqn) if op.name in WIRINGS else self._unknown(op)
+        if not self._shallow:
+            op.wiring = WIRINGS[op.name](op.eqn) if op.name in WIRINGS else self._unknown(op)
         op.bodies = [self._scope(body, op) for body in op.wiring.bodies]
         carries = [Link(op, carries=True) for _ in op.wiring.carried]
         entries = defaultdict(lambda: Link(op), zip(op.wiring.carried, carries, strict=True))
@@ -272,3 +276,7 @@ class Program:
 
 
 _WARNED: dict[Any, Any] = {}
+
+
+def top_of(held: Any) -> Scope:
+    return Program(held, shallow=True).top

@@ -89,6 +89,7 @@ WIRINGS: dict[str, Callable[[Eqn], Wiring]] = {
     "run_state": unwired,
     "Scan3": lambda eqn: _call(eqn)._replace(steps=eqn.params["_prim"].length),
     **_rows(partial(_call, retypes=True), "jit remat2 shard_map call closed_call eval_jaxpr"),
+    "broadax_fast": partial(_call, retypes=True),
     # These have rules, or a placement, that were written for the dtypes as they are.
     **_rows(_call, "custom_jvp_call custom_vjp_call custom_vmap_call linear_call remat_opt"),
     **_rows(_call, "compute_on xla_metadata_call custom_partitioning"),

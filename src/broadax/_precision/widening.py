@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._arrays.operands import is_narrow
-from .._arrays.primitives import sum_p
+from .._arrays.primitives import as_sum_to_shape, sum_p
 from .._arrays.rounding import round_p
 from .._arrays.scatter import in_float32, scatter_sum_p
 from .._jaxpr.equations import conversion, equation, retyped, with_equations, with_variables
@@ -119,7 +119,7 @@ class _Writer:
         primitive = eqn.primitive
         if op.name in MATMULS:
             params, wide_result = eqn.params | {"preferred_element_type": FLOAT32}, True
-        elif (params := _as_sum_to_shape(op)) is not None:
+        elif (params := as_sum_to_shape(eqn)) is not None:
             primitive = sum_p
             params |= {"dtype": FLOAT32 if wide_result else op.results[0].dtype}
         elif op.name == "scatter-add" and not wide_result and unrounded.isdisjoint(op.operands):
@@ -136,20 +136,6 @@ class _Writer:
             eqn.replace(primitive=primitive, invars=invars, outvars=outvars, params=params)
         )
         return True
-
-
-def _as_sum_to_shape(op: Op) -> dict[str, Any] | None:
-    """The parameters of broadax's sum, unless `op` asks for more than that does."""
-    params = op.eqn.params
-    if op.name == "broadax_sum":
-        return dict(params)
-    if op.name != "reduce_sum" or set(params) != {"axes", "out_sharding"}:
-        return None
-    return {
-        "shape": op.results[0].shape,
-        "positions": tuple(i for i in range(len(op.operands[0].shape)) if i not in params["axes"]),
-        "sharding": params["out_sharding"],
-    }
 
 
 def _wide_parameters(op: Op) -> dict[str, Any]:

@@ -1,0 +1,109 @@
+"""Replacing calls by the equations that they hold, and dropping repeated equations."""
+
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+from jax.interpreters import mlir
+
+from .._compat import open_jaxpr
+from . import locations
+from .equations import with_equations, with_variables
+from .parameters import Eqn, jaxprs_in, name_of
+
+
+def is_plain_call(eqn: Eqn) -> bool:
+    """Whether it is a call that asks for nothing: no sharding, layout or compiler option."""
+    if name_of(eqn) != "jit":
+        return name_of(eqn) in ("call", "closed_call", "eval_jaxpr")
+    params = eqn.params
+    shardings = *params["in_shardings"], *params["out_shardings"]
+    return not (
+        any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings)
+        or any((*params["in_layouts"], *params["out_layouts"], *params["compiler_options_kvs"]))
+    )
+
+
+def inlined(held: Any, opens: Callable[[Eqn], bool]) -> Any:
+    """The jaxpr `held`, with the calls that `opens` picks written out, unless they have effects."""
+    eqns: list[Eqn] = []
+
+    def write(jaxpr: core.Jaxpr, inputs: Sequence[Any], call: Eqn | None) -> list[Any]:
+        names = dict(zip((*jaxpr.constvars, *jaxpr.invars), inputs, strict=True))
+
+        def renamed(variables: Sequence[Any]) -> list[Any]:
+            return [v if isinstance(v, core.Literal) else names[v] for v in variables]
+
+        for eqn in jaxpr.eqns:
+            eqn = _placed_in(call, eqn) if call else eqn
+            if (body := _pure_body(eqn) if opens(eqn) else None) is not None:
+                inner = open_jaxpr(body)
+                constants = [core.Var(v.aval) for v in inner.constvars]
+                for var, value in zip(constants, getattr(body, "consts", ()), strict=True):
+                    params = {"constant": _Constant(value, var.aval)}
+                    eqns.append(with_variables(eqn, [], [var], params).replace(primitive=constant_p))
+                results = write(inner, [*constants, *renamed(eqn.invars)], eqn)
+            else:
+                results = [core.Var(v.aval) for v in eqn.outvars]
+                eqns.append(with_variables(eqn, renamed(eqn.invars), results, eqn.params))
+            names.update(zip(eqn.outvars, results, strict=True))
+        return renamed(jaxpr.outvars)
+
+    jaxpr = open_jaxpr(held)
+    inputs = [*jaxpr.constvars, *jaxpr.invars]
+    outputs = write(jaxpr, inputs, None)
+    return with_equations(held, inputs, eqns, outputs)
+
+
+def without_repeats(held: Any, names: Collection[str]) -> Any:
+    """The jaxpr `held`, in which equal equations of these primitives are computed once."""
+    jaxpr = open_jaxpr(held)
+    same: dict[Any, Any] = {}
+    first: dict[Hashable, Eqn] = {}
+    eqns = []
+
+    def renamed(variables: Sequence[Any]) -> list[Any]:
+        return [v if isinstance(v, core.Literal) else same.get(v, v) for v in variables]
+
+    def identity(v: Any) -> Hashable:
+        return (v.aval, np.asarray(v.val).tobytes()) if isinstance(v, core.Literal) else v
+
+    for eqn in jaxpr.eqns:
+        eqn = twin = with_variables(eqn, renamed(eqn.invars), eqn.outvars, eqn.params)
+        if name_of(eqn) in names and not eqn.effects:
+            key = eqn.primitive, *map(identity, eqn.invars), *sorted(eqn.params.items())
+            twin = first.setdefault(key, eqn)
+        if twin is eqn:
+            eqns.append(eqn)
+        else:
+            same.update(zip(eqn.outvars, twin.outvars, strict=True))
+    return with_equations(held, [*jaxpr.constvars, *jaxpr.invars], eqns, renamed(jaxpr.outvars))
+
+
+def _pure_body(call: Eqn) -> Any:
+    ((_, body),) = jaxprs_in(call.params)
+    return None if any(eqn.effects for eqn in (call, *open_jaxpr(body).eqns)) else body
+
+
+def _placed_in(call: Eqn, eqn: Eqn) -> Eqn:
+    """`eqn` with the scopes of `call`, and with its source line if it has none of the user's."""
+    own, outer = eqn.source_info, call.source_info
+    traceback = own.traceback if locations.user_frame(own.traceback) else outer.traceback
+    name_stack = outer.name_stack + own.name_stack
+    return eqn.replace(source_info=own.replace(traceback=traceback, name_stack=name_stack))
+
+
+@dataclass(eq=False, frozen=True)
+class _Constant:
+    value: Any
+    aval: Any
+
+
+constant_p = core.Primitive("broadax_constant")
+"""An array that an inlined call closed over. The body of a loop cannot be given new constants."""
+constant_p.def_impl(lambda constant: constant.value)
+constant_p.def_abstract_eval(lambda constant: constant.aval)
+mlir.register_lowering(constant_p, mlir.lower_fun(constant_p.impl, multiple_results=False))

@@ -1,0 +1,1 @@
+"""`fast`: finding a broadcast that is only reduced, and running it in tiles."""

@@ -1,0 +1,58 @@
+"""`fast`: running a function so that a broadcast which is only reduced is never stored."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+from .._integers.arguments import check_callable
+from .._jaxpr.calls import transformed
+from .._jaxpr.graph import Program
+from .rules import evaluate
+
+Params = ParamSpec("Params")
+Result = TypeVar("Result")
+
+
+def _checked(max_bytes: Any) -> int | None:
+    if max_bytes is None:
+        return None
+    if isinstance(max_bytes, bool) or not hasattr(max_bytes, "__index__"):
+        raise TypeError(f"max_bytes must be an integer or None, but got {max_bytes!r}")
+    if max_bytes <= 0:
+        raise ValueError(f"max_bytes must be positive, but got {max_bytes}")
+    return operator.index(max_bytes)
+
+
+def fast(fn: Callable[Params, Result], *, max_bytes: int | None = None) -> Callable[Params, Result]:
+    """`fn`, with each large broadcast that is only reduced computed tile by tile.
+
+    Such a broadcast, as in `((x[:, None] - y) ** 2).sum(-1).min(1)`, is then never stored whole. On
+    the CPU, the remaining sums are planned as `sum_to_shape` is. The results are the same up to
+    rounding, and derivatives may be taken inside or outside. What cannot be tiled is left as it is;
+    the logger `"broadax.fast"` says which lines, and why, at level `INFO`.
+
+    Arguments and state are handled as by `precise`, and the two nest in either order.
+
+    Args:
+        fn: Any function that JAX can trace.
+        max_bytes: The bound on a tile's intermediates. Smaller broadcasts are not tiled. By default
+            8 MiB on the CPU, and 1 GiB on a GPU or TPU.
+
+    Raises:
+        ValueError: If `max_bytes` is not positive. When called, if a write by `fn` would be lost.
+        TypeError: If `max_bytes` is no integer. When called, if `fn` returns arrays inside an
+            object that is no pytree.
+
+    Examples:
+        >>> nearest = bx.fast(lambda x, y: ((x[:, None] - y) ** 2).sum(-1).argmin(1))
+        >>> points = jnp.arange(30_000.0).reshape(-1, 3)
+        >>> nearest(points, points[::-1])[:3]
+        Array([9999, 9998, 9997], dtype=int32)
+    """
+    check_callable(fn, "fast")
+    bound = _checked(max_bytes)
+
+    def run(program: Program, arrays: Sequence[Any]) -> Sequence[Any]:
+        return evaluate(program.top.body.held, arrays, bound)
+
+    return transformed(fn, run, "fast")

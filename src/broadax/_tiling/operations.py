@@ -1,0 +1,144 @@
+"""Running one operation on the blocks of a tile."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from .._arrays.operands import accumulator, is_narrow
+from .._arrays.rounding import cast
+from .blocks import Block, Style, block_of, elementwise, reduced
+from .schedule import Job
+from .signatures import COMBINES, ELEMENTWISE, Labels, Signature
+
+_SIZE_PARAMETERS = "new_sizes", "limit_indices", "slice_sizes"
+
+
+def neutral(name: str, dtype: np.dtype) -> np.ndarray:
+    """The value that changes nothing in a reduction."""
+    if name in ("sum", "or", "prod"):
+        return np.array(name == "prod", dtype)
+    if name == "and":
+        return ~np.zeros((), dtype)
+    if dtype == bool:
+        return np.array(name == "min")
+    if jnp.issubdtype(dtype, jnp.integer):
+        return np.array(getattr(jnp.iinfo(dtype), "min" if name == "max" else "max"), dtype)
+    sign, infinity = -1 if name == "max" else 1, np.array(np.inf).astype(dtype)
+    return np.array(sign * (infinity if np.isinf(infinity) else jnp.finfo(dtype).max), dtype)
+
+
+class Operation:
+    """A job on one tile, which takes `rows` elements of the job's axis from `start` on.
+
+    `fresh`, if given, says which of those rows no other tile has.
+    """
+
+    def __init__(self, job: Job, signature: Signature, style: Style, start: Any = 0, rows: int = 0, fresh: Any = None) -> None:
+        self.op, self.label = job
+        self.signature, self.style, self.start, self.rows = signature, style, start, rows
+        self.totals = self.label is not None and self.label not in signature.results[0]
+        """Whether its result is this tile's share of a total, which stays in float32."""
+        self.fresh = fresh if self.totals else None
+        values, labelled = (*self.op.operands, *self.op.results), (*signature.operands, *signature.results)
+        self.sizes = {
+            label: n
+            for value, labels in zip(values, labelled, strict=True)
+            for label, n in zip(labels, self.shape(value.shape, labels), strict=True)
+            if label is not None
+        }
+
+    def shape(self, shape: Sequence[int], labels: Labels) -> tuple[int, ...]:
+        cut = (label is not None and label == self.label for label in labels)
+        return tuple(self.rows if is_cut else n for n, is_cut in zip(shape, cut, strict=True))
+
+    def run(self, operands: Sequence[Block]) -> list[Block]:
+        name = self.op.name
+        if not (self.signature.moves or name in (*COMBINES, "iota", "argmin", "argmax") or name in ELEMENTWISE):
+            return self._on_arrays(operands, self.op.eqn.params)
+        blocks = [b.renamed(x) for b, x in zip(operands, self.signature.operands, strict=True)]
+        if self.fresh is not None:
+            blocks = list(map(self._only_fresh, blocks, self.op.operands))
+        if self.signature.moves:
+            (result,) = blocks
+        elif name == "iota":
+            result = self._iota()
+        elif name in ELEMENTWISE:
+            result = elementwise(self._bind, blocks, self.sizes, self.style)
+        elif name != "dot_general":
+            result = self._reduce(*blocks)
+        elif self._is_thin(blocks):
+            wide = [block.map(self._widened) for block in blocks]
+            result = self._reduce(elementwise(lax.mul, wide, self.sizes, self.style))
+        else:
+            return self._matmul(list(map(_by_place, blocks, self.signature.operands)))
+        return [_by_place(result, self.signature.results[0])]
+
+    def _bind(self, *parts: jax.Array) -> jax.Array:
+        eqn = self.op.eqn
+        params = eqn.params | dict.fromkeys(eqn.params.keys() & {"sharding"})
+        return eqn.primitive.bind(*parts, **params)
+
+    def _only_fresh(self, block: Block, value: Any) -> Block:
+        assert self.label is not None
+        mask, nothing = Block((), (self.label,), {(): self.fresh}), neutral(COMBINES[self.op.name], value.dtype)
+        return elementwise(lambda x, keep: jnp.where(keep, x, nothing), [block, mask], self.sizes, self.style)
+
+    def _iota(self) -> Block:
+        (result,), (labels,) = self.op.results, self.signature.results
+        label = labels[self.op.eqn.params["dimension"]]
+        count = 1 if label is None else self.sizes[label]
+        index = lax.iota(jax.dtypes.canonicalize_dtype(int), count)
+        if label is not None and label == self.label:
+            index += jnp.asarray(self.start, index.dtype)
+        return block_of(cast(index, dtype=result.dtype), self.style, 0).renamed([label])
+
+    def _widened(self, x: jax.Array) -> jax.Array:
+        dtypes = self.op.operands[0].dtype, self.op.results[0].dtype
+        return cast(x, dtype=accumulator(*dtypes))
+
+    def _reduce(self, block: Block) -> Block:
+        name, dtype = COMBINES.get(self.op.name, self.op.name), self.op.results[0].dtype
+        over = [label for label in self.sizes if label not in self.signature.results[0]]
+        if name in ("argmin", "argmax") and all(self.sizes[label] == 1 for label in over):
+            return block.map(lambda x: jnp.zeros_like(x, dtype))
+        block = block.map(self._widened) if name in ("sum", "prod") else block
+        result = reduced(name, block, over, self.sizes, self.style)
+        return result if self.totals else result.map(lambda x: cast(x, dtype=dtype))
+
+    def _is_thin(self, blocks: Sequence[Block]) -> bool:
+        """Whether a matmul's products, part by part, are no more than one of its own arrays."""
+        long = {label for label, n in self.sizes.items() if n != 1}.difference(*(b.split for b in blocks))
+        arrays = *self.signature.operands, *self.signature.results
+        floats = all(jnp.issubdtype(v.dtype, jnp.floating) for v in (*self.op.operands, *self.op.results))
+        plain = not isinstance(self.op.eqn.params["precision"], lax.DotAlgorithm | lax.DotAlgorithmPreset)
+        return self.style.max_split > 1 and floats and plain and any(map(long.issubset, arrays))
+
+    def _matmul(self, operands: Sequence[Block]) -> list[Block]:
+        params = self.op.eqn.params
+        if self.totals and is_narrow(self.op.results[0].dtype):
+            params = params | {"preferred_element_type": np.dtype(np.float32)}
+        return self._on_arrays(operands, params)
+
+    def _on_arrays(self, operands: Sequence[Block], params: dict[str, Any]) -> list[Block]:
+        op, signature = self.op, self.signature
+        arrays = [
+            block.whole(self.shape(value.shape, labels))
+            for block, value, labels in zip(operands, op.operands, signature.operands, strict=True)
+        ]
+        if op.name != "gather":  # whose slices have one element along each axis that can be cut
+            for key in params.keys() & _SIZE_PARAMETERS:
+                params = params | {key: self.shape(params[key], signature.results[0])}
+        results = op.eqn.primitive.bind(*arrays, **params)
+        results = results if op.eqn.primitive.multiple_results else [results]
+        return [
+            block_of(x, self.style, labels.index(self.label) if self.label in labels and self.label is not None else None)
+            for x, labels in zip(results, signature.results, strict=True)
+        ]
+
+
+def _by_place(block: Block, labels: Labels) -> Block:
+    return block.renamed({label: axis for axis, label in enumerate(labels)})

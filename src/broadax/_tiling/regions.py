@@ -1,0 +1,164 @@
+"""Finding the large values that need never be stored.
+
+A value is *virtual* if it has grown from much smaller arrays, and all that reads it is virtual too,
+or shrinks it again. An operation that does so is a *sink*. A *view* only repeats a stored array, or
+counts along an axis, and costs nothing. Both can be computed again wherever they are needed.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from math import prod
+from typing import NamedTuple
+
+from .._jaxpr.graph import Op, Value, flood
+from .signatures import ELEMENTWISE
+
+GROWTH = 2
+"""How many times larger than its sources a value has grown, or than its sink's result."""
+MINOR = 16
+"""A value that is this many times under the bound is simply stored."""
+
+COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge", "eq_to", "le_to", "lt_to"})
+SELECTIONS = frozenset({"reduce_max", "reduce_min", "top_k", "sort"})
+_BROADCASTS = frozenset({"broadcast_in_dim", "broadax_broadcast", "iota"})
+_KEEP_VIEWS = ELEMENTWISE | {"transpose", "squeeze"}
+
+
+def size_of(value: Value) -> int:
+    return prod(value.shape) if all(type(n) is int for n in value.shape) else 0
+
+
+def bytes_of(value: Value) -> int:
+    """Narrower elements are computed in four bytes."""
+    return size_of(value) * max(getattr(value.dtype, "itemsize", 0), 4)
+
+
+def readers_of(value: Value) -> list[Op]:
+    return [node for node in value.readers if isinstance(node, Op)]
+
+
+class Growth(NamedTuple):
+    views: set[Value]
+    virtual: set[Value]
+    grown: set[Value]
+    """The virtual values that are large by broadcasting alone, and not by a large operand."""
+
+
+def growth(ops: Sequence[Op], known: Callable[[Op], bool], bound: int, stored: Collection[Value]) -> Growth:
+    found = Growth(set(), set(), set())
+    sources: dict[Value, int] = {}
+    """For each view and virtual value, the size of the largest stored array behind it."""
+    for op in filter(known, ops):
+        arrays = [value for value in op.operands if value.shape]
+        source = max((sources.get(value, size_of(value)) for value in arrays), default=1)
+        size = max(map(size_of, op.results), default=0)
+        inherited = [size_of(value) for value in arrays if value in found.virtual]
+        repeats = op.name in _KEEP_VIEWS and len(arrays) == 1 and arrays[0] in found.views
+        if op.name == "iota":
+            source = op.results[0].shape[op.eqn.params["dimension"]]
+        if (op.name in _BROADCASTS and not inherited) or (repeats and size >= GROWTH * source):
+            found.views.update(op.results)
+        elif any(bytes_of(v) * MINOR > bound for v in op.results) and not any(v in stored for v in op.results):
+            if size >= GROWTH * source:
+                found.grown.update(op.results)
+            elif not inherited or size < max(inherited):
+                continue
+            found.virtual.update(op.results)
+        else:
+            continue
+        sources.update(dict.fromkeys(op.results, source))
+    return found
+
+
+def needed_whole(ops: Sequence[Op], known: Callable[[Op], bool]) -> set[Value]:
+    """The results that leave these operations, or that one which is not `known` reads."""
+    return {
+        value
+        for op in ops
+        for value in op.results
+        if not all(isinstance(node, Op) and known(node) for node in value.readers)
+    }
+
+
+def with_their_makings(stored: Iterable[Value]) -> set[Value]:
+    """Nothing is saved by tiling the way to a stored value, back to where it last shrank."""
+
+    def as_large(value: Value) -> list[Value]:
+        op = value.maker
+        if not isinstance(op, Op):
+            return []
+        size = sum(map(size_of, op.results))
+        return [x for x in op.operands if size_of(x) < GROWTH * size]
+
+    return flood(stored, as_large)
+
+
+class Region(NamedTuple):
+    """Virtual values that are computed from or with each other."""
+
+    values: set[Value]
+    sinks: list[Op]
+
+
+def regions_of(found: Growth, bound: int) -> list[Region]:
+    """Those that are over the bound, and larger than what they read, so that tiles save memory."""
+
+    def touching(value: Value) -> list[Op]:
+        assert isinstance(value.maker, Op)
+        return [value.maker, *readers_of(value)]
+
+    def neighbours(value: Value) -> Iterable[Value]:
+        return (x for op in touching(value) for x in (*op.operands, *op.results) if x in found.virtual)
+
+    regions, left = [], set(found.virtual)
+    while left:
+        values = flood([left.pop()], neighbours)
+        left -= values
+        ops = {op for value in values for op in touching(value)}
+        read = (x for op in ops for x in op.operands if x not in values and x not in found.views)
+        largest = max(map(bytes_of, values & found.grown), default=0)
+        if largest > bound and largest >= max(map(bytes_of, read), default=0):
+            sinks = [op for op in ops if values.isdisjoint(op.results)]
+            regions.append(Region(values, sorted(sinks, key=lambda op: op.number)))
+    return regions
+
+
+class Tie(NamedTuple):
+    """A virtual value that is compared with one of its own elements, as in `x == x.max()`.
+
+    The gradients of `max` and `min` do that. It only works if `x` has the same bits each time.
+    """
+
+    value: Value
+    way: set[Value]
+    """The values from the selected element to the comparisons, and what counts their matches."""
+
+
+def ties_of(ops: Sequence[Op], virtual: set[Value], known: Callable[[Op], bool]) -> list[Tie]:
+    def later(value: Value) -> Iterable[Value]:
+        ops = (op for op in readers_of(value) if known(op) and op.name != "dot_general")
+        return (result for op in ops for result in op.results)
+
+    def virtually_later(value: Value) -> Iterable[Value]:
+        return (x for op in readers_of(value) for x in op.results if x in virtual)
+
+    def earlier(value: Value) -> list[Value]:
+        return value.maker.operands if isinstance(value.maker, Op) else []
+
+    def counted(value: Value) -> Iterable[Value]:
+        ops = (op for op in readers_of(value) if len(op.operands) == 1 and value in virtual)
+        return (result for op in ops if known(op) for result in op.results)
+
+    ties = []
+    for op in ops:
+        if op.name in SELECTIONS and (x := op.operands[0]) in virtual:
+            tests = {
+                test
+                for value in flood([x], virtually_later)
+                for test in readers_of(value)
+                if test.name in COMPARISONS
+            }
+            derived = flood(op.results, later) if tests else set()
+            if matches := [t.results[0] for t in tests if not derived.isdisjoint(t.operands)]:
+                way = flood(matches, lambda v, d=derived: d.intersection(earlier(v)))  # type: ignore[misc]
+                ties.append(Tie(x, way | flood(matches, counted)))
+    return ties

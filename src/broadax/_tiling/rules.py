@@ -1,0 +1,141 @@
+"""How a run behaves under JAX's transformations: it is transformed, and wrapped again.
+
+So a derivative that is taken outside `fast` is tiled as well as one that is taken inside.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import compress
+from typing import Any
+
+import jax
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir, partial_eval, xla
+
+from .._compat import as_dce_rule, constants_of, open_jaxpr, with_jaxpr
+from .._jaxpr.graph import top_of
+from .._jaxpr.inlining import inlined, is_plain_call
+from .lowering import ACCELERATOR, CPU, lower
+from .runs import depending_on, run_p, wrapped
+
+
+def evaluate(closed: Any, arguments: Sequence[Any], max_bytes: int | None, late: Sequence[bool] = ()) -> list[Any]:
+    jaxpr = open_jaxpr(wrapped(closed, max_bytes, late))
+    return list(jax.core.eval_jaxpr(jaxpr, closed.consts, *arguments))
+
+
+def _traced(fn: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+    return jax.make_jaxpr(lambda *flat: fn(flat))(*arguments)
+
+
+def _reached(held: Any, marked: Sequence[bool]) -> list[bool]:
+    """For each output, whether it depends on a marked input."""
+    scope = top_of(held)
+    reached = depending_on(compress(scope.inputs, marked))
+    return [value in reached for value in scope.outputs]
+
+
+def _merged(marked: Sequence[bool], these: Sequence[Any], others: Sequence[Any]) -> list[Any]:
+    """`others`, with `these` in the marked places."""
+    supply = iter(these)
+    return [next(supply) if mark else x for mark, x in zip(marked, others, strict=True)]
+
+
+def _jvp(primals: Any, tangents: Any, *, jaxpr: core.Jaxpr, max_bytes: int | None) -> Any:
+    """Which outputs have no tangent must be kept: a zero that is computed can meet an infinity."""
+    moving = [type(t) is not ad.Zero and t.dtype != jax.dtypes.float0 for t in tangents]
+    count = len(primals)
+
+    def both(flat: Sequence[Any]) -> list[Any]:
+        def fn(*these: Any) -> Any:
+            return jax.core.eval_jaxpr(jaxpr, (), *_merged(moving, these, flat[:count]))
+
+        values, slopes = jax.jvp(fn, tuple(compress(flat, moving)), tuple(flat[count:]))
+        return [*values, *slopes]
+
+    arguments = [*primals, *compress(tangents, moving)]
+    late = [i >= count for i in range(len(arguments))]
+    closed = inlined(_traced(both, arguments), is_plain_call)
+    outputs = len(jaxpr.outvars)
+    moved = _reached(closed, late)[outputs:]
+    results = evaluate(_only(closed, [True] * outputs + moved), arguments, max_bytes, late)
+    zeros = [ad.Zero(var.aval.to_tangent_aval()) for var in jaxpr.outvars]
+    return results[:outputs], _merged(moved, results[outputs:], zeros)
+
+
+def _only(held: Any, kept: Sequence[bool]) -> Any:
+    """The jaxpr `held`, with some of its outputs."""
+    jaxpr = open_jaxpr(held)
+    outputs = list(compress(jaxpr.outvars, kept))
+    jaxpr = jaxpr.replace(outvars=outputs, debug_info=jaxpr.debug_info.with_unknown_names(), **constants_of(jaxpr))
+    return with_jaxpr(held, jaxpr)
+
+
+def _transpose(cts: Any, *operands: Any, jaxpr: core.Jaxpr, max_bytes: int | None) -> list[Any]:
+    linear = list(map(ad.is_undefined_primal, operands))
+    fixed = [not mark for mark in linear]
+    given = [type(ct) is not ad.Zero and mark for ct, mark in zip(cts, _reached(jaxpr, linear), strict=True)]
+    needed, _ = partial_eval.dce_jaxpr(jaxpr, given, instantiate=True)
+    count = sum(fixed)
+
+    def back(flat: Sequence[Any]) -> Any:
+        def fn(*these: Any) -> Any:
+            known = _merged(fixed, flat[:count], operands)
+            return jax.core.eval_jaxpr(needed, (), *_merged(linear, these, known))
+
+        examples = (ad.zeros_like_aval(x.aval) for x in compress(operands, linear))
+        return jax.linear_transpose(fn, *examples)(list(flat[count:]))
+
+    arguments = [*compress(operands, fixed), *compress(cts, given)]
+    closed = inlined(_traced(back, arguments), is_plain_call)
+    reached = _reached(closed, [i >= count for i in range(len(arguments))])
+    results = evaluate(_only(closed, reached), arguments, max_bytes)
+    nothing = [None] * len(operands)
+    return _merged(linear, _merged(reached, results, nothing[: len(reached)]), nothing)
+
+
+def _batch(axis: Any, operands: Any, dims: Any, /, *, jaxpr: core.Jaxpr, max_bytes: int | None) -> Any:
+    mapped = [dim is not None for dim in dims]
+    out_dims = [0 if mark else None for mark in _reached(jaxpr, mapped)]
+    if not any(mapped):
+        return run_p.bind(*operands, jaxpr=jaxpr, max_bytes=max_bytes), out_dims
+    fn = jax.vmap(
+        lambda flat: jax.core.eval_jaxpr(jaxpr, (), *flat),
+        (tuple(dims),),
+        out_dims,
+        axis_name=axis.name,
+        spmd_axis_name=axis.spmd_name,
+    )
+    return evaluate(_traced(fn, operands), operands, max_bytes), out_dims
+
+
+def _partial_eval(trace: Any, *tracers: Any, jaxpr: core.Jaxpr, max_bytes: int | None) -> Any:
+    """The part that is known is run now. That is how `scan` lifts constant work out of its loop."""
+    split = wrapped(jaxpr, max_bytes, [not tracer.is_known() for tracer in tracers])
+    values = dict(zip(split.invars, tracers, strict=True))
+
+    def read(variables: Sequence[Any]) -> list[Any]:
+        return [v.val if isinstance(v, core.Literal) else values[v] for v in variables]
+
+    for eqn in split.eqns:
+        results = trace.default_process_primitive(eqn.primitive, read(eqn.invars), eqn.params)
+        values.update(zip(eqn.outvars, results, strict=True))
+    return read(split.outvars)
+
+
+def _without_dead_code(used: list[bool], eqn: Any) -> tuple[list[bool], Any]:
+    jaxpr, needed = partial_eval.dce_jaxpr(eqn.params["jaxpr"], used)
+    invars, outvars = list(compress(eqn.invars, needed)), list(compress(eqn.outvars, used))
+    new = eqn.replace(invars=invars, outvars=outvars, params=eqn.params | {"jaxpr": jaxpr})
+    return needed, new if outvars else None
+
+
+run_p.def_impl(partial(xla.apply_primitive, run_p))
+run_p.def_abstract_eval(lambda *_, jaxpr, max_bytes: [var.aval for var in jaxpr.outvars])
+ad.primitive_jvps[run_p] = _jvp
+ad.primitive_transposes[run_p] = _transpose
+batching.fancy_primitive_batchers[run_p] = _batch
+partial_eval.custom_partial_eval_rules[run_p] = _partial_eval
+partial_eval.dce_rules[run_p] = as_dce_rule(_without_dead_code)
+mlir.register_lowering(run_p, partial(lower, ACCELERATOR))
+mlir.register_lowering(run_p, partial(lower, CPU), platform="cpu")

@@ -1,0 +1,243 @@
+"""Ordering a straight-line program as plain operations, and passes over tiles.
+
+A pass is one loop. It serves every sink that can be cut along its axis, and whose operands are
+stored, or made earlier in the same tile. The other sinks wait for a pass that computes them again.
+"""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from .._jaxpr.graph import Op, Scope, Value, flood
+from .regions import (
+    Region,
+    bytes_of,
+    growth,
+    needed_whole,
+    regions_of,
+    ties_of,
+    with_their_makings,
+)
+from .signatures import COMBINES, Signature, signature_of
+
+PATIENCE = 32
+"""After this many sinks in a row that cannot join a pass, the later ones are not asked."""
+STEP_COST = 2**16
+"""What a step of a loop costs by itself, as bytes read."""
+
+
+class Job(NamedTuple):
+    """An operation that is cut along `label`, or that a pass needs whole."""
+
+    op: Op
+    label: int | None
+
+
+class Slab(NamedTuple):
+    """A value that is cut along `axis`, or whole."""
+
+    value: Value
+    axis: int | None
+
+
+@dataclass(eq=False)
+class Pass:
+    length: int
+    """Of the axis that is cut."""
+    rows: int = 0
+    """How much of that axis one tile takes."""
+    row_bytes: int = 0
+    """The intermediates that one of those rows has at a time."""
+    jobs: set[Job] = field(default_factory=set)
+    sinks: list[Job] = field(default_factory=list)
+
+
+class Schedule:
+    """Raises `Untileable` for virtual values that turn out to be needed whole."""
+
+    def __init__(self, scope: Scope, bound: int, stored: Collection[Value] = ()) -> None:
+        self.scope, self.bound = scope, bound
+        self.signatures: dict[Op, Signature] = {
+            op: signature for op in scope.ops if (signature := signature_of(op))
+        }
+        known = self.signatures.__contains__
+        whole = with_their_makings(needed_whole(scope.ops, known).union(stored))
+        found = growth(scope.ops, known, bound, whole)
+        self.regions = regions_of(found, bound)
+        self.views = found.views
+        self.virtual = {value for region in self.regions for value in region.values}
+        self.tied = {tie.value for tie in ties_of(scope.ops, self.virtual, known)}
+        self._region_of = {sink: region for region in self.regions for sink in region.sinks}
+        self._tied_axes: dict[Value, int | None] = {}
+        self._missing = {value for op in scope.ops for value in op.results}
+        self.steps = list(self._in_order())
+        self._size_tiles()
+
+    def reads(self, job: Job) -> list[Slab]:
+        return _slabs(job.op.operands, self.signatures[job.op].operands, job.label)
+
+    def makes(self, job: Job) -> list[Slab]:
+        return _slabs(job.op.results, self.signatures[job.op].results, job.label)
+
+    def job_for(self, slab: Slab) -> Job | None:
+        """What computes `slab`, if its maker can be cut that way."""
+        op = slab.value.maker
+        if not isinstance(op, Op) or op not in self.signatures:
+            return None
+        if slab.axis is None:
+            return Job(op, None)
+        label = self.signatures[op].results[op.results.index(slab.value)][slab.axis]
+        return None if label is None else Job(op, label)
+
+    def leaves(self, op: Op) -> set[Value]:
+        """The stored values that `op` needs, itself or through virtual ones."""
+        reached = flood(op.operands, lambda v: v.maker.operands if v.maker and v in self.virtual else ())
+        return reached - self.virtual
+
+    def _in_order(self) -> Iterator[Op | Pass]:
+        """Plain operations run as early as they can, so that each pass finds most stored."""
+        ops = [op for op in self.scope.ops if self.virtual.isdisjoint(op.results)]
+        lacks = {op: self.leaves(op) & self._missing for op in ops}
+        waiting = defaultdict(list)
+        for op in ops:
+            for value in lacks[op]:
+                waiting[value].append(op)
+        ready: list[tuple[bool, int, Op]] = []
+
+        def offer(ops: Iterable[Op]) -> None:
+            for op in ops:
+                if not lacks[op]:
+                    heapq.heappush(ready, (op in self._region_of, op.number, op))
+
+        offer(ops)
+        done: set[Op] = set()
+        while ready:
+            is_sink, _, op = heapq.heappop(ready)
+            if op in done:
+                continue
+            step = self._best_pass(op, done) if is_sink else op
+            yield step
+            finished = [job.op for job in step.sinks] if isinstance(step, Pass) else [op]
+            done.update(finished)
+            for value in (value for op in finished for value in op.results):
+                self._missing.discard(value)
+                for reader in waiting.pop(value, ()):
+                    lacks[reader].discard(value)
+                    offer([reader])
+
+    def _cuts(self, sink: Op) -> dict[Job, int]:
+        """The ways to cut `sink` so that its virtual operands are cut too, with their lengths."""
+        signature = self.signatures[sink]
+        return {
+            Job(sink, label): length
+            for value, labels in zip(sink.operands, signature.operands, strict=True)
+            if value in self.virtual
+            for label, length in zip(labels, value.shape, strict=True)
+            if label is not None
+            and (sink.name in COMBINES or all(label in result for result in signature.results))
+        }
+
+    def _best_pass(self, first: Op, done: set[Op]) -> Pass:
+        region = self._region_of[first]
+        others = [sink for sink in region.sinks if sink is not first and sink not in done]
+        passes = []
+        for job, length in self._cuts(first).items():
+            if self._join(new := Pass(length), job, region):
+                refusals = 0
+                for sink in others:
+                    cuts = (job for job, n in self._cuts(sink).items() if n == length)
+                    joined = any(self._join(new, job, region) for job in cuts)
+                    if (refusals := 0 if joined else refusals + 1) > PATIENCE:
+                        break
+                self._measure(new)
+                passes.append(new)
+        if not passes:
+            raise Untileable([value for value in first.operands if value in self.virtual])
+        best = min(passes, key=self._cost)
+        self._tied_axes.update(self._tied_in(best.jobs))
+        return best
+
+    def _tied_in(self, jobs: Iterable[Job]) -> list[Slab]:
+        return [slab for job in jobs for slab in self.makes(job) if slab.value in self.tied]
+
+    def _join(self, to: Pass, sink: Job, region: Region) -> bool:
+        """Adds `sink` and all that it needs, if that is possible and shares work with the rest."""
+        new, waiting, shares = {sink}, [sink], not to.sinks
+        while waiting:
+            for slab in self.reads(waiting.pop()):
+                value, job = slab.value, self.job_for(slab)
+                stored = value not in self._missing
+                if stored and (value not in self.views or job is None):
+                    continue
+                if job is None or not (stored or self._may_run(job, slab, to)):
+                    return False
+                shares |= job in to.jobs and value in region.values
+                if job not in to.jobs and job not in new:
+                    new.add(job)
+                    waiting.append(job)
+        axes = self._tied_axes | dict(self._tied_in(to.jobs))
+        for value, axis in self._tied_in(new):
+            assert isinstance(value.maker, Op)
+            if axes.setdefault(value, axis) != axis or self.leaves(value.maker) & self._missing:
+                return False
+        if shares:
+            to.jobs |= new
+            to.sinks.append(sink)
+        return shares
+
+    def _may_run(self, job: Job, slab: Slab, within: Pass) -> bool:
+        """Whether a value that is not stored can be had inside a pass."""
+        if slab.value in self.virtual:
+            small = bytes_of(slab.value) <= self.bound and slab.value not in self.tied
+            return job.label is not None or small
+        if job.label is None:
+            return False
+        return job in within.sinks if job.op in self._region_of else job.op.name != "dot_general"
+
+    def _measure(self, step: Pass) -> None:
+        """Sets the most bytes that a row has alive, in program order, and the rows that fit."""
+        alive: dict[Slab, int] = {}
+        total = 0
+        for job in sorted(step.jobs, key=lambda job: (-job.op.number, job.label or 0)):
+            for slab in self.reads(job):
+                if slab.axis is not None and slab.value not in self.views and slab not in alive:
+                    alive[slab] = bytes_of(slab.value) // step.length
+                    total += alive[slab]
+            step.row_bytes = max(step.row_bytes, total)
+            total -= sum(alive.pop(slab, 0) for slab in self.makes(job))
+        step.rows = min(max(self.bound // max(step.row_bytes, 1), 1), step.length)
+
+    def _cost(self, step: Pass) -> float:
+        """The bytes that it touches for each sink. What is not cut is touched in each step."""
+        slabs = {slab for job in step.jobs for slab in self.reads(job)}
+        slabs.update(slab for job in step.sinks for slab in self.makes(job))
+        sizes = [(axis, bytes_of(value)) for value, axis in slabs if value not in self.views]
+        again = STEP_COST + sum(size for axis, size in sizes if axis is None)
+        once = sum(size for axis, size in sizes if axis is not None)
+        cost = (once + again * step.length / step.rows) / len(step.sinks) ** 2
+        return 2 * cost if step.row_bytes > self.bound else cost
+
+    def _size_tiles(self) -> None:
+        """Passes that compute the same tied value do so in the same tiles."""
+        passes = [step for step in self.steps if isinstance(step, Pass)]
+        users = defaultdict(list)
+        for step in passes:
+            for slab in self._tied_in(step.jobs):
+                users[slab].append(step)
+        for step in passes:
+            group = flood([step], lambda p: (q for s in self._tied_in(p.jobs) for q in users[s]))
+            step.rows = min(other.rows for other in group)
+
+
+def _slabs(values: Iterable[Value], labelled: Iterable[tuple[int | None, ...]], label: int | None) -> list[Slab]:
+    return [
+        Slab(value, labels.index(label) if label is not None and label in labels else None)
+        for value, labels in zip(values, labelled, strict=True)
+    ]
+
+
+class Untileable(Exception):
+    def __init__(self, values: list[Value]) -> None:
+        self.values = values

@@ -1,0 +1,118 @@
+"""Random programs that broadcast and reduce. A seed gives the same one each time it is traced."""
+
+import random
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+INPUTS = "ik", "jk", "i", "j", "jl", "l", "ij"
+"""The axes of each argument. Axes with one letter have one size."""
+
+
+def arguments(seed, dtype=np.float64):
+    pick, draws = random.Random(seed).choice, np.random.default_rng(seed)
+    sizes = {"i": pick([7, 12, 23]), "j": pick([7, 16, 37]), "k": pick([1, 2, 3, 6]), "l": pick([2, 5])}
+    return [draws.normal(size=[sizes[a] for a in axes]).astype(dtype) for axes in INPUTS]
+
+
+@jax.custom_jvp
+def steeper(x):
+    return jnp.sin(x)
+
+
+steeper.defjvp(lambda primals, tangents: (steeper(*primals), 3 * tangents[0]))
+
+UNARY = [
+    jnp.sin,
+    jnp.tanh,
+    jax.nn.softplus,
+    jax.nn.gelu,
+    steeper,
+    jax.jit(lambda x: jnp.exp(-(x**2))),
+    lambda x: jnp.sqrt(x * x + 1),
+    lambda x: x * lax.stop_gradient(jnp.cos(x)),
+    lambda x: jnp.where(x > 0.1, x, 0.3 * x),
+]
+BINARY = [jnp.add, jnp.subtract, jnp.multiply, jnp.logaddexp, lambda a, b: a / (1 + b * b)]
+REDUCTIONS = [
+    jnp.sum,
+    jnp.sum,
+    jnp.mean,
+    jnp.max,
+    jnp.min,
+    jnp.var,
+    jax.nn.logsumexp,
+    lambda x, axis: jnp.prod(1 + jnp.tanh(x) / 9, axis),
+    lambda x, axis: jnp.argmax(x.round(6), axis).astype(x.dtype) / 9,
+    lambda x, axis: jnp.argmin(x.round(6), axis).astype(x.dtype) / 9,
+    lambda x, axis: (x > 1).any(axis).astype(x.dtype),
+    lambda x, axis: (x < 1).all(axis).astype(x.dtype),
+    lambda x, axis: (x > 0.2).sum(axis).astype(x.dtype) / 9,
+    lambda x, axis: lax.index_in_dim(x, -1, axis, keepdims=False),
+    lambda x, axis: lax.top_k(jnp.moveaxis(x, axis, -1), 1)[0][..., 0],
+]
+ALONG_AN_AXIS = [
+    jax.nn.softmax,
+    jnp.cumsum,
+    jnp.sort,
+    jnp.flip,
+    lambda x, axis: jnp.roll(x, 1, axis),
+    lambda x, axis: x - x.max(axis, keepdims=True),
+    lambda x, axis: jnp.where(x <= x.min(axis, keepdims=True), 1, x),
+    lambda x, axis: x * lax.broadcasted_iota(x.dtype, x.shape, axis) / 9,
+    lambda x, axis: jnp.stack([x, -x], axis).max(axis),
+]
+
+
+def _aligned(x, axes, wanted):
+    x = x.transpose([axes.index(a) for a in wanted if a in axes])
+    return jnp.expand_dims(x, [i for i, a in enumerate(wanted) if a not in axes])
+
+
+def program(seed):
+    def fn(*args):
+        rng = random.Random(seed)
+        pool = list(zip(args, INPUTS, strict=True))[: rng.choice([6, 6, 7])]
+
+        def combined(a, b):
+            axes = "".join(dict.fromkeys(a[1] + b[1]))
+            axes = "".join(rng.sample(axes, len(axes))) if rng.random() < 0.3 else axes
+            return rng.choice(BINARY)(_aligned(*a, axes), _aligned(*b, axes)), axes
+
+        def reduced(x, axes):
+            axis = rng.randrange(len(axes))
+            return rng.choice(REDUCTIONS)(x, axis), axes[:axis] + axes[axis + 1 :]
+
+        pool.append(combined(pool[0], pool[rng.choice([1, 3, 4])]))
+        for _ in range(rng.randint(2, 9)):
+            (x, axes), other = rng.choice(pool[-3:]), rng.choice(pool)
+            match rng.choice(["unary", "binary", "binary", "reduce", "along", "dot", "mask"]):
+                case "binary":
+                    new = combined((x, axes), other)
+                case "reduce" if axes:
+                    new = reduced(x, axes)
+                case "along" if axes:
+                    new = rng.choice(ALONG_AN_AXIS)(x, rng.randrange(len(axes))), axes
+                case "dot":
+                    kept = [a for a in dict.fromkeys(axes + other[1]) if a not in axes or a not in other[1] or rng.random() < 0.3]
+                    new = jnp.einsum(f"{axes},{other[1]}->{''.join(kept)}", x, other[0]) / 3, "".join(kept)
+                case "mask" if len(axes) > 1 and x.shape[-1] == x.shape[-2]:
+                    new = x + jnp.sin(x.mT) * 2, axes
+                case "mask" if len(axes) > 1:
+                    new = x + jnp.tril(x), axes
+                case _:
+                    new = rng.choice(UNARY)(x), axes
+            pool.append(new)
+        results = [pool[-1], *rng.sample(pool[-4:], 2)]
+        for i, result in enumerate(results):
+            for _ in range(max(len(result[1]) - rng.choice([0, 1, 1, 1, 2]), 0)):
+                results[i] = reduced(*results[i])
+        return [x for x, _ in results]
+
+    return fn
+
+
+def loss_of(fn):
+    return lambda *args: sum(jnp.sin(x).sum() for x in fn(*args))
