@@ -57,7 +57,10 @@ def measure(name, fn, args, rivals=None, rounds=3):
         ways["library off"] = fn, LIBRARY_OFF
     builds = {way: compiled(f, args, options) for way, (f, options) in ways.items()}
     calls = {way: partial(program, *args) for way, (_, program) in builds.items()} | (rivals or {})
-    results = {way: np.concatenate([np.ravel(x) for x in jax.tree.leaves(call())]) for way, call in calls.items()}
+    results = {
+        way: np.concatenate([np.ravel(x) for x in jax.tree.leaves(call())])
+        for way, call in calls.items()
+    }
     for way, result in results.items():
         if not np.linalg.norm(result - results["fast"]) <= 0.01 * np.linalg.norm(results["fast"]):
             print(f"  {way} disagrees with fast")

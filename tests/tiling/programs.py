@@ -13,7 +13,12 @@ INPUTS = "ik", "jk", "i", "j", "jl", "l", "ij"
 
 def arguments(seed, dtype=np.float64):
     pick, draws = random.Random(seed).choice, np.random.default_rng(seed)
-    sizes = {"i": pick([7, 12, 23]), "j": pick([7, 16, 37]), "k": pick([1, 2, 3, 6]), "l": pick([2, 5])}
+    sizes = {
+        "i": pick([7, 12, 23]),
+        "j": pick([7, 16, 37]),
+        "k": pick([1, 2, 3, 6]),
+        "l": pick([2, 5]),
+    }
     return [draws.normal(size=[sizes[a] for a in axes]).astype(dtype) for axes in INPUTS]
 
 
@@ -96,8 +101,15 @@ def program(seed):
                 case "along" if axes:
                     new = rng.choice(ALONG_AN_AXIS)(x, rng.randrange(len(axes))), axes
                 case "dot":
-                    kept = [a for a in dict.fromkeys(axes + other[1]) if a not in axes or a not in other[1] or rng.random() < 0.3]
-                    new = jnp.einsum(f"{axes},{other[1]}->{''.join(kept)}", x, other[0]) / 3, "".join(kept)
+                    kept = [
+                        a
+                        for a in dict.fromkeys(axes + other[1])
+                        if a not in axes or a not in other[1] or rng.random() < 0.3
+                    ]
+                    new = (
+                        jnp.einsum(f"{axes},{other[1]}->{''.join(kept)}", x, other[0]) / 3,
+                        "".join(kept),
+                    )
                 case "mask" if len(axes) > 1 and x.shape[-1] == x.shape[-2]:
                     new = x + jnp.sin(x.mT) * 2, axes
                 case "mask" if len(axes) > 1:

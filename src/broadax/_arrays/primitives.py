@@ -119,8 +119,8 @@ def _unplanned_sum(x: jax.Array, *, in_place: bool, **params: Any) -> jax.Array:
 
 
 def _lower_sum(context: Any, x: Any, **params: Any) -> Any:
-    """Notes what produces the operand, which the cached rules of `_lowered_sum_p` cannot see."""
-    bind = partial(_lowered_sum_p.bind, in_place=library_may_read(context, x))
+    """Notes what produces the operand, which the cached rules of `lowered_sum_p` cannot see."""
+    bind = partial(lowered_sum_p.bind, in_place=library_may_read(context, x))
     return mlir.lower_fun(bind, multiple_results=False)(context, x, **params)
 
 
@@ -182,10 +182,11 @@ broadcast_p = linear_primitive(
 sum_p = linear_primitive("broadax_sum", _sum, _sum_type, _sum_transpose, _sum_batch)
 mlir.register_lowering(sum_p, _lower_sum, cacheable=not LIBRARY_FUSES_WRONGLY)
 
-_lowered_sum_p = core.Primitive("broadax_sum")
-_lowered_sum_p.def_abstract_eval(lambda x, in_place, **params: _sum_type(x, **params))
-lower_as(_lowered_sum_p, lambda x, in_place, **params: _sum(x, **params))
-mlir.register_lowering(_lowered_sum_p, _lower_sum_on_cpu, platform="cpu")
+lowered_sum_p = core.Primitive("broadax_sum")
+"""`sum_p` while it is lowered. `in_place` says whether the CPU library may compute its operand."""
+lowered_sum_p.def_abstract_eval(lambda x, in_place, **params: _sum_type(x, **params))
+lower_as(lowered_sum_p, lambda x, in_place, **params: _sum(x, **params))
+mlir.register_lowering(lowered_sum_p, _lower_sum_on_cpu, platform="cpu")
 
 
 def as_sum_to_shape(eqn: Any) -> dict[str, Any] | None:

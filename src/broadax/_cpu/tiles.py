@@ -8,19 +8,25 @@ from jax import lax
 from .._compat import written_out
 from .sums import plan_for, run_plan
 
-MAX_BYTES = 8 * 2**20
+MAX_BYTES = 16 * 2**20
 """Smaller tiles fit a nearer cache, but their kernels are too short to share between threads."""
+MIN_BYTES = 2**20
+"""From here on a broadcast is worth tiling, if only for the layout that a tile gets."""
 MAX_SPLIT = 4
 """Coordinates are best kept as separate arrays: all work on them then fuses into plain loops."""
-MIN_RUN = 32
-"""A loop along a shorter last axis is hardly vectorised."""
+MAX_FUSED_STEPS = 4
+"""A summing loop that also computes so few steps is twice as fast as one pass more. With many, it
+is no longer vectorised, and up to ten times slower."""
 
 
-def reduce_floats(name: str, x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
-    """The "sum", "max", "min", "argmax" or "argmin" of a tile, in any shape."""
-    if name == "sum":
+def reduce_floats(name: str, x: jax.Array, axes: tuple[int, ...], steps: int) -> jax.Array:
+    """The "sum", "max", "min", "argmax" or "argmin" of a tile that `steps` operations compute."""
+    if name == "sum" and axes[-1] == x.ndim - 1 and 0 < steps <= MAX_FUSED_STEPS:
         return run_plan(plan_for(x.shape, axes, x.dtype, in_place=False), x, in_place=False)
-    x = written_out(x)  # twice as fast as letting the library compute it
+    # Otherwise one plain loop computes the tile, and the library reduces it from the cache.
+    x = written_out(x)
+    if name == "sum":
+        return run_plan(plan_for(x.shape, axes, x.dtype), x)
     extreme = lax.reduce_max(x, axes) if name.endswith("max") else lax.reduce_min(x, axes)
     if not name.startswith("arg"):
         return extreme

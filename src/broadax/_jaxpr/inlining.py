@@ -44,7 +44,9 @@ def inlined(held: Any, opens: Callable[[Eqn], bool]) -> Any:
                 constants = [core.Var(v.aval) for v in inner.constvars]
                 for var, value in zip(constants, getattr(body, "consts", ()), strict=True):
                     params = {"constant": _Constant(value, var.aval)}
-                    eqns.append(with_variables(eqn, [], [var], params).replace(primitive=constant_p))
+                    eqns.append(
+                        with_variables(eqn, [], [var], params).replace(primitive=constant_p)
+                    )
                 results = write(inner, [*constants, *renamed(eqn.invars)], eqn)
             else:
                 results = [core.Var(v.aval) for v in eqn.outvars]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from math import prod
 from typing import Any, NamedTuple
 
 import jax
@@ -18,13 +19,15 @@ Sizes = Mapping[int, int]
 class Style(NamedTuple):
     """How a platform wants its tiles."""
 
+    min_bytes: int
+    """By default, a smaller broadcast is not tiled."""
     max_bytes: int
     max_split: int
     """A last axis of up to this size is held as separate arrays."""
     min_run: int
     """If the last axis is shorter than this, the longest takes its place."""
-    reduce: Callable[[str, jax.Array, tuple[int, ...]], jax.Array]
-    """From a name such as "sum" or "argmin", an array and axes, to the result in any shape."""
+    reduce: Callable[[str, jax.Array, tuple[int, ...], int], jax.Array]
+    """From a name such as "sum" or "argmin", an array, axes and `Block.steps`, to the result."""
 
     def order(self, axes: Iterable[int], sizes: Sizes) -> tuple[int, ...]:
         axes = sorted(axes)
@@ -40,11 +43,13 @@ class Block(NamedTuple):
     """Those of each part, in the order that it has them."""
     parts: Mapping[tuple[int, ...], Any]
     """An array for each position along the axes in `split`."""
+    steps: int = 0
+    """About how many elementwise operations compute a part from stored arrays."""
 
     def renamed(self, labels: Any) -> Block:
         """With `labels[axis]` for each axis."""
         split, axes = (tuple(labels[axis] for axis in group) for group in (self.split, self.axes))
-        return Block(split, axes, self.parts)
+        return self._replace(split=split, axes=axes)
 
     def map(self, fn: Callable[[Any], Any]) -> Block:
         return self._replace(parts={key: fn(part) for key, part in self.parts.items()})
@@ -79,7 +84,9 @@ def positions(split: Sequence[int], sizes: Sizes) -> Iterable[dict[int, int]]:
         yield dict(zip(split, key, strict=True))
 
 
-def _built(split: Sequence[int], axes: Sequence[int], sizes: Sizes, make: Callable[[dict[int, int]], Any]) -> Block:
+def _built(
+    split: Sequence[int], axes: Sequence[int], sizes: Sizes, make: Callable[[dict[int, int]], Any]
+) -> Block:
     parts = {tuple(at.values()): make(at) for at in positions(split, sizes)}
     return Block(tuple(split), tuple(axes), parts)
 
@@ -93,12 +100,15 @@ def block_of(x: jax.Array, style: Style, cut: int | None = None) -> Block:
     return _built(split, axes, sizes, lambda at: plain.part(at, axes, sizes))
 
 
-def elementwise(fn: Callable[..., Any], blocks: Sequence[Block], sizes: Sizes, style: Style) -> Block:
+def elementwise(
+    fn: Callable[..., Any], blocks: Sequence[Block], sizes: Sizes, style: Style
+) -> Block:
     split = sorted({axis for block in blocks for axis in block.split})
     wanted = {axis for block in blocks for axis in block.axes}.difference(split)
     complete = (block.axes for block in blocks if set(block.axes) == wanted)
     axes = next(complete, style.order(wanted, sizes))
-    return _built(split, axes, sizes, lambda at: fn(*(b.part(at, axes, sizes) for b in blocks)))
+    result = _built(split, axes, sizes, lambda at: fn(*(b.part(at, axes, sizes) for b in blocks)))
+    return result._replace(steps=1 + sum(block.steps for block in blocks))
 
 
 JOINS: dict[str, Callable[[Any, Any], jax.Array]] = {
@@ -120,25 +130,26 @@ def reduced(name: str, block: Block, over: Sequence[int], sizes: Sizes, style: S
     split = [axis for axis in block.split if axis not in over]
     held = [axis for axis in over if axis not in (*block.split, *block.axes)] + list(block.axes)
     axes = [axis for axis in held if axis not in over]
+    steps = block.steps * prod(sizes[axis] for axis in joined)
     inner = tuple(i for i, axis in enumerate(held) if axis in over)
 
     def make(at: dict[int, int]) -> jax.Array:
         x, *rest = (block.part(at | more, held, sizes) for more in positions(joined, sizes))
         x = functools.reduce(JOINS[name], rest, x) if rest else x
-        return style.reduce(name, x, inner).reshape([sizes[a] for a in axes]) if inner else x
+        return style.reduce(name, x, inner, steps).reshape([sizes[a] for a in axes]) if inner else x
 
-    return _built(split, axes, sizes, make)
+    return _built(split, axes, sizes, make)._replace(steps=0 if inner else steps)
 
 
 def _first_extreme(name: str, block: Block, over: int, sizes: Sizes, style: Style) -> Block:
     def make(at: dict[int, int]) -> jax.Array:
         parts = [block.part(at | {over: i}, block.axes, sizes) for i in range(sizes[over])]
-        return style.reduce(name, jnp.stack(parts), (0,)).reshape(parts[0].shape)
+        return style.reduce(name, jnp.stack(parts), (0,), block.steps).reshape(parts[0].shape)
 
     return _built([axis for axis in block.split if axis != over], block.axes, sizes, make)
 
 
-def plain_reduce(name: str, x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+def plain_reduce(name: str, x: jax.Array, axes: tuple[int, ...], _: int) -> jax.Array:
     if name in JOINS:
         return getattr(lax, f"reduce_{name}")(x, axes)
     return getattr(lax, name)(x, *axes, jax.dtypes.canonicalize_dtype(int))

@@ -33,7 +33,13 @@ def tiled(loop: "Loop") -> None:
         values = [value for op in ops for value in op.results if value in loop.schedule.virtual]
         logger.info(
             "tiled: %s: %s in %d tiles, each %d of an axis of %d",
-            *(_lines(ops), _named(max(values, key=bytes_of)), loop.count, loop.rows, loop.step.length),
+            *(
+                _lines(ops),
+                _named(max(values, key=bytes_of)),
+                loop.count,
+                loop.rows,
+                loop.step.length,
+            ),
         )
 
 
@@ -42,18 +48,13 @@ def sharded(schedule: "Schedule") -> None:
         left_alone(max(region.values, key=bytes_of), SHARDED)
 
 
-def no_axis(values: Iterable[Value]) -> None:
-    for value in values:
-        left_alone(value, "has no axis that all its steps can be cut along")
-
-
 def stored(schedule: "Schedule") -> None:
     if not logger.isEnabledFor(logging.INFO):
         return
     ops, known = schedule.scope.ops, schedule.signatures.__contains__
-    wanted = growth(ops, known, schedule.bound, ()).virtual & needed_whole(ops, known)
+    wanted = growth(ops, known, schedule.bounds.least, ()).virtual & needed_whole(ops, known)
     for value in (value for op in ops for value in op.results if value in wanted):
-        if bytes_of(value) > schedule.bound:
+        if bytes_of(value) > schedule.bounds.least:
             readers = [node for node in value.readers if isinstance(node, Op) and not known(node)]
             reason = "is returned, or passed to control flow or to an operation with an effect"
             left_alone(value, f"is read whole by `{readers[0].name}`" if readers else reason)

@@ -37,21 +37,32 @@ def _in_order(jobs: Iterable[Job]) -> list[Job]:
 
 
 class Loop:
-    def __init__(self, step: Pass, schedule: Schedule, style: Style, read: Callable[[Value], Any]) -> None:
+    def __init__(
+        self, step: Pass, schedule: Schedule, style: Style, read: Callable[[Value], Any]
+    ) -> None:
         self.step, self.schedule, self.style, self.read = step, schedule, style, read
         self.rows = even_rows(step.length, step.rows)
         self.count = -(-step.length // self.rows)
         self.overlap = self.count * self.rows - step.length
-        self.makers = {slab: job for job in step.jobs - set(self._totals()) for slab in schedule.makes(job)}
+        self.makers = {
+            slab: job for job in step.jobs - set(self._totals()) for slab in schedule.makes(job)
+        }
 
     def _totals(self) -> list[Job]:
         return [job for job in self.step.sinks if self.schedule.makes(job)[0].axis is None]
 
-    def run(self, nested: Callable[[core.ClosedJaxpr, Sequence[Any]], Sequence[Any]]) -> dict[Value, Any]:
+    def run(
+        self, nested: Callable[[core.ClosedJaxpr, Sequence[Any]], Sequence[Any]]
+    ) -> dict[Value, Any]:
         """The sinks' results. `nested` runs a tile that is still over the bound."""
         jobs = _in_order(self.step.jobs)
         uncut = {slab for job in jobs for slab in self.schedule.reads(job) if slab.axis is None}
-        shared = {s: block_of(self.read(s.value), self.style) for job in jobs for s in self.schedule.reads(job) if s in uncut and s not in self.makers}
+        shared = {
+            s: block_of(self.read(s.value), self.style)
+            for job in jobs
+            for s in self.schedule.reads(job)
+            if s in uncut and s not in self.makers
+        }
         self._compute([job for job in jobs if job.label is None], shared, None)
         slabs = [slab for job in self.step.sinks for slab in self.schedule.makes(job)]
         blocks: dict[Slab, Block] = {}
@@ -60,14 +71,16 @@ class Loop:
             blocks.update(shared)
             self._compute([job for job in jobs if job.label is not None], blocks, number)
             return [
-                list(blocks[slab].parts.values()) if slab.axis is None else blocks[slab].whole(self._shape(slab))
+                list(blocks[slab].parts.values())
+                if slab.axis is None
+                else blocks[slab].whole(self._shape(slab))
                 for slab in slabs
             ]
 
         index = jax.dtypes.canonicalize_dtype(int)
         closed, types = jax.make_jaxpr(tile, return_shape=True)(np.zeros((), index))
-        tree = jax.tree.structure(types)
-        too_large = self.step.row_bytes > self.schedule.bound
+        tree: Any = jax.tree.structure(types)
+        too_large = self.step.row_bytes > self.schedule.bounds.tile
 
         def advance(number: jax.Array, states: list[Any]) -> list[Any]:
             flat = nested(closed, [number]) if too_large else core.jaxpr_as_fun(closed)(number)
@@ -76,7 +89,10 @@ class Loop:
 
         first = list(map(self._empty, slabs, tree.unflatten(closed.out_avals)))
         last = lax.fori_loop(index.type(0), index.type(self.count), advance, first)
-        return {slab.value: self._result(slab, blocks[slab], x) for slab, x in zip(slabs, last, strict=True)}
+        return {
+            slab.value: self._result(slab, blocks[slab], x)
+            for slab, x in zip(slabs, last, strict=True)
+        }
 
     def _shape(self, slab: Slab) -> tuple[int, ...]:
         return tuple(self.rows if i == slab.axis else n for i, n in enumerate(slab.value.shape))
@@ -84,8 +100,11 @@ class Loop:
     def _start(self, number: jax.Array) -> jax.Array:
         return jnp.maximum(number * self.rows - self.overlap, 0)
 
-    def _compute(self, jobs: Sequence[Job], blocks: dict[Slab, Block], number: Any, alone: Job | None = None) -> None:
-        start = fresh = None
+    def _compute(
+        self, jobs: Sequence[Job], blocks: dict[Slab, Block], number: Any, alone: Job | None = None
+    ) -> None:
+        start: Any = None
+        fresh = None
         if number is not None:
             start = self._start(number)
             if self.overlap:
@@ -96,10 +115,18 @@ class Loop:
                 blocks.update(self._isolated(job, blocks, number))
                 continue
             for slab in self.schedule.reads(job):
-                if slab not in blocks:
-                    x = lax.dynamic_slice_in_dim(self.read(slab.value), start, self.rows, slab.axis, allow_negative_indices=False)
+                if slab not in blocks and slab.axis is not None:
+                    x = lax.dynamic_slice_in_dim(
+                        self.read(slab.value),
+                        start,
+                        self.rows,
+                        slab.axis,
+                        allow_negative_indices=False,
+                    )
                     blocks[slab] = block_of(x, self.style, slab.axis)
-            operation = Operation(job, self.schedule.signatures[job.op], self.style, start, self.rows, fresh)
+            operation = Operation(
+                job, self.schedule.signatures[job.op], self.style, start, self.rows, fresh
+            )
             results = operation.run([blocks[slab] for slab in self.schedule.reads(job)])
             blocks.update(zip(made, results, strict=True))
 
@@ -127,7 +154,7 @@ class Loop:
             core.jaxpr_as_fun(closed),
             lambda: list(map(ad.zeros_like_aval, closed.out_avals)),
         )
-        parts = jax.tree.structure(types).unflatten(flat)
+        parts = jax.tree.unflatten(jax.tree.structure(types), flat)
         return {slab: own[slab]._replace(parts=x) for slab, x in zip(made, parts, strict=True)}
 
     def _empty(self, slab: Slab, piece: Any) -> Any:
@@ -138,11 +165,15 @@ class Loop:
         return [(x, x if self._compensates(name, x) else None) for x in totals]
 
     def _compensates(self, name: str, x: jax.Array) -> bool:
-        return name == "sum" and self.count > MAX_PLAIN_STEPS and jnp.issubdtype(x.dtype, jnp.inexact)
+        return (
+            name == "sum" and self.count > MAX_PLAIN_STEPS and jnp.issubdtype(x.dtype, jnp.inexact)
+        )
 
     def _taken_in(self, slab: Slab, state: Any, piece: Any, number: jax.Array) -> Any:
         if slab.axis is not None:
-            return lax.dynamic_update_slice_in_dim(state, piece, self._start(number), slab.axis, allow_negative_indices=False)
+            return lax.dynamic_update_slice_in_dim(
+                state, piece, self._start(number), slab.axis, allow_negative_indices=False
+            )
         return [
             (JOINS[_combine(slab)](total, x), None) if lost is None else _kahan(total, lost, x)
             for (total, lost), x in zip(state, piece, strict=True)

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import jax
@@ -10,62 +9,80 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import mlir
 
-from .._arrays.primitives import as_sum_to_shape, sum_p
 from .._arrays.sharding import is_whole
-from .._compat import open_jaxpr
+from .._compat import library_may_read
 from .._cpu import tiles as cpu
+from .._cpu.sum_plan import MIN_RUN
 from .._jaxpr.equations import assembled
-from .._jaxpr.graph import Op, top_of, Scope, Value
+from .._jaxpr.graph import Op, Scope, Value, top_of
 from .._jaxpr.inlining import inlined, is_plain_call, without_repeats
 from .._jaxpr.parameters import Eqn, name_of
 from . import log
 from .blocks import Style, plain_reduce
 from .loops import Loop
 from .runs import CUSTOM_CALLS, is_run
-from .schedule import Pass, Schedule, Untileable
+from .schedule import Bounds, Schedule, Untileable
 from .signatures import SIGNATURES
+from .sums import planned
 
 
-def _reduce_on_cpu(name: str, x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+def _reduce_on_cpu(name: str, x: jax.Array, axes: tuple[int, ...], steps: int) -> jax.Array:
     tuned = jnp.issubdtype(x.dtype, jnp.floating) and name != "prod"
-    return (cpu.reduce_floats if tuned else plain_reduce)(name, x, axes)
+    return (cpu.reduce_floats if tuned else plain_reduce)(name, x, axes, steps)
 
 
-CPU = Style(cpu.MAX_BYTES, cpu.MAX_SPLIT, cpu.MIN_RUN, _reduce_on_cpu)
-ACCELERATOR = Style(2**30, 1, 1, plain_reduce)
+CPU = Style(cpu.MIN_BYTES, cpu.MAX_BYTES, cpu.MAX_SPLIT, MIN_RUN, _reduce_on_cpu)
+ACCELERATOR = Style(2**30, 2**30, 1, 1, plain_reduce)
 """Their compilers choose layouts themselves."""
+MAX_KEPT_BYTES = 2**30
 
 
-def lower(style: Style, context: mlir.LoweringRuleContext, *operands: Any, jaxpr: core.Jaxpr, max_bytes: int | None) -> Any:
+def lower(
+    style: Style,
+    context: mlir.LoweringRuleContext,
+    *operands: Any,
+    jaxpr: core.Jaxpr,
+    max_bytes: int | None,
+) -> Any:
     def opens(eqn: Eqn) -> bool:
         return is_plain_call(eqn) or name_of(eqn) in CUSTOM_CALLS or is_run(eqn, max_bytes)
 
-    bound = max_bytes or style.max_bytes
+    if max_bytes is None:
+        bounds = Bounds(style.min_bytes, style.max_bytes, MAX_KEPT_BYTES)
+    else:
+        bounds = Bounds(max_bytes, max_bytes, max_bytes)
     unsharded = all(is_whole(context, aval) for aval in (*context.avals_in, *context.avals_out))
 
     def run(*arguments: Any) -> Sequence[Any]:
         flat = inlined(jaxpr, opens)
         if unsharded:
-            return _run(flat, arguments, style, bound)
-        log.sharded(_scheduled(top_of(flat), bound))
+            return _run(
+                flat, arguments, style, bounds, [library_may_read(context, x) for x in operands]
+            )
+        log.sharded(_scheduled(top_of(flat), bounds))
         return jax.core.eval_jaxpr(jaxpr, (), *arguments)
 
     return mlir.lower_fun(run, multiple_results=True)(context, *operands)
 
 
-def _scheduled(scope: Scope, bound: int) -> Schedule:
+def _scheduled(scope: Scope, bounds: Bounds) -> Schedule:
     stored: list[Value] = []
     while True:
         try:
-            return Schedule(scope, bound, stored)
+            return Schedule(scope, bounds, stored)
         except Untileable as error:
-            log.no_axis(error.values)
+            for value in error.values:
+                log.left_alone(value, error.reason)
             stored += error.values
 
 
-def _run(held: Any, arguments: Sequence[Any], style: Style, bound: int, nested: bool = False) -> list[Any]:
+def _run(
+    held: Any, arguments: Sequence[Any], style: Style, bounds: Bounds, stored: list[bool] | None
+) -> list[Any]:
+    """`stored` says which arguments lie in memory in full. It is `None` inside another tile."""
+    nested = stored is None
     scope = top_of(without_repeats(held, SIGNATURES))
-    schedule = _scheduled(scope, bound)
+    schedule = _scheduled(scope, bounds)
     if not nested:
         log.stored(schedule)
     given = *getattr(held, "consts", ()), *arguments
@@ -75,31 +92,28 @@ def _run(held: Any, arguments: Sequence[Any], style: Style, bound: int, nested: 
         return jnp.asarray(value.var.val, value.dtype) if value.is_literal else values[value]
 
     def tile(closed: Any, arguments: Sequence[Any]) -> list[Any]:
-        return _run(inlined(closed, is_plain_call), arguments, style, bound, nested=True)
+        return _run(inlined(closed, is_plain_call), arguments, style, bounds, None)
 
-    for is_pass, steps in itertools.groupby(schedule.steps, lambda step: isinstance(step, Pass)):
-        if is_pass:
-            for step in steps:
-                loop = Loop(step, schedule, style, read)
-                if not nested:
-                    log.tiled(loop)
-                values |= loop.run(tile)
-        else:
-            values |= _plainly(list(steps), values, style is CPU and not nested)
+    in_memory = set(itertools.compress(scope.inputs, stored or ()))
+    plain: list[Op] = []
+    for step in (*schedule.steps, None):
+        if isinstance(step, Op):
+            plain.append(step)
+            continue
+        eqns = [planned(op, in_memory) if style is CPU else op.eqn for op in plain]
+        values |= _plainly(plain, eqns, values)
+        plain = []
+        if step:
+            loop = Loop(step, schedule, style, read)
+            if not nested:
+                log.tiled(loop)
+            values |= loop.run(tile)
     return list(map(read, scope.outputs))
 
 
-def _plainly(ops: list[Op], values: dict[Value, Any], plans_sums: bool) -> dict[Value, Any]:
+def _plainly(ops: list[Op], eqns: list[Eqn], values: dict[Value, Any]) -> dict[Value, Any]:
     inputs = list(dict.fromkeys(x for op in ops for x in op.operands if x in values))
     outputs = [value for op in ops for value in op.results if value.readers]
-    eqns = [_planned(op) if plans_sums else op.eqn for op in ops]
     jaxpr = assembled([x.var for x in inputs], eqns, [x.var for x in outputs])
     results = jax.core.eval_jaxpr(jaxpr, (), *map(values.get, inputs))
     return dict(zip(outputs, results, strict=True))
-
-
-def _planned(op: Op) -> Eqn:
-    params = as_sum_to_shape(op.eqn) if op.name == "reduce_sum" else None
-    if params is None or not jnp.issubdtype(op.results[0].dtype, jnp.floating):
-        return op.eqn
-    return op.eqn.replace(primitive=sum_p, params=params | {"dtype": op.results[0].dtype})

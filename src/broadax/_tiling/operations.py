@@ -23,7 +23,7 @@ def neutral(name: str, dtype: np.dtype) -> np.ndarray:
         return np.array(name == "prod", dtype)
     if name == "and":
         return ~np.zeros((), dtype)
-    if dtype == bool:
+    if dtype == np.bool_:
         return np.array(name == "min")
     if jnp.issubdtype(dtype, jnp.integer):
         return np.array(getattr(jnp.iinfo(dtype), "min" if name == "max" else "max"), dtype)
@@ -37,13 +37,24 @@ class Operation:
     `fresh`, if given, says which of those rows no other tile has.
     """
 
-    def __init__(self, job: Job, signature: Signature, style: Style, start: Any = 0, rows: int = 0, fresh: Any = None) -> None:
+    def __init__(
+        self,
+        job: Job,
+        signature: Signature,
+        style: Style,
+        start: Any = 0,
+        rows: int = 0,
+        fresh: Any = None,
+    ) -> None:
         self.op, self.label = job
         self.signature, self.style, self.start, self.rows = signature, style, start, rows
         self.totals = self.label is not None and self.label not in signature.results[0]
         """Whether its result is this tile's share of a total, which stays in float32."""
         self.fresh = fresh if self.totals else None
-        values, labelled = (*self.op.operands, *self.op.results), (*signature.operands, *signature.results)
+        values, labelled = (
+            (*self.op.operands, *self.op.results),
+            (*signature.operands, *signature.results),
+        )
         self.sizes = {
             label: n
             for value, labels in zip(values, labelled, strict=True)
@@ -57,7 +68,11 @@ class Operation:
 
     def run(self, operands: Sequence[Block]) -> list[Block]:
         name = self.op.name
-        if not (self.signature.moves or name in (*COMBINES, "iota", "argmin", "argmax") or name in ELEMENTWISE):
+        if not (
+            self.signature.moves
+            or name in (*COMBINES, "iota", "argmin", "argmax")
+            or name in ELEMENTWISE
+        ):
             return self._on_arrays(operands, self.op.eqn.params)
         blocks = [b.renamed(x) for b, x in zip(operands, self.signature.operands, strict=True)]
         if self.fresh is not None:
@@ -84,8 +99,13 @@ class Operation:
 
     def _only_fresh(self, block: Block, value: Any) -> Block:
         assert self.label is not None
-        mask, nothing = Block((), (self.label,), {(): self.fresh}), neutral(COMBINES[self.op.name], value.dtype)
-        return elementwise(lambda x, keep: jnp.where(keep, x, nothing), [block, mask], self.sizes, self.style)
+        mask, nothing = (
+            Block((), (self.label,), {(): self.fresh}),
+            neutral(COMBINES[self.op.name], value.dtype),
+        )
+        return elementwise(
+            lambda x, keep: jnp.where(keep, x, nothing), [block, mask], self.sizes, self.style
+        )
 
     def _iota(self) -> Block:
         (result,), (labels,) = self.op.results, self.signature.results
@@ -111,10 +131,16 @@ class Operation:
 
     def _is_thin(self, blocks: Sequence[Block]) -> bool:
         """Whether a matmul's products, part by part, are no more than one of its own arrays."""
-        long = {label for label, n in self.sizes.items() if n != 1}.difference(*(b.split for b in blocks))
+        long = {label for label, n in self.sizes.items() if n != 1}.difference(
+            *(b.split for b in blocks)
+        )
         arrays = *self.signature.operands, *self.signature.results
-        floats = all(jnp.issubdtype(v.dtype, jnp.floating) for v in (*self.op.operands, *self.op.results))
-        plain = not isinstance(self.op.eqn.params["precision"], lax.DotAlgorithm | lax.DotAlgorithmPreset)
+        floats = all(
+            jnp.issubdtype(v.dtype, jnp.floating) for v in (*self.op.operands, *self.op.results)
+        )
+        plain = not isinstance(
+            self.op.eqn.params["precision"], lax.DotAlgorithm | lax.DotAlgorithmPreset
+        )
         return self.style.max_split > 1 and floats and plain and any(map(long.issubset, arrays))
 
     def _matmul(self, operands: Sequence[Block]) -> list[Block]:
@@ -135,7 +161,13 @@ class Operation:
         results = op.eqn.primitive.bind(*arrays, **params)
         results = results if op.eqn.primitive.multiple_results else [results]
         return [
-            block_of(x, self.style, labels.index(self.label) if self.label in labels and self.label is not None else None)
+            block_of(
+                x,
+                self.style,
+                labels.index(self.label)
+                if self.label in labels and self.label is not None
+                else None,
+            )
             for x, labels in zip(results, signature.results, strict=True)
         ]
 

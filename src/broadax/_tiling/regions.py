@@ -43,7 +43,9 @@ class Growth(NamedTuple):
     """The virtual values that are large by broadcasting alone, and not by a large operand."""
 
 
-def growth(ops: Sequence[Op], known: Callable[[Op], bool], bound: int, stored: Collection[Value]) -> Growth:
+def growth(
+    ops: Sequence[Op], known: Callable[[Op], bool], bound: int, stored: Collection[Value]
+) -> Growth:
     found = Growth(set(), set(), set())
     sources: dict[Value, int] = {}
     """For each view and virtual value, the size of the largest stored array behind it."""
@@ -57,7 +59,9 @@ def growth(ops: Sequence[Op], known: Callable[[Op], bool], bound: int, stored: C
             source = op.results[0].shape[op.eqn.params["dimension"]]
         if (op.name in _BROADCASTS and not inherited) or (repeats and size >= GROWTH * source):
             found.views.update(op.results)
-        elif any(bytes_of(v) * MINOR > bound for v in op.results) and not any(v in stored for v in op.results):
+        elif any(bytes_of(v) * MINOR > bound for v in op.results) and not any(
+            v in stored for v in op.results
+        ):
             if size >= GROWTH * source:
                 found.grown.update(op.results)
             elif not inherited or size < max(inherited):
@@ -107,7 +111,9 @@ def regions_of(found: Growth, bound: int) -> list[Region]:
         return [value.maker, *readers_of(value)]
 
     def neighbours(value: Value) -> Iterable[Value]:
-        return (x for op in touching(value) for x in (*op.operands, *op.results) if x in found.virtual)
+        return (
+            x for op in touching(value) for x in (*op.operands, *op.results) if x in found.virtual
+        )
 
     regions, left = [], set(found.virtual)
     while left:

@@ -19,7 +19,9 @@ from .lowering import ACCELERATOR, CPU, lower
 from .runs import depending_on, run_p, wrapped
 
 
-def evaluate(closed: Any, arguments: Sequence[Any], max_bytes: int | None, late: Sequence[bool] = ()) -> list[Any]:
+def evaluate(
+    closed: Any, arguments: Sequence[Any], max_bytes: int | None, late: Sequence[bool] = ()
+) -> list[Any]:
     jaxpr = open_jaxpr(wrapped(closed, max_bytes, late))
     return list(jax.core.eval_jaxpr(jaxpr, closed.consts, *arguments))
 
@@ -67,14 +69,19 @@ def _only(held: Any, kept: Sequence[bool]) -> Any:
     """The jaxpr `held`, with some of its outputs."""
     jaxpr = open_jaxpr(held)
     outputs = list(compress(jaxpr.outvars, kept))
-    jaxpr = jaxpr.replace(outvars=outputs, debug_info=jaxpr.debug_info.with_unknown_names(), **constants_of(jaxpr))
+    jaxpr = jaxpr.replace(
+        outvars=outputs, debug_info=jaxpr.debug_info.with_unknown_names(), **constants_of(jaxpr)
+    )
     return with_jaxpr(held, jaxpr)
 
 
 def _transpose(cts: Any, *operands: Any, jaxpr: core.Jaxpr, max_bytes: int | None) -> list[Any]:
     linear = list(map(ad.is_undefined_primal, operands))
     fixed = [not mark for mark in linear]
-    given = [type(ct) is not ad.Zero and mark for ct, mark in zip(cts, _reached(jaxpr, linear), strict=True)]
+    given = [
+        type(ct) is not ad.Zero and mark
+        for ct, mark in zip(cts, _reached(jaxpr, linear), strict=True)
+    ]
     needed, _ = partial_eval.dce_jaxpr(jaxpr, given, instantiate=True)
     count = sum(fixed)
 
@@ -94,7 +101,9 @@ def _transpose(cts: Any, *operands: Any, jaxpr: core.Jaxpr, max_bytes: int | Non
     return _merged(linear, _merged(reached, results, nothing[: len(reached)]), nothing)
 
 
-def _batch(axis: Any, operands: Any, dims: Any, /, *, jaxpr: core.Jaxpr, max_bytes: int | None) -> Any:
+def _batch(
+    axis: Any, operands: Any, dims: Any, /, *, jaxpr: core.Jaxpr, max_bytes: int | None
+) -> Any:
     mapped = [dim is not None for dim in dims]
     out_dims = [0 if mark else None for mark in _reached(jaxpr, mapped)]
     if not any(mapped):
@@ -137,5 +146,5 @@ ad.primitive_transposes[run_p] = _transpose
 batching.fancy_primitive_batchers[run_p] = _batch
 partial_eval.custom_partial_eval_rules[run_p] = _partial_eval
 partial_eval.dce_rules[run_p] = as_dce_rule(_without_dead_code)
-mlir.register_lowering(run_p, partial(lower, ACCELERATOR))
-mlir.register_lowering(run_p, partial(lower, CPU), platform="cpu")
+mlir.register_lowering(run_p, partial(lower, ACCELERATOR), cacheable=False)
+mlir.register_lowering(run_p, partial(lower, CPU), platform="cpu", cacheable=False)

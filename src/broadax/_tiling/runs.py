@@ -12,15 +12,15 @@ from typing import Any
 from jax.extend import core
 
 from .._compat import open_jaxpr
-from .._cpu.tiles import MAX_BYTES
+from .._cpu.tiles import MIN_BYTES
 from .._jaxpr.equations import assembled, with_equations
-from .._jaxpr.graph import Op, top_of, Scope, Value, flood
+from .._jaxpr.graph import Op, Scope, Value, flood, top_of
 from .._jaxpr.inlining import constant_p, inlined, is_plain_call
-from .._jaxpr.parameters import Eqn, jaxprs_in, name_of, replaced
+from .._jaxpr.parameters import Eqn, jaxprs_in, replaced
 from .._jaxpr.wiring import WIRINGS, Body
 from . import log
 from .regions import growth, needed_whole, readers_of, regions_of, ties_of, with_their_makings
-from .signatures import COMBINES, SIGNATURES, signature_of
+from .signatures import COMBINES, signature_of
 
 run_p = core.Primitive("broadax_fast")
 """Calls `jaxpr`, which has no effects, with `max_bytes` as its bound."""
@@ -80,7 +80,7 @@ def wrapped(held: Any, max_bytes: int | None, late: Sequence[bool] = ()) -> Any:
     flat = inlined(held, lambda eqn: is_plain_call(eqn) or is_run(eqn, max_bytes))
     scope = top_of(flat)
     fitting = set(filter(_fits_a_run, scope.ops))
-    repeated = _repeated(scope, fitting, max_bytes or MAX_BYTES)
+    repeated = _repeated(scope, fitting, max_bytes or MIN_BYTES)
     after = depending_on(x for x, is_late in zip(scope.inputs, late, strict=False) if is_late)
 
     groups: list[Op | list[Op]] = []
@@ -118,7 +118,9 @@ def _with_wrapped_bodies(op: Op, max_bytes: int | None) -> Eqn:
     return op.eqn.replace(params=params)
 
 
-def _run(own: list[Op], outputs: list[Value], repeated: dict[Value, Op], max_bytes: int | None) -> tuple[list[Value], Eqn]:
+def _run(
+    own: list[Op], outputs: list[Value], repeated: dict[Value, Op], max_bytes: int | None
+) -> tuple[list[Value], Eqn]:
     """The inputs and the equation of the run that computes `outputs`."""
     inside = ChainMap({value: op for op in own for value in op.results}, repeated)
 
@@ -134,4 +136,6 @@ def _run(own: list[Op], outputs: list[Value], repeated: dict[Value, Op], max_byt
     like = own[0].eqn
     source = like.source_info.replace(name_stack=like.source_info.name_stack[:0])
     params = {"jaxpr": jaxpr, "max_bytes": max_bytes}
-    return inputs, core.new_jaxpr_eqn(invars, outvars, run_p, params, core.no_effects, source, like.ctx)
+    return inputs, core.new_jaxpr_eqn(
+        invars, outvars, run_p, params, core.no_effects, source, like.ctx
+    )

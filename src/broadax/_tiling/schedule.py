@@ -5,7 +5,7 @@ stored, or made earlier in the same tile. The other sinks wait for a pass that c
 """
 
 import heapq
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -26,6 +26,19 @@ PATIENCE = 32
 """After this many sinks in a row that cannot join a pass, the later ones are not asked."""
 STEP_COST = 2**16
 """What a step of a loop costs by itself, as bytes read."""
+
+
+MAX_PASSES = 8
+"""A value that more passes need, as in an iteration, is faster stored than computed in each."""
+
+
+class Bounds(NamedTuple):
+    least: int
+    """A broadcast of no more bytes is not tiled."""
+    tile: int
+    """The most bytes that a tile's intermediates should take."""
+    kept: int
+    """The most bytes of a value that is stored because many passes need it."""
 
 
 class Job(NamedTuple):
@@ -57,15 +70,15 @@ class Pass:
 class Schedule:
     """Raises `Untileable` for virtual values that turn out to be needed whole."""
 
-    def __init__(self, scope: Scope, bound: int, stored: Collection[Value] = ()) -> None:
-        self.scope, self.bound = scope, bound
+    def __init__(self, scope: Scope, bounds: Bounds, stored: Collection[Value] = ()) -> None:
+        self.scope, self.bounds = scope, bounds
         self.signatures: dict[Op, Signature] = {
             op: signature for op in scope.ops if (signature := signature_of(op))
         }
         known = self.signatures.__contains__
         whole = with_their_makings(needed_whole(scope.ops, known).union(stored))
-        found = growth(scope.ops, known, bound, whole)
-        self.regions = regions_of(found, bound)
+        found = growth(scope.ops, known, bounds.least, whole)
+        self.regions = regions_of(found, bounds.least)
         self.views = found.views
         self.virtual = {value for region in self.regions for value in region.values}
         self.tied = {tie.value for tie in ties_of(scope.ops, self.virtual, known)}
@@ -73,6 +86,7 @@ class Schedule:
         self._tied_axes: dict[Value, int | None] = {}
         self._missing = {value for op in scope.ops for value in op.results}
         self.steps = list(self._in_order())
+        self._refuse_iterations()
         self._size_tiles()
 
     def reads(self, job: Job) -> list[Slab]:
@@ -93,7 +107,9 @@ class Schedule:
 
     def leaves(self, op: Op) -> set[Value]:
         """The stored values that `op` needs, itself or through virtual ones."""
-        reached = flood(op.operands, lambda v: v.maker.operands if v.maker and v in self.virtual else ())
+        reached = flood(
+            op.operands, lambda v: v.maker.operands if v.maker and v in self.virtual else ()
+        )
         return reached - self.virtual
 
     def _in_order(self) -> Iterator[Op | Pass]:
@@ -154,7 +170,8 @@ class Schedule:
                 self._measure(new)
                 passes.append(new)
         if not passes:
-            raise Untileable([value for value in first.operands if value in self.virtual])
+            values = [value for value in first.operands if value in self.virtual]
+            raise Untileable(values, "has no axis that all its steps can be cut along")
         best = min(passes, key=self._cost)
         self._tied_axes.update(self._tied_in(best.jobs))
         return best
@@ -190,7 +207,7 @@ class Schedule:
     def _may_run(self, job: Job, slab: Slab, within: Pass) -> bool:
         """Whether a value that is not stored can be had inside a pass."""
         if slab.value in self.virtual:
-            small = bytes_of(slab.value) <= self.bound and slab.value not in self.tied
+            small = bytes_of(slab.value) <= self.bounds.tile and slab.value not in self.tied
             return job.label is not None or small
         if job.label is None:
             return False
@@ -207,7 +224,7 @@ class Schedule:
                     total += alive[slab]
             step.row_bytes = max(step.row_bytes, total)
             total -= sum(alive.pop(slab, 0) for slab in self.makes(job))
-        step.rows = min(max(self.bound // max(step.row_bytes, 1), 1), step.length)
+        step.rows = min(max(self.bounds.tile // max(step.row_bytes, 1), 1), step.length)
 
     def _cost(self, step: Pass) -> float:
         """The bytes that it touches for each sink. What is not cut is touched in each step."""
@@ -217,7 +234,20 @@ class Schedule:
         again = STEP_COST + sum(size for axis, size in sizes if axis is None)
         once = sum(size for axis, size in sizes if axis is not None)
         cost = (once + again * step.length / step.rows) / len(step.sinks) ** 2
-        return 2 * cost if step.row_bytes > self.bound else cost
+        return 2 * cost if step.row_bytes > self.bounds.tile else cost
+
+    def _refuse_iterations(self) -> None:
+        passes = (step for step in self.steps if isinstance(step, Pass))
+        uses = Counter(op for step in passes for op in {job.op for job in step.jobs})
+        often = {op for op, count in uses.items() if count > MAX_PASSES}
+        last = [
+            value
+            for op in sorted(often, key=lambda op: op.number)
+            for value in self.virtual.intersection(op.results)
+            if not often.issuperset(value.readers) and bytes_of(value) <= self.bounds.kept
+        ]
+        if last:
+            raise Untileable(last, f"is needed in over {MAX_PASSES} passes, and is faster stored")
 
     def _size_tiles(self) -> None:
         """Passes that compute the same tied value do so in the same tiles."""
@@ -231,13 +261,16 @@ class Schedule:
             step.rows = min(other.rows for other in group)
 
 
-def _slabs(values: Iterable[Value], labelled: Iterable[tuple[int | None, ...]], label: int | None) -> list[Slab]:
+def _slabs(
+    values: Iterable[Value], labelled: Iterable[tuple[int | None, ...]], label: int | None
+) -> list[Slab]:
     return [
         Slab(value, labels.index(label) if label is not None and label in labels else None)
         for value, labels in zip(values, labelled, strict=True)
     ]
 
 
+@dataclass
 class Untileable(Exception):
-    def __init__(self, values: list[Value]) -> None:
-        self.values = values
+    values: list[Value]
+    reason: str

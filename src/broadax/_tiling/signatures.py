@@ -18,16 +18,17 @@ Labels: TypeAlias = tuple[int | None, ...]
 MAX_DEPTH = 128
 """A matmul is small if one of its three sizes is at most this. Larger ones need large blocks."""
 
-ELEMENTWISE = frozenset(
-    """abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi
-    bessel_i0e bessel_i1e broadax_round cbrt ceil clamp clz complex conj convert_element_type copy
-    cos cosh cospi digamma div eq eq_to erf erf_inv erfc exp exp2 exp2m1 expm1 floor fma fmuladd ge
-    gt igamma igamma_grad_a igammac imag integer_pow is_finite le le_to lgamma log log1p log2 log2p1
-    logistic lt lt_to max min mul name ne neg nextafter not one_minus_square or polygamma polynomial
-    population_count pow pvary real reduce_precision regularized_incomplete_beta rem round rsqrt
-    select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt square
-    stop_gradient sub tan tanh tanpi xor zeta""".split()
-)
+_ELEMENTWISE = """
+abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e
+bessel_i1e broadax_round cbrt ceil clamp clz complex conj convert_element_type copy cos cosh cospi
+digamma div eq eq_to erf erf_inv erfc exp exp2 exp2m1 expm1 floor fma fmuladd ge gt igamma
+igamma_grad_a igammac imag integer_pow is_finite le le_to lgamma log log1p log2 log2p1 logistic lt
+lt_to max min mul name ne neg nextafter not one_minus_square or polygamma polynomial
+population_count pow pvary real reduce_precision regularized_incomplete_beta rem round rsqrt
+select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt square
+stop_gradient sub tan tanh tanpi xor zeta
+"""
+ELEMENTWISE = frozenset(_ELEMENTWISE.split())
 COMBINES = {
     **dict.fromkeys(("reduce_sum", "broadax_sum", "dot_general"), "sum"),
     **{f"reduce_{name}": name for name in ("max", "min", "prod", "and", "or")},
@@ -103,7 +104,9 @@ def _stacking(op: Op) -> Signature:
 
 def _reduce(op: Op) -> Signature:
     labels, params = _own(op.operands[0]), op.eqn.params
-    kept = params.get("positions", [i for i in range(len(labels)) if i not in params.get("axes", ())])
+    kept = params.get(
+        "positions", [i for i in range(len(labels)) if i not in params.get("axes", ())]
+    )
     return Signature([labels], [_labelled(op.results[0], kept)])
 
 
@@ -132,9 +135,14 @@ def _indexing(op: Op) -> Signature:
     places = [i for i in range(len(picked.shape)) if i not in windows]
 
     def labels(value: Value, axes: Sequence[int]) -> Labels:
-        return _labelled(value, (axes.index(i) if i in axes else None for i in range(len(value.shape))))
+        return _labelled(
+            value, (axes.index(i) if i in axes else None for i in range(len(value.shape)))
+        )
 
-    first, last = labels(table, numbers.operand_batching_dims), labels(picked, [places[i] for i in batch])
+    first, last = (
+        labels(table, numbers.operand_batching_dims),
+        labels(picked, [places[i] for i in batch]),
+    )
     if updates:
         return Signature([first, labels(indices, batch), last], [first])
     return Signature([first, labels(indices, batch)], [last])
@@ -183,7 +191,7 @@ SIGNATURES: dict[str, Callable[[Op], Signature | None]] = {
 
 def _holds_numbers(value: Value) -> bool:
     dtype: Any = value.dtype
-    numeric = dtype is not None and (dtype == bool or jnp.issubdtype(dtype, jnp.number))
+    numeric = dtype is not None and (dtype == jnp.bool_ or jnp.issubdtype(dtype, jnp.number))
     return numeric and all(type(n) is int and n > 0 for n in value.shape)
 
 
@@ -192,4 +200,6 @@ def signature_of(op: Op) -> Signature | None:
     ordered = op.eqn.params.get("reduction_order") is not None
     if op.name not in SIGNATURES or ordered or op.eqn.effects:
         return None
-    return SIGNATURES[op.name](op) if all(map(_holds_numbers, (*op.operands, *op.results))) else None
+    return (
+        SIGNATURES[op.name](op) if all(map(_holds_numbers, (*op.operands, *op.results))) else None
+    )

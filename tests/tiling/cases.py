@@ -1,0 +1,125 @@
+"""Pairwise programs of two point sets, and comparing a transformed one with stock JAX."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+import broadax as bx
+from tests.oracles import normal, wide
+
+X, Y = normal((53, 3), seed=1), normal((47, 3), seed=2)
+tiled = partial(bx.fast, max_bytes=4096)
+
+
+def distances(x, y):
+    return ((x[:, None] - y) ** 2).sum(-1)
+
+
+def kernel(x, y):
+    return jnp.exp(-distances(x, y))
+
+
+def density(x, y):
+    return jnp.log(kernel(x, y).sum(1)).sum()
+
+
+def points(count, dtype=jnp.float32):
+    return jax.ShapeDtypeStruct((count, 3), dtype)
+
+
+def loss_of(fn):
+    def loss(*args):
+        return sum(jnp.sin(x / 9).sum() for x in jax.tree.leaves(fn(*args)))
+
+    return loss
+
+
+def assert_same(got, expected, tolerance=2e-5):
+    assert jax.tree.structure(got) == jax.tree.structure(expected)
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(expected), strict=True):
+        assert (a.shape, a.dtype) == (b.shape, b.dtype)
+        scale = np.abs(np.nan_to_num(wide(b), posinf=0, neginf=0)).max(initial=0)
+        np.testing.assert_allclose(wide(a), wide(b), rtol=0, atol=tolerance * scale)
+
+
+def forces(x, y):
+    d = x[:, None] - y
+    return (d / (jnp.linalg.norm(d, axis=-1, keepdims=True) ** 3 + 1)).sum(1)
+
+
+def components(x, y):
+    d = x[:, None] - y
+    return (jnp.arctan2(d[..., 0], d[..., 1]) * jnp.cross(d, y)[..., 2]).sum(1)
+
+
+def sinkhorn_step(x, y):
+    scores = -distances(x, y)
+    scores -= jax.nn.logsumexp(scores, 0)
+    return jax.nn.softmax(scores, 1) @ y
+
+
+def attention(x, y):
+    q, k = (jnp.stack([jnp.tile(v, 2), jnp.tile(-v, 2)], 1)[None] for v in (x, y))
+    return jax.nn.dot_product_attention(q, k, k)
+
+
+def full_covariance(x, y):
+    root = jnp.tril(y[:3]) + 3 * jnp.eye(3)
+    logpdf = partial(jax.scipy.stats.multivariate_normal.logpdf, x, cov=root @ root.T)
+    return jax.nn.logsumexp(jax.vmap(logpdf)(y), 0)
+
+
+@jax.custom_vjp
+def clipped(x):
+    return x
+
+
+clipped.defvjp(lambda x: (x, x), lambda x, g: (jnp.where(x < 2, g, 0),))
+
+
+@jax.custom_vjp
+def opaque_density(x, y):
+    return density(x, y)
+
+
+opaque_density.defvjp(
+    lambda x, y: (density(x, y), (x, y)),
+    lambda points, g: jax.vjp(density, *points)[1](2 * g),
+)
+
+WEIGHTS = np.float32([1, 2, 3])
+
+PROGRAMS = {
+    "density": density,
+    "forces": forces,
+    "components": components,
+    "both axes": lambda x, y: ((k := kernel(x, y)).mean(0), k.sum(1), k.max()),
+    "Chamfer": lambda x, y: distances(x, y).min(0).mean() + distances(x, y).min(1).mean(),
+    "Chebyshev": lambda x, y: jnp.abs(x[:, None] - y).max(-1).sum(0),
+    "nearest": lambda x, y: (y[distances(x, y).argmin(1)], x[kernel(x, y).argmax(0)]),
+    "nearest three": lambda x, y: lax.top_k(-distances(x, y), 3)[0],
+    "median": lambda x, y: jnp.sort(distances(x, y), 1)[:, 20],
+    "any and all": lambda x, y: x[:, 0] * ((d := distances(x, y)) < 1).any(1) * (d < 20).all(1),
+    "each pair once": lambda x, y: jnp.triu(kernel(x, x), 1).sum(),
+    "no diagonal": lambda x, y: (1 / jnp.where(jnp.eye(len(x)), 1, distances(x, x) + 1)).sum(1),
+    "transposed": lambda x, y: ((k := jnp.exp(x[:, None, 0] - x[:, 1])) * k.T**2).sum(1),
+    "softmax both ways": sinkhorn_step,
+    "by matmuls": lambda x, y: jnp.exp(x @ y.T / 4).T @ x,
+    "by wider matmuls": lambda x, y: jnp.tanh(jnp.tile(x, 3) @ jnp.tile(y, 3).T) @ jnp.tile(y, 2),
+    "a quadratic form": lambda x, y: x[:, 0] @ kernel(x, y) @ y[:, 0],
+    "attention": attention,
+    "by vmap": jax.vmap(lambda p, y: jax.vmap(lambda q: jnp.sin(p @ q))(y).sum(), (0, None)),
+    "by tile": lambda x, y: jnp.sin(jnp.tile(x[:, None], (1, len(y), 1)) - y).sum(1),
+    "by broadax": lambda x, y: bx.sum_like(jnp.sin(bx.broadcast_left(y, len(x)) - x[:, None]), y),
+    "picked": lambda x, y: jnp.take_along_axis(kernel(x, y), jnp.arange(len(x))[:, None] % 9, 1),
+    "full covariance": full_covariance,
+    "jit with constants": lambda x, y: jax.jit(lambda d: d * WEIGHTS)(x[:, None] - y).max(1),
+    "custom_jvp": lambda x, y: jax.nn.softplus(jax.nn.relu(x[:, None] - y)).sum(1),
+    "custom_vjp inside": lambda x, y: clipped(distances(x, y)).sum(1),
+    "custom_vjp around": opaque_density,
+    "checkpoint": jax.checkpoint(density),
+    "complex": lambda x, y: jnp.abs(jnp.exp(1j * x @ y.T).sum(0)),
+}
