@@ -45,6 +45,10 @@ passes `library_may_read`, the result of one of our loops, or the result of `wri
 """
 
 
+LIBRARY_DROPS_NANS = _JAXLIB < (0, 12)
+"""Whether the CPU kernel library's `max` and `min` pass over a NaN."""
+
+
 def library_may_read(context: mlir.LoweringRuleContext, operand: Any) -> bool:
     """Whether the CPU library is sure to sum `operand` right, given what produces it."""
     if not LIBRARY_FUSES_WRONGLY:
@@ -101,6 +105,22 @@ def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
         return params["num_consts"], params["num_carry"]
     constants, carries, _ = params["ft_in"].unpack()
     return len(constants), len(carries)
+
+
+def scan_layout(constants: int, carries: int, inputs: int, outputs: int) -> dict[str, Any]:
+    """The parameters that give a `scan` so many of each. From 0.11 on, only JAX can build them."""
+
+    def scan(fixed: Any, first: Any, xs: Any) -> Any:
+        def step(carry: Any, x: Any) -> Any:
+            total = sum((*fixed, *carry, *x), jnp.float32(0))
+            return [total + i for i in range(carries)], [total - i for i in range(outputs)]
+
+        return lax.scan(step, first, xs, length=2)
+
+    scalar, vector = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((), (2,)))
+    eqns = jax.make_jaxpr(scan)([scalar] * constants, [scalar] * carries, [vector] * inputs).eqns
+    (params,) = (eqn.params for eqn in eqns if eqn.primitive is lax.scan_p)
+    return {key: params[key] for key in params.keys() - {"jaxpr", "length", "reverse", "unroll"}}
 
 
 def as_dce_rule(rule: Callable[[list[bool], Any], Any]) -> Callable[..., Any]:

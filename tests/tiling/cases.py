@@ -100,12 +100,17 @@ PROGRAMS = {
     "Chamfer": lambda x, y: distances(x, y).min(0).mean() + distances(x, y).min(1).mean(),
     "Chebyshev": lambda x, y: jnp.abs(x[:, None] - y).max(-1).sum(0),
     "nearest": lambda x, y: (y[distances(x, y).argmin(1)], x[kernel(x, y).argmax(0)]),
+    "closest pair": lambda x, y: (
+        x[distances(x, y).argmin() // len(y)] + y[kernel(y, x).argmax(0)].sum()
+    ),
+    "flattened": lambda x, y: jax.nn.logsumexp(-distances(x, y).ravel()),
+    "repeated": lambda x, y: jnp.sin(jnp.repeat(x, len(y), 0) - jnp.tile(y, (len(x), 1))).sum(0),
     "nearest three": lambda x, y: lax.top_k(-distances(x, y), 3)[0],
     "median": lambda x, y: jnp.sort(distances(x, y), 1)[:, 20],
     "any and all": lambda x, y: x[:, 0] * ((d := distances(x, y)) < 1).any(1) * (d < 20).all(1),
     "each pair once": lambda x, y: jnp.triu(kernel(x, x), 1).sum(),
     "no diagonal": lambda x, y: (1 / jnp.where(jnp.eye(len(x)), 1, distances(x, x) + 1)).sum(1),
-    "transposed": lambda x, y: ((k := jnp.exp(x[:, None, 0] - x[:, 1])) * k.T**2).sum(1),
+    "transposed": lambda x, y: ((k := jnp.sin(x[:, None, 0] - x[:, 1])) * k.T**2).sum(1),
     "softmax both ways": sinkhorn_step,
     "by matmuls": lambda x, y: jnp.exp(x @ y.T / 4).T @ x,
     "by wider matmuls": lambda x, y: jnp.tanh(jnp.tile(x, 3) @ jnp.tile(y, 3).T) @ jnp.tile(y, 2),

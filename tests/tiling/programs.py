@@ -88,6 +88,9 @@ def program(seed):
 
         def reduced(x, axes):
             axis = rng.randrange(len(axes))
+            if axis and rng.random() < 0.2:  # two axes, as one
+                x = lax.collapse(x, axis - 1, axis + 1)
+                return rng.choice(REDUCTIONS)(x, axis - 1), axes[: axis - 1] + axes[axis + 1 :]
             return rng.choice(REDUCTIONS)(x, axis), axes[:axis] + axes[axis + 1 :]
 
         pool.append(combined(pool[0], pool[rng.choice([1, 3, 4])]))
@@ -120,7 +123,7 @@ def program(seed):
         results = [pool[-1], *rng.sample(pool[-4:], 2)]
         for i, result in enumerate(results):
             for _ in range(max(len(result[1]) - rng.choice([0, 1, 1, 1, 2]), 0)):
-                results[i] = reduced(*results[i])
+                results[i] = reduced(*results[i]) if results[i][1] else results[i]
         return [x for x, _ in results]
 
     return fn

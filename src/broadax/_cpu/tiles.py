@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .._compat import written_out
+from .._compat import LIBRARY_DROPS_NANS, written_out
 from .sums import plan_for, run_plan
 
 MAX_BYTES = 16 * 2**20
@@ -29,11 +29,14 @@ def reduce_floats(name: str, x: jax.Array, axes: tuple[int, ...], steps: int) ->
         return run_plan(plan_for(x.shape, axes, x.dtype), x)
     extreme = lax.reduce_max(x, axes) if name.endswith("max") else lax.reduce_min(x, axes)
     if not name.startswith("arg"):
+        if LIBRARY_DROPS_NANS:  # a sum of magnitudes is a NaN only if a term is
+            return jnp.where(jnp.isnan(lax.reduce_sum(abs(x), axes)), np.nan, extreme)
         return extreme
     # XLA's own `argmin` is a scalar loop. The library finds the least position six times faster.
-    (axis,) = axes
-    if x.shape[axis] > 2**24:
+    (axis,), count = axes, x.shape[axes[0]]
+    if count > 2**24:
         return getattr(jnp, name)(x, axis)
-    found = (x == lax.expand_dims(extreme, axes)) | jnp.isnan(x)
-    places = jnp.where(found, lax.broadcasted_iota(np.float32, x.shape, axis), np.inf)
-    return lax.reduce_min(written_out(places), axes)
+    places = lax.broadcasted_iota(np.float32, x.shape, axis)
+    found = jnp.where(x == lax.expand_dims(extreme, axes), places, np.inf)
+    first = lax.reduce_min(written_out(jnp.where(jnp.isnan(x), places - count, found)), axes)
+    return jnp.where(first < 0, first + count, first)

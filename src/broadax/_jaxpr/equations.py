@@ -53,16 +53,21 @@ def with_variables(eqn: Eqn, invars: list[Any], outvars: list[Any], params: dict
 
 
 def with_equations(held: Any, inputs: list[Any], eqns: list[Eqn], outvars: list[Any]) -> Any:
-    """The jaxpr `held`, closed or not, with other contents. `inputs` starts with its constants."""
+    """The jaxpr `held`, closed or not, with other contents. `inputs` starts with its constants.
+
+    Only a jaxpr that takes no ref may get more or fewer inputs.
+    """
     jaxpr = open_jaxpr(held)
     count = len(jaxpr.constvars)
+    old = [*jaxpr.constvars, *jaxpr.invars]
+    same_ends = (len(inputs), len(outvars)) == (len(old), len(jaxpr.outvars))
     new = jaxpr.replace(
         constvars=inputs[:count],
         invars=inputs[count:],
         eqns=eqns,
         outvars=outvars,
-        effects=_renamed(jaxpr.effects, [*jaxpr.constvars, *jaxpr.invars], inputs),
-        debug_info=jaxpr.debug_info,
+        effects=_renamed(jaxpr.effects, old, inputs) if len(inputs) == len(old) else jaxpr.effects,
+        debug_info=jaxpr.debug_info if same_ends else jaxpr.debug_info.with_unknown_names(),
         **constants_of(jaxpr),
     )
     return with_jaxpr(held, new)

@@ -6,12 +6,13 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import lax
 from jax.extend import core
 from jax.interpreters import mlir
 
 from .._compat import open_jaxpr
 from . import locations
-from .equations import with_equations, with_variables
+from .equations import equation, with_equations, with_variables
 from .parameters import Eqn, jaxprs_in, name_of
 
 
@@ -43,10 +44,7 @@ def inlined(held: Any, opens: Callable[[Eqn], bool]) -> Any:
                 inner = open_jaxpr(body)
                 constants = [core.Var(v.aval) for v in inner.constvars]
                 for var, value in zip(constants, getattr(body, "consts", ()), strict=True):
-                    params = {"constant": _Constant(value, var.aval)}
-                    eqns.append(
-                        with_variables(eqn, [], [var], params).replace(primitive=constant_p)
-                    )
+                    eqns.append(constant(eqn, value, var))
                 results = write(inner, [*constants, *renamed(eqn.invars)], eqn)
             else:
                 results = [core.Var(v.aval) for v in eqn.outvars]
@@ -58,6 +56,23 @@ def inlined(held: Any, opens: Callable[[Eqn], bool]) -> Any:
     inputs = [*jaxpr.constvars, *jaxpr.invars]
     outputs = write(jaxpr, inputs, None)
     return with_equations(held, inputs, eqns, outputs)
+
+
+def spliced(
+    like: Eqn, jaxpr: core.Jaxpr, inputs: Sequence[Any], targets: Sequence[Any]
+) -> list[Eqn]:
+    """New equations that compute the outputs of `jaxpr` from `inputs`, into `targets`."""
+    names = dict(zip(jaxpr.invars, inputs, strict=True))
+
+    def renamed(variables: Sequence[Any]) -> list[Any]:
+        return [v if isinstance(v, core.Literal) else names[v] for v in variables]
+
+    eqns = []
+    for eqn in jaxpr.eqns:
+        names |= {var: core.Var(var.aval) for var in eqn.outvars}
+        eqns.append(with_variables(eqn, renamed(eqn.invars), renamed(eqn.outvars), eqn.params))
+    pairs = zip(renamed(jaxpr.outvars), targets, strict=True)
+    return eqns + [equation(eqns[-1] if eqns else like, lax.copy_p, *pair) for pair in pairs]
 
 
 def without_repeats(held: Any, names: Collection[str]) -> Any:
@@ -109,3 +124,9 @@ constant_p = core.Primitive("broadax_constant")
 constant_p.def_impl(lambda constant: constant.value)
 constant_p.def_abstract_eval(lambda constant: constant.aval)
 mlir.register_lowering(constant_p, mlir.lower_fun(constant_p.impl, multiple_results=False))
+
+
+def constant(like: Eqn, value: Any, target: Any) -> Eqn:
+    """`target = value`, on the source line of `like`."""
+    eqn = equation(like, constant_p, None, target, constant=_Constant(value, target.aval))
+    return eqn.replace(invars=[])

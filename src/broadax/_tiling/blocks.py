@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, NamedTuple
 
@@ -35,7 +36,11 @@ class Style(NamedTuple):
         return tuple(sorted(axes, key=sizes.__getitem__) if short else axes)
 
 
-class Block(NamedTuple):
+@functools.partial(
+    jax.tree_util.register_dataclass, data_fields=["parts"], meta_fields=["split", "axes", "steps"]
+)
+@dataclass(frozen=True)
+class Block:
     """The value is constant along the axes that it names in neither `split` nor `axes`."""
 
     split: tuple[int, ...]
@@ -49,10 +54,10 @@ class Block(NamedTuple):
     def renamed(self, labels: Any) -> Block:
         """With `labels[axis]` for each axis."""
         split, axes = (tuple(labels[axis] for axis in group) for group in (self.split, self.axes))
-        return self._replace(split=split, axes=axes)
+        return replace(self, split=split, axes=axes)
 
     def map(self, fn: Callable[[Any], Any]) -> Block:
-        return self._replace(parts={key: fn(part) for key, part in self.parts.items()})
+        return replace(self, parts={key: fn(part) for key, part in self.parts.items()})
 
     def part(self, at: Mapping[int, int], axes: Sequence[int], sizes: Sizes) -> jax.Array:
         """The array with `axes` that lies at the positions `at` along the other axes."""
@@ -108,7 +113,7 @@ def elementwise(
     complete = (block.axes for block in blocks if set(block.axes) == wanted)
     axes = next(complete, style.order(wanted, sizes))
     result = _built(split, axes, sizes, lambda at: fn(*(b.part(at, axes, sizes) for b in blocks)))
-    return result._replace(steps=1 + sum(block.steps for block in blocks))
+    return replace(result, steps=1 + sum(block.steps for block in blocks))
 
 
 JOINS: dict[str, Callable[[Any, Any], jax.Array]] = {
@@ -138,7 +143,7 @@ def reduced(name: str, block: Block, over: Sequence[int], sizes: Sizes, style: S
         x = functools.reduce(JOINS[name], rest, x) if rest else x
         return style.reduce(name, x, inner, steps).reshape([sizes[a] for a in axes]) if inner else x
 
-    return _built(split, axes, sizes, make)._replace(steps=0 if inner else steps)
+    return replace(_built(split, axes, sizes, make), steps=0 if inner else steps)
 
 
 def _first_extreme(name: str, block: Block, over: int, sizes: Sizes, style: Style) -> Block:

@@ -32,7 +32,7 @@ def tiled(loop: "Loop") -> None:
         ops = [job.op for job in loop.step.jobs]
         values = [value for op in ops for value in op.results if value in loop.schedule.virtual]
         logger.info(
-            "tiled: %s: %s in %d tiles, each %d of an axis of %d",
+            "tiled: %s: %s in %d tiles, each %d of %d rows",
             *(
                 _lines(ops),
                 _named(max(values, key=bytes_of)),

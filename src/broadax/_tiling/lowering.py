@@ -1,11 +1,13 @@
 """Running a straight-line program as its platform is best served: in tiles, with planned sums."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.extend import core
 from jax.interpreters import mlir
 
@@ -20,8 +22,9 @@ from .._jaxpr.parameters import Eqn, name_of
 from . import log
 from .blocks import Style, plain_reduce
 from .loops import Loop
-from .runs import CUSTOM_CALLS, is_run
-from .schedule import Bounds, Schedule, Untileable
+from .repeats import CUSTOM_CALLS
+from .runs import is_run
+from .schedule import MAX_KEPT_BYTES, Bounds, Schedule, Untileable
 from .signatures import SIGNATURES
 from .sums import planned
 
@@ -34,35 +37,32 @@ def _reduce_on_cpu(name: str, x: jax.Array, axes: tuple[int, ...], steps: int) -
 CPU = Style(cpu.MIN_BYTES, cpu.MAX_BYTES, cpu.MAX_SPLIT, MIN_RUN, _reduce_on_cpu)
 ACCELERATOR = Style(2**30, 2**30, 1, 1, plain_reduce)
 """Their compilers choose layouts themselves."""
-MAX_KEPT_BYTES = 2**30
 
 
 def lower(
-    style: Style,
-    context: mlir.LoweringRuleContext,
-    *operands: Any,
-    jaxpr: core.Jaxpr,
-    max_bytes: int | None,
+    context: mlir.LoweringRuleContext, *operands: Any, jaxpr: core.Jaxpr, max_bytes: int | None
 ) -> Any:
+    """One rule for all platforms: JAX cannot export several rules that it may not cache."""
+
     def opens(eqn: Eqn) -> bool:
         return is_plain_call(eqn) or name_of(eqn) in CUSTOM_CALLS or is_run(eqn, max_bytes)
 
-    if max_bytes is None:
-        bounds = Bounds(style.min_bytes, style.max_bytes, MAX_KEPT_BYTES)
-    else:
-        bounds = Bounds(max_bytes, max_bytes, max_bytes)
-    unsharded = all(is_whole(context, aval) for aval in (*context.avals_in, *context.avals_out))
-
-    def run(*arguments: Any) -> Sequence[Any]:
-        flat = inlined(jaxpr, opens)
-        if unsharded:
-            return _run(
-                flat, arguments, style, bounds, [library_may_read(context, x) for x in operands]
-            )
+    def run(style: Style, *arguments: Any) -> Sequence[Any]:
+        flat, bounds = inlined(jaxpr, opens), Bounds(*[max_bytes or 0] * 3)
+        if max_bytes is None:
+            bounds = Bounds(style.min_bytes, style.max_bytes, MAX_KEPT_BYTES)
+        if all(is_whole(context, aval) for aval in (*context.avals_in, *context.avals_out)):
+            stored = [library_may_read(context, x) for x in operands]
+            return _run(flat, arguments, style, bounds, stored)
         log.sharded(_scheduled(top_of(flat), bounds))
         return jax.core.eval_jaxpr(jaxpr, (), *arguments)
 
-    return mlir.lower_fun(run, multiple_results=True)(context, *operands)
+    on_cpu, elsewhere = partial(run, CPU), partial(run, ACCELERATOR)
+    platforms = set(context.platforms or context.module_context.platforms)
+    fn: Callable[..., Any] = on_cpu if "cpu" in platforms else elsewhere
+    if platforms > {"cpu"}:
+        fn = partial(lax.platform_dependent, cpu=on_cpu, default=elsewhere)
+    return mlir.lower_fun(fn, multiple_results=True)(context, *operands)
 
 
 def _scheduled(scope: Scope, bounds: Bounds) -> Schedule:

@@ -1,7 +1,8 @@
 """Running one operation on the blocks of a tile."""
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,70 +13,56 @@ from .._arrays.operands import accumulator, is_narrow
 from .._arrays.rounding import cast
 from .blocks import Block, Style, block_of, elementwise, reduced
 from .schedule import Job
-from .signatures import COMBINES, ELEMENTWISE, Labels, Signature
+from .signatures import COMBINES, ELEMENTWISE, Labels, Signature, axis_of
+from .totals import neutral
 
 _SIZE_PARAMETERS = "new_sizes", "limit_indices", "slice_sizes"
 
 
-def neutral(name: str, dtype: np.dtype) -> np.ndarray:
-    """The value that changes nothing in a reduction."""
-    if name in ("sum", "or", "prod"):
-        return np.array(name == "prod", dtype)
-    if name == "and":
-        return ~np.zeros((), dtype)
-    if dtype == np.bool_:
-        return np.array(name == "min")
-    if jnp.issubdtype(dtype, jnp.integer):
-        return np.array(getattr(jnp.iinfo(dtype), "min" if name == "max" else "max"), dtype)
-    sign, infinity = -1 if name == "max" else 1, np.array(np.inf).astype(dtype)
-    return np.array(sign * (infinity if np.isinf(infinity) else jnp.finfo(dtype).max), dtype)
+class Cut(NamedTuple):
+    """Where a tile lies: it takes `rows` of `length` rows, from `start` on."""
+
+    length: int = 1
+    rows: int = 1
+    start: Any = 0
+    fresh: Any = None
+    """How many of its first rows no other tile has, if tiles overlap."""
+
+    def shape(self, shape: Sequence[int], axis: int | None) -> tuple[int, ...]:
+        return tuple(n // self.length * self.rows if i == axis else n for i, n in enumerate(shape))
+
+    def offset(self, size: int) -> Any:
+        """Where it starts on an axis of `size` elements."""
+        return self.start * (size // self.length)
 
 
 class Operation:
-    """A job on one tile, which takes `rows` elements of the job's axis from `start` on.
+    """A job on one tile."""
 
-    `fresh`, if given, says which of those rows no other tile has.
-    """
-
-    def __init__(
-        self,
-        job: Job,
-        signature: Signature,
-        style: Style,
-        start: Any = 0,
-        rows: int = 0,
-        fresh: Any = None,
-    ) -> None:
+    def __init__(self, job: Job, signature: Signature, style: Style, cut: Cut) -> None:
         self.op, self.label = job
-        self.signature, self.style, self.start, self.rows = signature, style, start, rows
+        self.signature, self.style, self.cut = signature, style, cut
         self.totals = self.label is not None and self.label not in signature.results[0]
         """Whether its result is this tile's share of a total, which stays in float32."""
-        self.fresh = fresh if self.totals else None
-        values, labelled = (
-            (*self.op.operands, *self.op.results),
-            (*signature.operands, *signature.results),
-        )
-        self.sizes = {
-            label: n
-            for value, labels in zip(values, labelled, strict=True)
-            for label, n in zip(labels, self.shape(value.shape, labels), strict=True)
-            if label is not None
-        }
+        self.sizes: dict[int, int] = {}
+        values = *self.op.operands, *self.op.results
+        for value, labels in zip(values, (*signature.operands, *signature.results), strict=True):
+            pairs = zip(labels, self.shape(value.shape, labels), strict=True)
+            self.sizes |= {label: n for label, n in pairs if label is not None}
 
     def shape(self, shape: Sequence[int], labels: Labels) -> tuple[int, ...]:
-        cut = (label is not None and label == self.label for label in labels)
-        return tuple(self.rows if is_cut else n for n, is_cut in zip(shape, cut, strict=True))
+        return self.cut.shape(shape, axis_of(self.label, labels))
+
+    def _offset(self) -> Any:
+        assert self.label is not None
+        return self.cut.start * (self.sizes[self.label] // self.cut.rows)
 
     def run(self, operands: Sequence[Block]) -> list[Block]:
         name = self.op.name
-        if not (
-            self.signature.moves
-            or name in (*COMBINES, "iota", "argmin", "argmax")
-            or name in ELEMENTWISE
-        ):
+        if not (self.signature.moves or name in (*COMBINES, "iota") or name in ELEMENTWISE):
             return self._on_arrays(operands, self.op.eqn.params)
         blocks = [b.renamed(x) for b, x in zip(operands, self.signature.operands, strict=True)]
-        if self.fresh is not None:
+        if self.totals and self.cut.fresh is not None:
             blocks = list(map(self._only_fresh, blocks, self.op.operands))
         if self.signature.moves:
             (result,) = blocks
@@ -83,6 +70,8 @@ class Operation:
             result = self._iota()
         elif name in ELEMENTWISE:
             result = elementwise(self._bind, blocks, self.sizes, self.style)
+        elif name.startswith("arg") and self.totals:
+            result = self._best(*blocks)
         elif name != "dot_general":
             result = self._reduce(*blocks)
         elif self._is_thin(blocks):
@@ -99,10 +88,10 @@ class Operation:
 
     def _only_fresh(self, block: Block, value: Any) -> Block:
         assert self.label is not None
-        mask, nothing = (
-            Block((), (self.label,), {(): self.fresh}),
-            neutral(COMBINES[self.op.name], value.dtype),
-        )
+        size = self.sizes[self.label]
+        fresh = lax.iota(self.cut.fresh.dtype, size) < self.cut.fresh * (size // self.cut.rows)
+        mask = block_of(fresh, self.style, 0).renamed([self.label])
+        nothing = neutral(COMBINES[self.op.name].removeprefix("arg"), value.dtype)
         return elementwise(
             lambda x, keep: jnp.where(keep, x, nothing), [block, mask], self.sizes, self.style
         )
@@ -113,7 +102,7 @@ class Operation:
         count = 1 if label is None else self.sizes[label]
         index = lax.iota(jax.dtypes.canonicalize_dtype(int), count)
         if label is not None and label == self.label:
-            index += jnp.asarray(self.start, index.dtype)
+            index += self._offset()
         return block_of(cast(index, dtype=result.dtype), self.style, 0).renamed([label])
 
     def _widened(self, x: jax.Array) -> jax.Array:
@@ -121,13 +110,21 @@ class Operation:
         return cast(x, dtype=accumulator(*dtypes))
 
     def _reduce(self, block: Block) -> Block:
-        name, dtype = COMBINES.get(self.op.name, self.op.name), self.op.results[0].dtype
+        name, dtype = COMBINES[self.op.name], self.op.results[0].dtype
         over = [label for label in self.sizes if label not in self.signature.results[0]]
         if name in ("argmin", "argmax") and all(self.sizes[label] == 1 for label in over):
             return block.map(lambda x: jnp.zeros_like(x, dtype))
         block = block.map(self._widened) if name in ("sum", "prod") else block
         result = reduced(name, block, over, self.sizes, self.style)
         return result if self.totals else result.map(lambda x: cast(x, dtype=dtype))
+
+    def _best(self, block: Block) -> Block:
+        """For `argmin` or `argmax`: each part is the tile's extreme, and its place on the axis."""
+        assert self.label is not None
+        dtype, offset = self.op.results[0].dtype, self._offset()
+        places = self._reduce(block).map(lambda x: cast(x, dtype=dtype) + offset.astype(dtype))
+        best = reduced(self.op.name[3:], block, [self.label], self.sizes, self.style)
+        return replace(best, parts={at: (x, places.parts[at]) for at, x in best.parts.items()})
 
     def _is_thin(self, blocks: Sequence[Block]) -> bool:
         """Whether a matmul's products, part by part, are no more than one of its own arrays."""
@@ -161,13 +158,7 @@ class Operation:
         results = op.eqn.primitive.bind(*arrays, **params)
         results = results if op.eqn.primitive.multiple_results else [results]
         return [
-            block_of(
-                x,
-                self.style,
-                labels.index(self.label)
-                if self.label in labels and self.label is not None
-                else None,
-            )
+            block_of(x, self.style, axis_of(self.label, labels))
             for x, labels in zip(results, signature.results, strict=True)
         ]
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from math import prod
 from typing import NamedTuple
 
-from .._jaxpr.graph import Op, Value, flood
+from .._jaxpr.graph import Node, Op, Value, flood
 from .signatures import ELEMENTWISE
 
 GROWTH = 2
@@ -73,13 +73,18 @@ def growth(
     return found
 
 
-def needed_whole(ops: Sequence[Op], known: Callable[[Op], bool]) -> set[Value]:
+def needed_whole(
+    ops: Sequence[Op], known: Callable[[Op], bool], spared: Collection[tuple[Value, Node]] = ()
+) -> set[Value]:
     """The results that leave these operations, or that one which is not `known` reads."""
     return {
         value
         for op in ops
         for value in op.results
-        if not all(isinstance(node, Op) and known(node) for node in value.readers)
+        if not all(
+            (isinstance(node, Op) and known(node)) or (value, node) in spared
+            for node in value.readers
+        )
     }
 
 

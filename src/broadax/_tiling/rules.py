@@ -12,10 +12,11 @@ import jax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir, partial_eval, xla
 
-from .._compat import as_dce_rule, constants_of, open_jaxpr, with_jaxpr
+from .._compat import as_dce_rule, open_jaxpr
+from .._jaxpr.equations import with_equations
 from .._jaxpr.graph import top_of
 from .._jaxpr.inlining import inlined, is_plain_call
-from .lowering import ACCELERATOR, CPU, lower
+from .lowering import lower
 from .runs import depending_on, run_p, wrapped
 
 
@@ -68,11 +69,8 @@ def _jvp(primals: Any, tangents: Any, *, jaxpr: core.Jaxpr, max_bytes: int | Non
 def _only(held: Any, kept: Sequence[bool]) -> Any:
     """The jaxpr `held`, with some of its outputs."""
     jaxpr = open_jaxpr(held)
-    outputs = list(compress(jaxpr.outvars, kept))
-    jaxpr = jaxpr.replace(
-        outvars=outputs, debug_info=jaxpr.debug_info.with_unknown_names(), **constants_of(jaxpr)
-    )
-    return with_jaxpr(held, jaxpr)
+    inputs, outputs = [*jaxpr.constvars, *jaxpr.invars], list(compress(jaxpr.outvars, kept))
+    return with_equations(held, inputs, jaxpr.eqns, outputs)
 
 
 def _transpose(cts: Any, *operands: Any, jaxpr: core.Jaxpr, max_bytes: int | None) -> list[Any]:
@@ -146,5 +144,4 @@ ad.primitive_transposes[run_p] = _transpose
 batching.fancy_primitive_batchers[run_p] = _batch
 partial_eval.custom_partial_eval_rules[run_p] = _partial_eval
 partial_eval.dce_rules[run_p] = as_dce_rule(_without_dead_code)
-mlir.register_lowering(run_p, partial(lower, ACCELERATOR), cacheable=False)
-mlir.register_lowering(run_p, partial(lower, CPU), platform="cpu", cacheable=False)
+mlir.register_lowering(run_p, lower, cacheable=False)

@@ -8,6 +8,7 @@ import heapq
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
+from math import gcd
 from typing import NamedTuple
 
 from .._jaxpr.graph import Op, Scope, Value, flood
@@ -20,7 +21,7 @@ from .regions import (
     ties_of,
     with_their_makings,
 )
-from .signatures import COMBINES, Signature, signature_of
+from .signatures import COMBINES, Labels, Signature, axis_of, signature_of
 
 PATIENCE = 32
 """After this many sinks in a row that cannot join a pass, the later ones are not asked."""
@@ -30,6 +31,8 @@ STEP_COST = 2**16
 
 MAX_PASSES = 8
 """A value that more passes need, as in an iteration, is faster stored than computed in each."""
+MAX_KEPT_BYTES = 2**30
+"""By default, it is stored if it is no larger than this."""
 
 
 class Bounds(NamedTuple):
@@ -58,9 +61,9 @@ class Slab(NamedTuple):
 @dataclass(eq=False)
 class Pass:
     length: int
-    """Of the axis that is cut."""
+    """How many rows there are. Each axis that is cut has a multiple of so many elements."""
     rows: int = 0
-    """How much of that axis one tile takes."""
+    """How many of them one tile takes."""
     row_bytes: int = 0
     """The intermediates that one of those rows has at a time."""
     jobs: set[Job] = field(default_factory=set)
@@ -83,7 +86,8 @@ class Schedule:
         self.virtual = {value for region in self.regions for value in region.values}
         self.tied = {tie.value for tie in ties_of(scope.ops, self.virtual, known)}
         self._region_of = {sink: region for region in self.regions for sink in region.sinks}
-        self._tied_axes: dict[Value, int | None] = {}
+        self._tied_cuts: dict[Value, tuple[int | None, int]] = {}
+        self._blockers: list[Value] = []
         self._missing = {value for op in scope.ops for value in op.results}
         self.steps = list(self._in_order())
         self._refuse_iterations()
@@ -158,22 +162,26 @@ class Schedule:
     def _best_pass(self, first: Op, done: set[Op]) -> Pass:
         region = self._region_of[first]
         others = [sink for sink in region.sinks if sink is not first and sink not in done]
-        passes = []
+        passes, self._blockers = [], []
         for job, length in self._cuts(first).items():
             if self._join(new := Pass(length), job, region):
                 refusals = 0
                 for sink in others:
-                    cuts = (job for job, n in self._cuts(sink).items() if n == length)
+                    cuts = (job for job, n in self._cuts(sink).items() if n % new.length == 0)
                     joined = any(self._join(new, job, region) for job in cuts)
                     if (refusals := 0 if joined else refusals + 1) > PATIENCE:
                         break
                 self._measure(new)
                 passes.append(new)
         if not passes:
-            values = [value for value in first.operands if value in self.virtual]
-            raise Untileable(values, "has no axis that all its steps can be cut along")
+            values = (
+                value for value in (*self._blockers, *first.operands) if value in self.virtual
+            )
+            raise Untileable(
+                [min(values, key=bytes_of)], "has no axis that all its steps can be cut along"
+            )
         best = min(passes, key=self._cost)
-        self._tied_axes.update(self._tied_in(best.jobs))
+        self._tied_cuts |= {x: (axis, best.length) for x, axis in self._tied_in(best.jobs)}
         return best
 
     def _tied_in(self, jobs: Iterable[Job]) -> list[Slab]:
@@ -181,28 +189,35 @@ class Schedule:
 
     def _join(self, to: Pass, sink: Job, region: Region) -> bool:
         """Adds `sink` and all that it needs, if that is possible and shares work with the rest."""
-        new, waiting, shares = {sink}, [sink], not to.sinks
+        new, waiting, shares, length = {sink}, [sink], not to.sinks, to.length
         while waiting:
             for slab in self.reads(waiting.pop()):
-                value, job = slab.value, self.job_for(slab)
+                (value, axis), job = slab, self.job_for(slab)
+                length = length if axis is None else gcd(length, value.shape[axis])
                 stored = value not in self._missing
-                if stored and (value not in self.views or job is None):
-                    continue
-                if job is None or not (stored or self._may_run(job, slab, to)):
+                if length == 1 or not (stored or (job and self._may_run(job, slab, to))):
+                    self._blockers.append(value)
                     return False
-                shares |= job in to.jobs and value in region.values
-                if job not in to.jobs and job not in new:
-                    new.add(job)
-                    waiting.append(job)
-        axes = self._tied_axes | dict(self._tied_in(to.jobs))
+                if job and (value in self.views or not stored):
+                    shares |= job in to.jobs and value in region.values
+                    if job not in to.jobs and job not in new:
+                        new.add(job)
+                        waiting.append(job)
+        cuts = self._tied_cuts | {x: (axis, length) for x, axis in self._tied_in(to.jobs)}
         for value, axis in self._tied_in(new):
             assert isinstance(value.maker, Op)
-            if axes.setdefault(value, axis) != axis or self.leaves(value.maker) & self._missing:
+            if (
+                cuts.setdefault(value, (axis, length)) != (axis, length)
+                or self.leaves(value.maker) & self._missing
+            ):
+                self._blockers.append(value)
                 return False
-        if shares:
-            to.jobs |= new
-            to.sinks.append(sink)
-        return shares
+        if not shares or (to.sinks and length != to.length):
+            return False
+        to.length = length
+        to.jobs |= new
+        to.sinks.append(sink)
+        return True
 
     def _may_run(self, job: Job, slab: Slab, within: Pass) -> bool:
         """Whether a value that is not stored can be had inside a pass."""
@@ -261,12 +276,9 @@ class Schedule:
             step.rows = min(other.rows for other in group)
 
 
-def _slabs(
-    values: Iterable[Value], labelled: Iterable[tuple[int | None, ...]], label: int | None
-) -> list[Slab]:
+def _slabs(values: Iterable[Value], labelled: Iterable[Labels], label: int | None) -> list[Slab]:
     return [
-        Slab(value, labels.index(label) if label is not None and label in labels else None)
-        for value, labels in zip(values, labelled, strict=True)
+        Slab(value, axis_of(label, labels)) for value, labels in zip(values, labelled, strict=True)
     ]
 
 

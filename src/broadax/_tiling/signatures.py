@@ -32,6 +32,7 @@ ELEMENTWISE = frozenset(_ELEMENTWISE.split())
 COMBINES = {
     **dict.fromkeys(("reduce_sum", "broadax_sum", "dot_general"), "sum"),
     **{f"reduce_{name}": name for name in ("max", "min", "prod", "and", "or")},
+    **{name: name for name in ("argmax", "argmin")},
 }
 
 
@@ -40,6 +41,10 @@ class Signature(NamedTuple):
     results: Sequence[Labels]
     moves: bool = False
     """Whether the result only repeats or rearranges its operand."""
+
+
+def axis_of(label: int | None, labels: Labels) -> int | None:
+    return labels.index(label) if label is not None and label in labels else None
 
 
 def _labelled(value: Value, labels: Iterable[int | None]) -> Labels:
@@ -75,16 +80,16 @@ def _resized(op: Op) -> list[int]:
 
 
 def _reshape(op: Op) -> Signature | None:
-    """An axis is kept if it has the same size, with as many elements before it."""
+    """Axes that start at the same place match: a cut of `(n, m)` along n is one of `(n * m,)`."""
     if op.eqn.params.get("dimensions") is not None and op.name == "reshape":
         return None
     old, new = (
-        [(prod(v.shape[:i]), n) for i, n in enumerate(v.shape)]
+        [prod(v.shape[:i]) if n > 1 else None for i, n in enumerate(v.shape)]
         for v in (op.operands[0], op.results[0])
     )
-    operand = _labelled(op.operands[0], (new.index(x) if x in new else None for x in old))
+    operand = tuple(new.index(x) if x and x in new else None for x in old)
     result = tuple(i if i in operand else None for i in range(len(new)))
-    return Signature([operand], [result], all(x in new or x[1] == 1 for x in old))
+    return Signature([operand], [result], set(filter(None, old)) == set(filter(None, new)))
 
 
 def _tile(op: Op) -> Signature:
@@ -169,7 +174,7 @@ def _transpose(op: Op) -> Signature:
 
 SIGNATURES: dict[str, Callable[[Op], Signature | None]] = {
     **dict.fromkeys(ELEMENTWISE, _elementwise),
-    **dict.fromkeys((*COMBINES, "argmax", "argmin"), _reduce),
+    **dict.fromkeys(COMBINES, _reduce),
     **dict.fromkeys(("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"), _along("axis")),
     **dict.fromkeys(("split", "top_k"), _along("axis")),
     **dict.fromkeys(("concatenate", "sort"), _along("dimension")),
