@@ -19,6 +19,7 @@ PAGES = [
 EXPECTED_OUTPUT = {
     "digits_cnn": r"broadax .* (8[5-9]|9\d)\.\d%\nstock JAX",
     "find_the_bug": r"outer  find_the_bug\.py:.*after the fix: \[1\.0, -2\.0, 0\.5\]",
+    "kernel_density": r"stock JAX .* loss (\S+)\n +broadax .* loss \1\n.*step 3 .* loss -3\.[34]",
     "pallas_kernel": "elementwise: .* match.*sum_like: .* match",
     "precise_flax": r"layers_0/bias +\d\d\.\d% +0\.\d%",
     "quickstart": "exact +32768\n +broadax +32768\n +stock JAX +256",

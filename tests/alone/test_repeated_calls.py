@@ -149,3 +149,14 @@ def test_a_sum_of_a_thin_matmul(small, devices):
     args = [a, b] if devices == 1 else [put(a, AUTO), put(b, AUTO)]
     exact = exact_sum((wide(a) @ wide(b).T) ** 2, small)
     check(lambda a, b: bx.sum_to_shape(jnp.einsum("mk,nk->mn", a, b) ** 2, small), args, exact)
+
+
+@pytest.mark.parametrize("max_bytes", [None, 2**40], ids=["tiled", "whole"])
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("producer", PRODUCERS)
+def test_fast_keeps_stock_sums_clear_too(producer, seed, max_bytes):
+    large, source, small = draw(seed)
+    produce, axes = PRODUCERS[producer], bx.broadcast_axes(small, large)
+    args = positive(source), positive(large, seed=1)
+    fn = bx.fast(lambda *args: produce(jnp, *args).sum(axes, keepdims=True), max_bytes=max_bytes)
+    check(fn, args, exact_sum(produce(np, *map(wide, args)), small))

@@ -1,0 +1,67 @@
+"""On a GPU or TPU, `fast` bounds a large program's memory, and leaves a small one alone."""
+
+import re
+from collections import Counter
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+from jax.sharding import PartitionSpec as P
+
+import broadax as bx
+from benchmarks import pairwise
+from chips.compilers import array, compiled, mesh_of, scratch
+from tests.tiling.cases import PROGRAMS, density, loss_of
+
+pytestmark = pytest.mark.usefixtures("default_promotion")
+
+POINTS, LIMIT = 131_072, 2 * 2**30
+LARGE = {
+    **{name: PROGRAMS[name] for name in ("density", "Chamfer", "softmax both ways", "attention")},
+    "forces": lambda x, y: pairwise.forces(jnp, x, y[:, 0]),
+    "pair potential": lambda x, y: pairwise.pair_potential(jnp, x + y),
+    "mixture": lambda x, y: pairwise.mixture(jnp, x, -x, y),
+}
+WAYS = {
+    "forward": bx.fast,
+    "gradient inside": lambda fn: bx.fast(jax.grad(loss_of(fn), (0, 1))),
+    "gradient outside": lambda fn: jax.grad(bx.fast(loss_of(fn)), (0, 1)),
+}
+
+
+def operations(program):
+    """How often each operation gives each type."""
+    return Counter(re.findall(r"^\s*(?:ROOT )?%\S+ = (.*?) ([\w-]+)\(", program.as_text(), re.M))
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("name", LARGE)
+def test_scratch_is_bounded(chip, name, way):
+    x = array(mesh_of(chip), (POINTS, 3), jnp.float32)
+    assert scratch(compiled(WAYS[way](LARGE[name]), x, x)) <= LIMIT
+
+
+def test_each_device_tiles_its_share(chip):
+    mesh = mesh_of(chip, 4)
+    x, y = (array(mesh, (POINTS, 3), jnp.float32, *parts) for parts in (["data"], []))
+    fn = jax.shard_map(
+        lambda x, y: lax.psum(density(x, y), "data"), in_specs=(P("data"), P()), out_specs=P()
+    )
+    program = compiled(jax.grad(bx.fast(fn), (0, 1)), x, y)
+    assert scratch(program) <= LIMIT
+    assert not re.search("all-gather|all-to-all|collective-permute", program.as_text())
+
+
+def layers(x, y):
+    h = jax.nn.gelu(jnp.tile(x, 64) @ jnp.tile(y[:192], 64) + y[0, 0])
+    return jax.nn.log_softmax(jax.nn.standardize(h) * h[0]).mean()
+
+
+@pytest.mark.parametrize("fn", [density, PROGRAMS["Chamfer"], layers])
+def test_a_program_under_the_bound_is_compiled_as_without(chip, fn):
+    x = array(mesh_of(chip), (2048, 3), jnp.float32)
+    gradient = partial(jax.value_and_grad, argnums=(0, 1))
+    stock, ours = (compiled(f, x, x) for f in (gradient(fn), bx.fast(gradient(fn))))
+    assert operations(ours) == operations(stock)
