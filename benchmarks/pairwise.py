@@ -119,6 +119,6 @@ def loss_of(fn):
 
     def loss(*args):
         result = fn(*args)
-        return (result**2).sum() if result.ndim else result
+        return ((result - 1) ** 2).sum() if result.ndim else result
 
     return loss

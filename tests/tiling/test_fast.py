@@ -212,6 +212,14 @@ def test_an_iteration_stores_its_matrix_unless_that_is_over_the_bound(logged):
     assert scratch(bx.fast(iterated, max_bytes=2**20), *args) < 2**22
 
 
+def test_a_deep_matmul_is_tiled_only_where_it_takes_much_memory(logged):
+    fn = bx.fast(gradient(lambda x, y: jax.nn.logsumexp(x @ y.T, 1).sum()))
+    scratch(fn, *[jax.ShapeDtypeStruct((2000, 32), X.dtype)] * 2)
+    assert logged("tiled") == []
+    assert "comes from a matmul" in logged("not tiled")[0]
+    assert scratch(fn, *[jax.ShapeDtypeStruct((30_000, 32), X.dtype)] * 2) < 2**26
+
+
 def test_symbolic_sizes_are_left_alone(logged):
     spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 3"), X.dtype)
     fn = gradient(lambda x, y: density(x, y) / x.shape[0] + density(y, y))

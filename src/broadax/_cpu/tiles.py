@@ -5,18 +5,32 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .._compat import LIBRARY_DROPS_NANS, written_out
+from .._compat import LIBRARY_DROPS_NANS, LIBRARY_FUSES_WRONGLY, written_out
 from .sums import plan_for, run_plan
 
 MAX_BYTES = 16 * 2**20
 """Smaller tiles fit a nearer cache, but their kernels are too short to share between threads."""
 MIN_BYTES = 2**20
 """From here on a broadcast is worth tiling, if only for the layout that a tile gets."""
+MIN_PRODUCT_BYTES = 64 * 2**20
+"""The library runs a deep matmul, and what follows it, up to three times faster whole than in
+tiles. So that is tiled only where it would take much memory."""
+MAX_PRODUCT_BYTES = 32 * 2**20
+"""The library packs a matmul's other operand anew for each tile, so those tiles are larger."""
 MAX_SPLIT = 4
 """Coordinates are best kept as separate arrays: all work on them then fuses into plain loops."""
 MAX_FUSED_STEPS = 4
 """A summing loop that also computes so few steps is twice as fast as one pass more. With many, it
 is no longer vectorised, and up to ten times slower."""
+
+
+def reduce_products(name: str, x: jax.Array, axes: tuple[int, ...], steps: int) -> jax.Array:
+    """`reduce_floats` after a deep matmul. There the library does best to fuse all that it can."""
+    if LIBRARY_FUSES_WRONGLY or name.startswith("arg"):
+        return reduce_floats(name, x, axes, steps)
+    if name == "sum":
+        return run_plan(plan_for(x.shape, axes, x.dtype), x)
+    return getattr(lax, f"reduce_{name}")(x, axes)
 
 
 def reduce_floats(name: str, x: jax.Array, axes: tuple[int, ...], steps: int) -> jax.Array:

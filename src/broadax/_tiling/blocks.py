@@ -15,20 +15,20 @@ from jax import lax
 
 Sizes = Mapping[int, int]
 """The size of each axis, by its label."""
+Reduce = Callable[[str, jax.Array, tuple[int, ...], int], jax.Array]
+"""From a name such as "sum" or "argmin", an array, axes and `Block.steps`, to the result."""
 
 
 class Style(NamedTuple):
     """How a platform wants its tiles."""
 
-    min_bytes: int
-    """By default, a smaller broadcast is not tiled."""
-    max_bytes: int
     max_split: int
     """A last axis of up to this size is held as separate arrays."""
     min_run: int
     """If the last axis is shorter than this, the longest takes its place."""
-    reduce: Callable[[str, jax.Array, tuple[int, ...], int], jax.Array]
-    """From a name such as "sum" or "argmin", an array, axes and `Block.steps`, to the result."""
+    reduce: Reduce
+    reduce_products: Reduce
+    """In place of `reduce`, where the large array is the result of a deep matmul."""
 
     def order(self, axes: Iterable[int], sizes: Sizes) -> tuple[int, ...]:
         axes = sorted(axes)

@@ -16,20 +16,20 @@ from .._jaxpr.equations import assembled, with_equations
 from .._jaxpr.graph import Op, Scope, Value, top_of
 from .._jaxpr.inlining import constant, spliced
 from .._jaxpr.ports import Port, Ports
+from .bounds import MAX_PASSES, Bounds
 from .regions import bytes_of, readers_of
 from .repeats import Recipe, bodies_of, recipe_for, repeated_in, takes_arrays
-from .schedule import MAX_PASSES
 
 Flatten = Callable[[Any], Any]
 
 
-def without_large_crossings(held: Any, flatten: Flatten, least: int, kept: int) -> Any:
-    """The flat jaxpr `held`, changed. `least` and `kept` are as in `Bounds`."""
+def without_large_crossings(held: Any, flatten: Flatten, bounds: Bounds) -> Any:
+    """The flat jaxpr `held`, changed."""
     scope = top_of(held)
     if not any(map(_has_ports, scope.ops)):
         return held
-    scope = top_of(_with_ports(scope, _entering(scope, flatten, least, kept)))
-    return _with_ports(scope, _passed_between(scope, flatten, least))
+    scope = top_of(_with_ports(scope, _entering(scope, flatten, bounds)))
+    return _with_ports(scope, _passed_between(scope, flatten, bounds))
 
 
 def _has_ports(op: Op) -> bool:
@@ -72,7 +72,7 @@ def _compute_inside(
         ports.eqns[body][:0] = [*opening, *spliced(ports.eqn, jaxpr, inputs, targets)]
 
 
-def _entering(scope: Scope, flatten: Flatten, least: int, kept: int) -> dict[Op, Ports]:
+def _entering(scope: Scope, flatten: Flatten, bounds: Bounds) -> dict[Op, Ports]:
     """Moves in what a `cond` or a `scan` takes, unless a long loop would often repeat real work."""
     spared: dict[Op, list[Value]] = {}
     for op in scope.ops:
@@ -83,12 +83,15 @@ def _entering(scope: Scope, flatten: Flatten, least: int, kept: int) -> dict[Op,
             spared[op] = [
                 value
                 for value in dict.fromkeys(op.operands)
-                if bytes_of(value) > least and id(value.var) not in others
-                if seldom or bytes_of(value) > kept or value.dtype == bool or _is_broadcast(value)
+                if bytes_of(value) > bounds.least and id(value.var) not in others
+                if seldom
+                or bytes_of(value) > bounds.kept
+                or value.dtype == bool
+                or _is_broadcast(value)
             ]
     if not any(spared.values()):
         return {}
-    repeated = repeated_in(scope, least, {(x, op) for op, xs in spared.items() for x in xs})
+    repeated = repeated_in(scope, bounds, {(x, op) for op, xs in spared.items() for x in xs})
     changed = {}
     for op, values in spared.items():
         if values := [value for value in values if value in repeated]:
@@ -124,7 +127,7 @@ def _second_half(first: Op, value: Value, port: Port, ports: Callable[[Op], Port
     return second if roles and all(role == port.role for role in roles) else None
 
 
-def _passed_between(scope: Scope, flatten: Flatten, least: int) -> dict[Op, Ports]:
+def _passed_between(scope: Scope, flatten: Flatten, bounds: Bounds) -> dict[Op, Ports]:
     opened: dict[Op, Ports] = {}
     changed: dict[Op, Ports] = {}
 
@@ -134,7 +137,7 @@ def _passed_between(scope: Scope, flatten: Flatten, least: int) -> dict[Op, Port
         return opened[op]
 
     for first in filter(_has_ports, scope.ops):
-        if not any(bytes_of(value) > least and readers_of(value) for value in first.results):
+        if not any(bytes_of(value) > bounds.least and readers_of(value) for value in first.results):
             continue
         seconds = {
             value.var: second
@@ -142,13 +145,13 @@ def _passed_between(scope: Scope, flatten: Flatten, least: int) -> dict[Op, Port
             if (second := _second_half(first, value, port, ports))
         }
         if seconds and _pass_recipes(
-            ports(first), {x: ports(op) for x, op in seconds.items()}, least
+            ports(first), {x: ports(op) for x, op in seconds.items()}, bounds
         ):
             changed |= {op: ports(op) for op in (first, *seconds.values())}
     return changed
 
 
-def _pass_recipes(first: Ports, seconds: dict[Any, Ports], least: int) -> bool:
+def _pass_recipes(first: Ports, seconds: dict[Any, Ports], bounds: Bounds) -> bool:
     """Replaces the outputs of `first` that the equations in `seconds` can compute again."""
     outputs = list(first.outputs)
     places = [i for i, port in enumerate(outputs) if port.outer in seconds]
@@ -159,7 +162,7 @@ def _pass_recipes(first: Ports, seconds: dict[Any, Ports], least: int) -> bool:
         for body, eqns in enumerate(first.eqns)
     ]
     repeated = [
-        repeated_in(scope, least, {(scope.outputs[i], scope.exits[i]) for i in places})
+        repeated_in(scope, bounds, {(scope.outputs[i], scope.exits[i]) for i in places})
         for scope in scopes
     ]
     found = [
@@ -168,7 +171,7 @@ def _pass_recipes(first: Ports, seconds: dict[Any, Ports], least: int) -> bool:
         for i in places
         if scope.outputs[i] in inside
     ]
-    if not any(bytes_of(value) > least for _, value in found):
+    if not any(bytes_of(value) > bounds.least for _, value in found):
         return False
     places = sorted({i for i, _ in found})
     first.outputs = [port for i, port in enumerate(outputs) if i not in places]

@@ -20,22 +20,26 @@ from .._jaxpr.graph import Op, Scope, Value, top_of
 from .._jaxpr.inlining import inlined, is_plain_call, without_repeats
 from .._jaxpr.parameters import Eqn, name_of
 from . import log
-from .blocks import Style, plain_reduce
+from .blocks import Reduce, Style, plain_reduce
+from .bounds import Bounds, bounds_for
 from .loops import Loop
 from .repeats import CUSTOM_CALLS
 from .runs import is_run
-from .schedule import MAX_KEPT_BYTES, Bounds, Schedule, Untileable
+from .schedule import Schedule, Untileable
 from .signatures import SIGNATURES
 from .sums import planned
 
 
-def _reduce_on_cpu(name: str, x: jax.Array, axes: tuple[int, ...], steps: int) -> jax.Array:
-    tuned = jnp.issubdtype(x.dtype, jnp.floating) and name != "prod"
-    return (cpu.reduce_floats if tuned else plain_reduce)(name, x, axes, steps)
+def _for_floats(tuned: Reduce) -> Reduce:
+    def reduce(name: str, x: jax.Array, axes: tuple[int, ...], steps: int) -> jax.Array:
+        suits = jnp.issubdtype(x.dtype, jnp.floating) and name != "prod"
+        return (tuned if suits else plain_reduce)(name, x, axes, steps)
+
+    return reduce
 
 
-CPU = Style(cpu.MIN_BYTES, cpu.MAX_BYTES, cpu.MAX_SPLIT, MIN_RUN, _reduce_on_cpu)
-ACCELERATOR = Style(2**30, 2**30, 1, 1, plain_reduce)
+CPU = Style(cpu.MAX_SPLIT, MIN_RUN, *map(_for_floats, (cpu.reduce_floats, cpu.reduce_products)))
+ACCELERATOR = Style(1, 1, plain_reduce, plain_reduce)
 """Their compilers choose layouts themselves."""
 
 
@@ -48,9 +52,7 @@ def lower(
         return is_plain_call(eqn) or name_of(eqn) in CUSTOM_CALLS or is_run(eqn, max_bytes)
 
     def run(style: Style, *arguments: Any) -> Sequence[Any]:
-        flat, bounds = inlined(jaxpr, opens), Bounds(*[max_bytes or 0] * 3)
-        if max_bytes is None:
-            bounds = Bounds(style.min_bytes, style.max_bytes, MAX_KEPT_BYTES)
+        flat, bounds = inlined(jaxpr, opens), bounds_for(max_bytes, style is CPU)
         if all(is_whole(context, aval) for aval in (*context.avals_in, *context.avals_out)):
             stored = [library_may_read(context, x) for x in operands]
             return _run(flat, arguments, style, bounds, stored)

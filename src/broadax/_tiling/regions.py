@@ -9,7 +9,9 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from math import prod
 from typing import NamedTuple
 
+from .._cpu.tiles import MAX_SPLIT
 from .._jaxpr.graph import Node, Op, Value, flood
+from .bounds import Bounds
 from .signatures import ELEMENTWISE
 
 GROWTH = 2
@@ -106,9 +108,21 @@ class Region(NamedTuple):
 
     values: set[Value]
     sinks: list[Op]
+    tile: int
+    """The most bytes that a tile's intermediates should take."""
+    product: bool
+    """Whether its largest value is the result of a deep matmul."""
 
 
-def regions_of(found: Growth, bound: int) -> list[Region]:
+def is_deep_product(value: Value) -> bool:
+    op = value.maker
+    if not isinstance(op, Op) or op.name != "dot_general":
+        return False
+    (summed, _), _ = op.eqn.params["dimension_numbers"]
+    return prod(op.operands[0].shape[axis] for axis in summed) > MAX_SPLIT
+
+
+def regions_of(found: Growth, bounds: Bounds) -> list[Region]:
     """Those that are over the bound, and larger than what they read, so that tiles save memory."""
 
     def touching(value: Value) -> list[Op]:
@@ -127,9 +141,13 @@ def regions_of(found: Growth, bound: int) -> list[Region]:
         ops = {op for value in values for op in touching(value)}
         read = (x for op in ops for x in op.operands if x not in values and x not in found.views)
         largest = max(map(bytes_of, values & found.grown), default=0)
-        if largest > bound and largest >= max(map(bytes_of, read), default=0):
+        product = any(is_deep_product(x) and bytes_of(x) >= largest for x in values)
+        least, tile = (
+            (bounds.least_product, bounds.product_tile) if product else (bounds.least, bounds.tile)
+        )
+        if largest > least and largest >= max(map(bytes_of, read), default=0):
             sinks = [op for op in ops if values.isdisjoint(op.results)]
-            regions.append(Region(values, sorted(sinks, key=lambda op: op.number)))
+            regions.append(Region(values, sorted(sinks, key=lambda op: op.number), tile, product))
     return regions
 
 

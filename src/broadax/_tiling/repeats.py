@@ -8,6 +8,7 @@ from .._jaxpr.inlining import constant_p, is_plain_call
 from .._jaxpr.parameters import jaxprs_in
 from .._jaxpr.wiring import WIRINGS, Body
 from . import log
+from .bounds import Bounds
 from .regions import growth, needed_whole, regions_of, ties_of, with_their_makings
 from .signatures import signature_of
 
@@ -47,13 +48,13 @@ def takes_arrays(op: Op) -> bool:
 
 
 def repeated_in(
-    scope: Scope, bound: int, spared: Collection[tuple[Value, Node]] = ()
+    scope: Scope, bounds: Bounds, spared: Collection[tuple[Value, Node]] = ()
 ) -> dict[Value, Op]:
     """The values to compute again, with their makers. The readers in `spared` can do so too."""
     known = {op for op in scope.ops if fits_a_run(op) and _may_repeat(op)}.__contains__
     stored = with_their_makings(needed_whole(scope.ops, known, spared))
-    found = growth(scope.ops, known, bound, stored)
-    virtual = {value for region in regions_of(found, bound) for value in region.values}
+    found = growth(scope.ops, known, bounds.least, stored)
+    virtual = {value for region in regions_of(found, bounds) for value in region.values}
     values = virtual.union(found.views, *(tie.way for tie in ties_of(scope.ops, virtual, known)))
     return {x: op for op in scope.ops if not values.isdisjoint(op.results) for x in op.results}
 

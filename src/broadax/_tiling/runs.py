@@ -12,16 +12,15 @@ from typing import Any
 from jax.extend import core
 
 from .._compat import open_jaxpr
-from .._cpu.tiles import MIN_BYTES
 from .._jaxpr.equations import assembled, with_equations
 from .._jaxpr.graph import Op, Value, flood, top_of
 from .._jaxpr.inlining import inlined, is_plain_call
 from .._jaxpr.parameters import Eqn, replaced
 from . import log
+from .bounds import bounds_for
 from .crossings import without_large_crossings
 from .regions import readers_of
 from .repeats import RUN, bodies_of, fits_a_run, obstacle, recipe_for, repeated_in
-from .schedule import MAX_KEPT_BYTES
 from .signatures import COMBINES
 
 run_p = core.Primitive(RUN)
@@ -44,10 +43,10 @@ def wrapped(held: Any, max_bytes: int | None, late: Sequence[bool] = ()) -> Any:
     def flattened(held: Any) -> Any:
         return inlined(held, lambda eqn: is_plain_call(eqn) or is_run(eqn, max_bytes))
 
-    least, kept = max_bytes or MIN_BYTES, max_bytes or MAX_KEPT_BYTES
-    flat = without_large_crossings(flattened(held), flattened, least, kept)
+    bounds = bounds_for(max_bytes, on_cpu=True)  # the lowest of any platform
+    flat = without_large_crossings(flattened(held), flattened, bounds)
     scope = top_of(flat)
-    repeated = repeated_in(scope, least)
+    repeated = repeated_in(scope, bounds)
     after = depending_on(x for x, is_late in zip(scope.inputs, late, strict=False) if is_late)
 
     groups: list[Op | list[Op]] = []

@@ -12,6 +12,7 @@ from math import gcd
 from typing import NamedTuple
 
 from .._jaxpr.graph import Op, Scope, Value, flood
+from .bounds import MAX_PASSES, Bounds
 from .regions import (
     Region,
     bytes_of,
@@ -27,21 +28,6 @@ PATIENCE = 32
 """After this many sinks in a row that cannot join a pass, the later ones are not asked."""
 STEP_COST = 2**16
 """What a step of a loop costs by itself, as bytes read."""
-
-
-MAX_PASSES = 8
-"""A value that more passes need, as in an iteration, is faster stored than computed in each."""
-MAX_KEPT_BYTES = 2**30
-"""By default, it is stored if it is no larger than this."""
-
-
-class Bounds(NamedTuple):
-    least: int
-    """A broadcast of no more bytes is not tiled."""
-    tile: int
-    """The most bytes that a tile's intermediates should take."""
-    kept: int
-    """The most bytes of a value that is stored because many passes need it."""
 
 
 class Job(NamedTuple):
@@ -62,6 +48,7 @@ class Slab(NamedTuple):
 class Pass:
     length: int
     """How many rows there are. Each axis that is cut has a multiple of so many elements."""
+    region: Region
     rows: int = 0
     """How many of them one tile takes."""
     row_bytes: int = 0
@@ -81,7 +68,7 @@ class Schedule:
         known = self.signatures.__contains__
         whole = with_their_makings(needed_whole(scope.ops, known).union(stored))
         found = growth(scope.ops, known, bounds.least, whole)
-        self.regions = regions_of(found, bounds.least)
+        self.regions = regions_of(found, bounds)
         self.views = found.views
         self.virtual = {value for region in self.regions for value in region.values}
         self.tied = {tie.value for tie in ties_of(scope.ops, self.virtual, known)}
@@ -164,11 +151,11 @@ class Schedule:
         others = [sink for sink in region.sinks if sink is not first and sink not in done]
         passes, self._blockers = [], []
         for job, length in self._cuts(first).items():
-            if self._join(new := Pass(length), job, region):
+            if self._join(new := Pass(length, region), job):
                 refusals = 0
                 for sink in others:
                     cuts = (job for job, n in self._cuts(sink).items() if n % new.length == 0)
-                    joined = any(self._join(new, job, region) for job in cuts)
+                    joined = any(self._join(new, job) for job in cuts)
                     if (refusals := 0 if joined else refusals + 1) > PATIENCE:
                         break
                 self._measure(new)
@@ -187,7 +174,7 @@ class Schedule:
     def _tied_in(self, jobs: Iterable[Job]) -> list[Slab]:
         return [slab for job in jobs for slab in self.makes(job) if slab.value in self.tied]
 
-    def _join(self, to: Pass, sink: Job, region: Region) -> bool:
+    def _join(self, to: Pass, sink: Job) -> bool:
         """Adds `sink` and all that it needs, if that is possible and shares work with the rest."""
         new, waiting, shares, length = {sink}, [sink], not to.sinks, to.length
         while waiting:
@@ -199,7 +186,7 @@ class Schedule:
                     self._blockers.append(value)
                     return False
                 if job and (value in self.views or not stored):
-                    shares |= job in to.jobs and value in region.values
+                    shares |= job in to.jobs and value in to.region.values
                     if job not in to.jobs and job not in new:
                         new.add(job)
                         waiting.append(job)
@@ -222,7 +209,7 @@ class Schedule:
     def _may_run(self, job: Job, slab: Slab, within: Pass) -> bool:
         """Whether a value that is not stored can be had inside a pass."""
         if slab.value in self.virtual:
-            small = bytes_of(slab.value) <= self.bounds.tile and slab.value not in self.tied
+            small = bytes_of(slab.value) <= within.region.tile and slab.value not in self.tied
             return job.label is not None or small
         if job.label is None:
             return False
@@ -239,7 +226,7 @@ class Schedule:
                     total += alive[slab]
             step.row_bytes = max(step.row_bytes, total)
             total -= sum(alive.pop(slab, 0) for slab in self.makes(job))
-        step.rows = min(max(self.bounds.tile // max(step.row_bytes, 1), 1), step.length)
+        step.rows = min(max(step.region.tile // max(step.row_bytes, 1), 1), step.length)
 
     def _cost(self, step: Pass) -> float:
         """The bytes that it touches for each sink. What is not cut is touched in each step."""
@@ -249,7 +236,7 @@ class Schedule:
         again = STEP_COST + sum(size for axis, size in sizes if axis is None)
         once = sum(size for axis, size in sizes if axis is not None)
         cost = (once + again * step.length / step.rows) / len(step.sinks) ** 2
-        return 2 * cost if step.row_bytes > self.bounds.tile else cost
+        return 2 * cost if step.row_bytes > step.region.tile else cost
 
     def _refuse_iterations(self) -> None:
         passes = (step for step in self.steps if isinstance(step, Pass))
