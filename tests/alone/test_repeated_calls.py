@@ -160,3 +160,13 @@ def test_fast_keeps_stock_sums_clear_too(producer, seed, max_bytes):
     args = positive(source), positive(large, seed=1)
     fn = bx.fast(lambda *args: produce(jnp, *args).sum(axes, keepdims=True), max_bytes=max_bytes)
     check(fn, args, exact_sum(produce(np, *map(wide, args)), small))
+
+
+@pytest.mark.parametrize("max_bytes", [None, 2**40], ids=["tiled", "whole"])
+@pytest.mark.parametrize("seed", range(24))
+def test_fast_on_two_arguments_that_stretch_each_other(seed, max_bytes):
+    large, source, small = draw(seed)
+    other = [n if m == 1 else 1 for n, m in zip(large, source, strict=True)]
+    args, axes = (positive(source), positive(other, seed=1)), bx.broadcast_axes(small, large)
+    fn = bx.fast(lambda a, b: ((a - b) ** 2).sum(axes, keepdims=True), max_bytes=max_bytes)
+    check(fn, args, exact_sum((wide(args[0]) - wide(args[1])) ** 2, small))

@@ -216,8 +216,35 @@ def test_a_deep_matmul_is_tiled_only_where_it_takes_much_memory(logged):
     fn = bx.fast(gradient(lambda x, y: jax.nn.logsumexp(x @ y.T, 1).sum()))
     scratch(fn, *[jax.ShapeDtypeStruct((2000, 32), X.dtype)] * 2)
     assert logged("tiled") == []
-    assert "comes from a matmul" in logged("not tiled")[0]
+    assert "faster stored" in logged("not tiled")[0]
     assert scratch(fn, *[jax.ShapeDtypeStruct((30_000, 32), X.dtype)] * 2) < 2**26
+
+
+def test_long_rows_are_tiled_later_than_short_ones(logged):
+    scratch(bx.fast(lambda x, y: density(x[:, :1], y[:, :1])), points(1000), points(1000))
+    assert logged("tiled") == []
+    scratch(bx.fast(density), points(400), points(400))
+    assert logged("tiled")
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "axes", "is_matmul"),
+    [
+        ((30, 1, 9), (20, 9), -1, True),
+        ((50, 8, 1), (50, 1, 8), 0, True),
+        ((3, 1, 6, 7, 1, 5), (3, 1, 1, 7, 6, 5), (1, 3, 5), True),
+        ((30, 1, 9), (20, 1), -1, False),
+        ((30, 20, 9), (20, 9), -1, False),
+    ],
+)
+def test_a_matmul_that_is_spelled_as_a_broadcast(left, right, axes, is_matmul):
+    def fn(a, b):
+        return jnp.sin((a * b).sum(axes) / 9).sum()
+
+    args, both = (normal(left), normal(right, seed=1)), jax.value_and_grad(fn, (0, 1))
+    assert_same(tiled(both)(*args), both(*args))
+    lowered = jax.jit(tiled(fn)).trace(*args).lower(lowering_platforms=("cpu",))
+    assert ("dot_general" in lowered.as_text()) == is_matmul
 
 
 def test_symbolic_sizes_are_left_alone(logged):

@@ -8,15 +8,21 @@ from jax import lax
 from .._compat import LIBRARY_DROPS_NANS, LIBRARY_FUSES_WRONGLY, written_out
 from .sums import plan_for, run_plan
 
-MAX_BYTES = 16 * 2**20
-"""Smaller tiles fit a nearer cache, but their kernels are too short to share between threads."""
 MIN_BYTES = 2**20
-"""From here on a broadcast is worth tiling, if only for the layout that a tile gets."""
+MIN_ROWS = 50_000
+"""The library pays for each row, along the last axis. From so many rows and bytes on, a broadcast
+is worth tiling, if only for the layout that a tile gets."""
+MIN_LONG_BYTES = 32 * 2**20
+"""With fewer rows, the library is up to four times faster on the whole array. From this size on,
+that is mapped afresh, page by page, on each call."""
 MIN_PRODUCT_BYTES = 64 * 2**20
-"""The library runs a deep matmul, and what follows it, up to three times faster whole than in
-tiles. So that is tiled only where it would take much memory."""
-MAX_PRODUCT_BYTES = 32 * 2**20
+"""The result of a deep matmul is costly to compute again, so it is tiled only to save memory."""
+TILE_BYTES = 16 * 2**20
+"""Smaller tiles fit a nearer cache, but their kernels are too short to share between threads."""
+PRODUCT_TILE_BYTES = 32 * 2**20
 """The library packs a matmul's other operand anew for each tile, so those tiles are larger."""
+LONG_ROW = 256
+"""From this length on, and after a deep matmul, the library does best to fuse all that it can."""
 MAX_SPLIT = 4
 """Coordinates are best kept as separate arrays: all work on them then fuses into plain loops."""
 MAX_FUSED_STEPS = 4
@@ -24,8 +30,8 @@ MAX_FUSED_STEPS = 4
 is no longer vectorised, and up to ten times slower."""
 
 
-def reduce_products(name: str, x: jax.Array, axes: tuple[int, ...], steps: int) -> jax.Array:
-    """`reduce_floats` after a deep matmul. There the library does best to fuse all that it can."""
+def reduce_long_rows(name: str, x: jax.Array, axes: tuple[int, ...], steps: int) -> jax.Array:
+    """`reduce_floats`, with the library computing the tile wherever it can be trusted to."""
     if LIBRARY_FUSES_WRONGLY or name.startswith("arg"):
         return reduce_floats(name, x, axes, steps)
     if name == "sum":

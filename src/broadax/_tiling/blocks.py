@@ -27,8 +27,6 @@ class Style(NamedTuple):
     min_run: int
     """If the last axis is shorter than this, the longest takes its place."""
     reduce: Reduce
-    reduce_products: Reduce
-    """In place of `reduce`, where the large array is the result of a deep matmul."""
 
     def order(self, axes: Iterable[int], sizes: Sizes) -> tuple[int, ...]:
         axes = sorted(axes)

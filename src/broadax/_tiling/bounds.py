@@ -13,17 +13,20 @@ class Bounds(NamedTuple):
 
     least: int
     """A broadcast that is no larger is not tiled."""
+    least_long: int
+    """In place of `least`, for an array of few rows."""
+    least_product: int
+    """In place of `least`, for the result of a deep matmul."""
     tile: int
     """The most that a tile's intermediates should take."""
-    least_product: int
-    """In place of `least`, where the large array is the result of a deep matmul."""
     product_tile: int
-    """In place of `tile`, for such an array."""
+    """In place of `tile`, for the result of a deep matmul."""
     kept: int = 2**30
     """The largest value that is stored because over `MAX_PASSES` passes need it."""
 
 
 def bounds_for(max_bytes: int | None, on_cpu: bool) -> Bounds:
     if max_bytes is None and on_cpu:
-        return Bounds(cpu.MIN_BYTES, cpu.MAX_BYTES, cpu.MIN_PRODUCT_BYTES, cpu.MAX_PRODUCT_BYTES)
+        least = cpu.MIN_BYTES, cpu.MIN_LONG_BYTES, cpu.MIN_PRODUCT_BYTES
+        return Bounds(*least, cpu.TILE_BYTES, cpu.PRODUCT_TILE_BYTES)
     return Bounds(*[max_bytes or 2**30] * len(Bounds._fields))

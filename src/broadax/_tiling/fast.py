@@ -36,8 +36,8 @@ def fast(fn: Callable[Params, Result], *, max_bytes: int | None = None) -> Calla
     Args:
         fn: Any function that JAX can trace.
         max_bytes: The bound on a tile's intermediates. Smaller broadcasts are not tiled. By default
-            it is 1 GiB on a GPU or TPU. On the CPU it is 16 or 32 MiB, and tiling starts at 1 MiB,
-            or at 64 MiB for the result of a matmul.
+            it is 1 GiB on a GPU or TPU. On the CPU it is 16 or 32 MiB, and tiling starts between
+            1 and 64 MiB, where it pays.
 
     Raises:
         ValueError: If `max_bytes` is not positive. When called, if a write by `fn` would be lost.

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from .._jaxpr.graph import Op, Value
-from .regions import bytes_of, growth, is_deep_product, needed_whole
+from .regions import bytes_of, growth, needed_whole
 
 if TYPE_CHECKING:
     from .loops import Loop
@@ -45,25 +45,23 @@ def tiled(loop: "Loop") -> None:
 
 def sharded(schedule: "Schedule") -> None:
     for region in schedule.regions:
-        left_alone(max(region.values, key=bytes_of), SHARDED)
+        left_alone(region.largest, SHARDED)
 
 
 def stored(schedule: "Schedule") -> None:
     if not logger.isEnabledFor(logging.INFO):
         return
     ops, known = schedule.scope.ops, schedule.signatures.__contains__
-    bounds = schedule.bounds
-    large = growth(ops, known, bounds.least, ()).virtual - schedule.virtual
-    whole = needed_whole(ops, known)
-    for value in (value for op in ops for value in op.results if value in large):
-        if bytes_of(value) <= bounds.least:
-            continue
-        if value in whole:
+    least = schedule.bounds.least
+    wanted = growth(ops, known, least, ()).virtual & needed_whole(ops, known)
+    for value in (value for op in ops for value in op.results if value in wanted):
+        if bytes_of(value) > least:
             readers = [node for node in value.readers if isinstance(node, Op) and not known(node)]
             reason = "is returned, or passed to control flow or to an operation with an effect"
             left_alone(value, f"is read whole by `{readers[0].name}`" if readers else reason)
-        elif is_deep_product(value) and bytes_of(value) <= bounds.least_product:
-            left_alone(value, "comes from a matmul, and at this size is faster stored")
+    for region in schedule.candidates:
+        if not region.is_worth_tiling(schedule.bounds):
+            left_alone(region.largest, "has long rows, and at this size is faster stored")
 
 
 SHARDED = "may be sharded, and tiles would add communication; use `shard_map`"

@@ -52,11 +52,9 @@ class Loop:
         self.rows = even_rows(step.length, step.rows)
         self.count = -(-step.length // self.rows)
         self.makers = {slab: job for job in step.jobs for slab in schedule.makes(job)}
-        self.too_large = step.row_bytes > step.region.tile
+        self.too_large = step.row_bytes > step.tile
         """Whether even one row is over the bound, so that a tile is a program to tile again."""
-        self.style = style._replace(reduce=style.reduce_products) if step.region.product else style
-        if self.too_large:
-            self.style = style._replace(reduce=plain_reduce)
+        self.style = style._replace(reduce=plain_reduce) if self.too_large else style
 
     def run(self, nested: Nested) -> dict[Value, Any]:
         """The sinks' results. `nested` runs a tile that is too large."""

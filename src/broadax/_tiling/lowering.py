@@ -23,6 +23,7 @@ from . import log
 from .blocks import Reduce, Style, plain_reduce
 from .bounds import Bounds, bounds_for
 from .loops import Loop
+from .products import with_matmuls
 from .repeats import CUSTOM_CALLS
 from .runs import is_run
 from .schedule import Schedule, Untileable
@@ -38,8 +39,9 @@ def _for_floats(tuned: Reduce) -> Reduce:
     return reduce
 
 
-CPU = Style(cpu.MAX_SPLIT, MIN_RUN, *map(_for_floats, (cpu.reduce_floats, cpu.reduce_products)))
-ACCELERATOR = Style(1, 1, plain_reduce, plain_reduce)
+CPU = Style(cpu.MAX_SPLIT, MIN_RUN, _for_floats(cpu.reduce_floats))
+CPU_LONG_ROWS = Style(1, MIN_RUN, _for_floats(cpu.reduce_long_rows))
+ACCELERATOR = Style(1, 1, plain_reduce)
 """Their compilers choose layouts themselves."""
 
 
@@ -55,6 +57,7 @@ def lower(
         flat, bounds = inlined(jaxpr, opens), bounds_for(max_bytes, style is CPU)
         if all(is_whole(context, aval) for aval in (*context.avals_in, *context.avals_out)):
             stored = [library_may_read(context, x) for x in operands]
+            flat = with_matmuls(flat, bounds.least) if style is CPU else flat
             return _run(flat, arguments, style, bounds, stored)
         log.sharded(_scheduled(top_of(flat), bounds))
         return jax.core.eval_jaxpr(jaxpr, (), *arguments)
@@ -106,7 +109,8 @@ def _run(
         values |= _plainly(plain, eqns, values)
         plain = []
         if step:
-            loop = Loop(step, schedule, style, read)
+            long = style is CPU and step.region.has_long_rows
+            loop = Loop(step, schedule, CPU_LONG_ROWS if long else style, read)
             if not nested:
                 log.tiled(loop)
             values |= loop.run(tile)

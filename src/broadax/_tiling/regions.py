@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from math import prod
 from typing import NamedTuple
 
-from .._cpu.tiles import MAX_SPLIT
+from .._cpu.tiles import LONG_ROW, MAX_SPLIT, MIN_ROWS
 from .._jaxpr.graph import Node, Op, Value, flood
 from .bounds import Bounds
 from .signatures import ELEMENTWISE
@@ -108,13 +108,29 @@ class Region(NamedTuple):
 
     values: set[Value]
     sinks: list[Op]
-    tile: int
-    """The most bytes that a tile's intermediates should take."""
-    product: bool
-    """Whether its largest value is the result of a deep matmul."""
+    largest: Value
+    """Of those that have grown. Among equals: one from a deep matmul, or with the shortest rows."""
+
+    @property
+    def has_long_rows(self) -> bool:
+        return _is_deep_product(self.largest) or _row_of(self.largest) >= LONG_ROW
+
+    def tile_bytes(self, bounds: Bounds) -> int:
+        return bounds.product_tile if _is_deep_product(self.largest) else bounds.tile
+
+    def is_worth_tiling(self, bounds: Bounds) -> bool:
+        x = self.largest
+        if _is_deep_product(x):
+            return bytes_of(x) > bounds.least_product
+        many_rows = size_of(x) > MIN_ROWS * _row_of(x)
+        return bytes_of(x) > (bounds.least if many_rows else bounds.least_long)
 
 
-def is_deep_product(value: Value) -> bool:
+def _row_of(value: Value) -> int:
+    return next((n for n in reversed(value.shape) if n != 1), 1)
+
+
+def _is_deep_product(value: Value) -> bool:
     op = value.maker
     if not isinstance(op, Op) or op.name != "dot_general":
         return False
@@ -122,8 +138,8 @@ def is_deep_product(value: Value) -> bool:
     return prod(op.operands[0].shape[axis] for axis in summed) > MAX_SPLIT
 
 
-def regions_of(found: Growth, bounds: Bounds) -> list[Region]:
-    """Those that are over the bound, and larger than what they read, so that tiles save memory."""
+def regions_of(found: Growth, least: int) -> list[Region]:
+    """Those over `least` bytes that are as large as what they read, so that tiles save memory."""
 
     def touching(value: Value) -> list[Op]:
         assert isinstance(value.maker, Op)
@@ -134,20 +150,19 @@ def regions_of(found: Growth, bounds: Bounds) -> list[Region]:
             x for op in touching(value) for x in (*op.operands, *op.results) if x in found.virtual
         )
 
+    def rank(value: Value) -> tuple[int, ...]:
+        return bytes_of(value), _is_deep_product(value), -_row_of(value), -touching(value)[0].number
+
     regions, left = [], set(found.virtual)
     while left:
         values = flood([left.pop()], neighbours)
         left -= values
         ops = {op for value in values for op in touching(value)}
         read = (x for op in ops for x in op.operands if x not in values and x not in found.views)
-        largest = max(map(bytes_of, values & found.grown), default=0)
-        product = any(is_deep_product(x) and bytes_of(x) >= largest for x in values)
-        least, tile = (
-            (bounds.least_product, bounds.product_tile) if product else (bounds.least, bounds.tile)
-        )
-        if largest > least and largest >= max(map(bytes_of, read), default=0):
+        largest = max(values & found.grown, key=rank, default=None)
+        if largest and bytes_of(largest) >= max([least + 1, *map(bytes_of, read)]):
             sinks = [op for op in ops if values.isdisjoint(op.results)]
-            regions.append(Region(values, sorted(sinks, key=lambda op: op.number), tile, product))
+            regions.append(Region(values, sorted(sinks, key=lambda op: op.number), largest))
     return regions
 
 

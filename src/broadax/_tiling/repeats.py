@@ -54,7 +54,8 @@ def repeated_in(
     known = {op for op in scope.ops if fits_a_run(op) and _may_repeat(op)}.__contains__
     stored = with_their_makings(needed_whole(scope.ops, known, spared))
     found = growth(scope.ops, known, bounds.least, stored)
-    virtual = {value for region in regions_of(found, bounds) for value in region.values}
+    regions = (x for x in regions_of(found, bounds.least) if x.is_worth_tiling(bounds))
+    virtual = {value for region in regions for value in region.values}
     values = virtual.union(found.views, *(tie.way for tie in ties_of(scope.ops, virtual, known)))
     return {x: op for op in scope.ops if not values.isdisjoint(op.results) for x in op.results}
 

@@ -49,6 +49,8 @@ class Pass:
     length: int
     """How many rows there are. Each axis that is cut has a multiple of so many elements."""
     region: Region
+    tile: int
+    """The most bytes that a tile's intermediates should take."""
     rows: int = 0
     """How many of them one tile takes."""
     row_bytes: int = 0
@@ -68,7 +70,8 @@ class Schedule:
         known = self.signatures.__contains__
         whole = with_their_makings(needed_whole(scope.ops, known).union(stored))
         found = growth(scope.ops, known, bounds.least, whole)
-        self.regions = regions_of(found, bounds)
+        self.candidates = regions_of(found, bounds.least)
+        self.regions = [region for region in self.candidates if region.is_worth_tiling(bounds)]
         self.views = found.views
         self.virtual = {value for region in self.regions for value in region.values}
         self.tied = {tie.value for tie in ties_of(scope.ops, self.virtual, known)}
@@ -151,7 +154,7 @@ class Schedule:
         others = [sink for sink in region.sinks if sink is not first and sink not in done]
         passes, self._blockers = [], []
         for job, length in self._cuts(first).items():
-            if self._join(new := Pass(length, region), job):
+            if self._join(new := Pass(length, region, region.tile_bytes(self.bounds)), job):
                 refusals = 0
                 for sink in others:
                     cuts = (job for job, n in self._cuts(sink).items() if n % new.length == 0)
@@ -209,7 +212,7 @@ class Schedule:
     def _may_run(self, job: Job, slab: Slab, within: Pass) -> bool:
         """Whether a value that is not stored can be had inside a pass."""
         if slab.value in self.virtual:
-            small = bytes_of(slab.value) <= within.region.tile and slab.value not in self.tied
+            small = bytes_of(slab.value) <= within.tile and slab.value not in self.tied
             return job.label is not None or small
         if job.label is None:
             return False
@@ -226,7 +229,7 @@ class Schedule:
                     total += alive[slab]
             step.row_bytes = max(step.row_bytes, total)
             total -= sum(alive.pop(slab, 0) for slab in self.makes(job))
-        step.rows = min(max(step.region.tile // max(step.row_bytes, 1), 1), step.length)
+        step.rows = min(max(step.tile // max(step.row_bytes, 1), 1), step.length)
 
     def _cost(self, step: Pass) -> float:
         """The bytes that it touches for each sink. What is not cut is touched in each step."""
@@ -236,7 +239,7 @@ class Schedule:
         again = STEP_COST + sum(size for axis, size in sizes if axis is None)
         once = sum(size for axis, size in sizes if axis is not None)
         cost = (once + again * step.length / step.rows) / len(step.sinks) ** 2
-        return 2 * cost if step.row_bytes > step.region.tile else cost
+        return 2 * cost if step.row_bytes > step.tile else cost
 
     def _refuse_iterations(self) -> None:
         passes = (step for step in self.steps if isinstance(step, Pass))

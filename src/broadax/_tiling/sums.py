@@ -1,6 +1,6 @@
 """Planning, for the CPU, the sums that are not tiled, in view of what produces their operands."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 
 import jax.numpy as jnp
 
@@ -13,26 +13,34 @@ from .signatures import ELEMENTWISE
 
 _ARITHMETIC = frozenset(
     {"add", "add_any", "sub", "mul", "div", "neg", "square", "integer_pow", "abs", "exp", "log"}
+    | {"sqrt", "rsqrt", "tanh", "logistic", "log1p", "sin", "cos", "max", "min"}
 )
 """Operations that XLA does not simplify until an operand is gone, as it may a `where`."""
 
 
-def _operands(value: Value, names: Collection[str] | None = None) -> Iterable[Value]:
+def _fused_operands(value: Value) -> Iterable[Value]:
     op = value.maker
-    if not isinstance(op, Op) or op.eqn.params.get("y") == 0:  # `x ** 0`
-        return ()
-    fused = not op.name.startswith("reduce_") if names is None else op.name in names
-    return op.operands if fused else ()
+    return op.operands if isinstance(op, Op) and not op.name.startswith("reduce_") else ()
+
+
+def _places(axis: tuple[Value, int]) -> Iterator[tuple[Value, int]]:
+    """The axes of the operands that this axis of a value is computed along."""
+    value, place = axis
+    if not isinstance(op := value.maker, Op) or op.eqn.params.get("y") == 0:  # `x ** 0`
+        return
+    for x in op.operands if op.name in (*_ARITHMETIC, "broadcast_in_dim") else ():
+        places = op.eqn.params.get("broadcast_dimensions", range(len(x.shape)))
+        yield from ((x, i) for i, at in enumerate(places) if at == place and x.shape[i] != 1)
 
 
 def _is_clear_of_the_faults(x: Value, in_memory: Collection[Value]) -> bool:
     """Whether `x` varies along every axis and comes from no matmul: see `LIBRARY_FUSES_WRONGLY`."""
-    sources = flood([x], lambda value: _operands(value, _ARITHMETIC))
-    if not any(value in in_memory and value.shape == x.shape for value in sources):
-        return False
     return all(
+        n == 1 or any(value in in_memory for value, _ in flood([(x, axis)], _places))
+        for axis, n in enumerate(x.shape)
+    ) and all(
         value.maker.name != "dot_general" if value.maker else value in in_memory or not value.shape
-        for value in flood([x], _operands)
+        for value in flood([x], _fused_operands)
     )
 
 

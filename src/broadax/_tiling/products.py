@@ -1,0 +1,69 @@
+"""Writing a matmul that is spelled as a broadcast, `(x[:, None] * y).sum(-1)`, as a matmul.
+
+The CPU library does that with a whole array, but could not with our tiles.
+"""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from .._compat import open_jaxpr
+from .._cpu.tiles import MAX_SPLIT
+from .._jaxpr.equations import with_equations
+from .._jaxpr.graph import Op, Value, top_of
+from .._jaxpr.inlining import inlined, is_plain_call, spliced
+from .._jaxpr.parameters import Eqn
+from .regions import bytes_of
+from .signatures import MAX_DEPTH
+
+
+def with_matmuls(held: Any, least: int) -> Any:
+    """The flat jaxpr `held`, changed where the products take over `least` bytes."""
+    jaxpr, scope = open_jaxpr(held), top_of(held)
+    eqns: list[Eqn] = []
+    replaced: set[Any] = set()
+    for op in reversed(scope.ops):
+        if op.name == "reduce_sum" and (matmul := _as_matmul(op, least)):
+            replaced.add(op.operands[0].maker)
+            eqns += reversed(matmul)
+        elif op not in replaced:
+            eqns.append(op.eqn)
+    return with_equations(held, [*jaxpr.constvars, *jaxpr.invars], eqns[::-1], jaxpr.outvars)
+
+
+def _unstretched(value: Value) -> tuple[Value, list[int]]:
+    """The array that `value` repeats, and where in `value` its long axes lie."""
+    places: Sequence[int] = range(len(value.shape))
+    if isinstance(op := value.maker, Op) and op.name == "broadcast_in_dim":
+        value, places = op.operands[0], op.eqn.params["broadcast_dimensions"]
+    return value, [place for place, n in zip(places, value.shape, strict=True) if n != 1]
+
+
+def _as_matmul(total: Op, least: int) -> list[Eqn] | None:
+    (x,), summed = total.operands, set(total.eqn.params["axes"])
+    if not (x.maker and x.maker.name == "mul" and x.readers == [total] and bytes_of(x) > least):
+        return None
+    (a, left), (b, right) = map(_unstretched, x.maker.operands)
+    kept = [axis for axis, n in enumerate(x.shape) if axis not in summed and n != 1]
+    groups = summed, set(kept).difference(right), set(kept).difference(left)
+    if (
+        not MAX_SPLIT < min(prod(x.shape[axis] for axis in group) for group in groups) <= MAX_DEPTH
+        or any(x.shape[axis] != 1 and not (axis in left and axis in right) for axis in summed)
+        or not {*left, *right}.issuperset(kept)
+        or {a.dtype, b.dtype, x.dtype} not in ({jnp.dtype("float32")}, {jnp.dtype("float64")})
+    ):
+        return None
+
+    def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
+        result = jnp.einsum(
+            a.squeeze(), left, b.squeeze(), right, kept, precision=lax.Precision.HIGHEST
+        )
+        return result.reshape(total.results[0].shape)
+
+    closed = inlined(jax.make_jaxpr(matmul)(a.var.aval, b.var.aval), is_plain_call)
+    eqns = spliced(total.eqn, open_jaxpr(closed), [a.var, b.var], total.eqn.outvars)
+    return [eqn.replace(source_info=total.eqn.source_info) for eqn in eqns]
