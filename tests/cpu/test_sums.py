@@ -21,7 +21,6 @@ STRATEGIES = {
     "library, kept innermost": ((n(99, 300), n(64, 99)), (0,), lambda p: isinstance(p, Reduce)),
     "library, summed innermost": ((n(99, 300), n(99, 300)), (1,), lambda p: isinstance(p, Reduce)),
     "one loop": ((primes, n(2, 16)), (1,), lambda p: isinstance(p, Loop) and p.then is None),
-    "one long loop": ((primes, n(17, 31)), (1,), lambda p: isinstance(p, Loop) and p.then is None),
     "two short runs in one loop": (
         (n(5, 7), n(300, 400), n(4, 7)),
         (0, 2),

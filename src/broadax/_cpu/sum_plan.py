@@ -27,8 +27,6 @@ MIN_RUN = 32
 """The library pays a fixed cost for each innermost run, which shorter ones do not earn back."""
 PEEL = 64
 """Peeling leaves a multiple of this."""
-NEGLIGIBLE = 100
-"""Partial sums this many times fewer than the operand are not worth compiling a loop for."""
 
 
 class Traits(NamedTuple):
@@ -92,20 +90,15 @@ def _suits_library(shape: Ints, axes: Ints, traits: Traits) -> bool:
         return False
     if size < SMALL:
         return True
-    if not traits.in_place:  # a copy that fits the cache costs less than compiling a loop
-        return size <= 8 * SMALL and _is_fast(runs, summed, traits)
-    if not _is_fast(runs, summed, traits):
+    if not traits.in_place or not _is_fast(runs, summed, traits):
         return False
-    # With a fused producer, a short last axis or a size-1 axis slows the library 5 to 50 times.
-    if len(runs) - 1 in summed:  # along rows it otherwise beats a loop
-        return traits.itemsize >= 4 or shape[-1] >= 3 or size < LARGE // 8
+    if len(runs) - 1 in summed:  # along rows it beats a loop
+        return True
+    # With a fused producer, a short last axis or a size-1 axis slows it up to four times.
     if shape[-1] < 3 or (size >= LARGE and (shape[-1] < 5 or 1 in shape)):
         return False
-    # Down columns a loop is up to twice as fast, but takes longer to compile. It is worth that
-    # where one loop does it all, and for 16-bit arrays too large for the cache.
-    if terms <= MAX_LOOP:
-        return size < LARGE
-    return traits.itemsize >= 4 or not 8 * LARGE <= size < HUGE
+    # Where one loop does it all, that is twice as fast, and on a large array worth compiling.
+    return terms > MAX_LOOP or size < LARGE
 
 
 def _is_fast(runs: Ints, summed: Ints, traits: Traits) -> bool:
@@ -171,9 +164,6 @@ def _shrink(shape: Ints, axes: Ints, traits: Traits, original: int) -> Plan:
         """Add `count` contiguous blocks, each of `rows` rows."""
         return loop((outer, count, rows * inner), (1,), (*shape[:axis], rows, *shape[axis + 1 :]))
 
-    # A somewhat longer loop beats blocks too short to vectorise over, and a large remainder.
-    if (length <= 2 * MAX_LOOP and inner < MIN_RUN) or (length <= 24 and not even_count(axis)):
-        return fold(length, 1)
     count = even_count(axis) or counts[0]
     rows, spare = divmod(length, count)
     if not spare:
@@ -199,7 +189,6 @@ def _finish(shape: Ints, axes: Ints, traits: Traits, original: int) -> Plan | No
         return None
     size, terms = prod(runs), prod(runs[i] for i in summed)
     wide = len(runs) - 1 not in summed and runs[-1] > traits.max_kept_run
-    cheap = size < SMALL or size * NEGLIGIBLE < original
-    if terms > MAX_LOOP and not wide and (cheap or _is_fast(runs, summed, traits)):
+    if terms > MAX_LOOP and not wide and (size < SMALL or _is_fast(runs, summed, traits)):
         return Reduce(runs, summed)
     return _shrink(runs, summed, traits, original)
