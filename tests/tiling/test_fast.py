@@ -1,5 +1,7 @@
 """`fast` gives stock JAX's values and derivatives, without storing the pairs."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -99,21 +101,23 @@ def test_many_tiles_lose_no_precision():
     assert error(got, wide(x[0] * y) * len(x)) < 1e-6
 
 
-@pytest.mark.parametrize("dtype", [jnp.float32, BF16])
-@pytest.mark.parametrize("width", [3, 20])
+@pytest.mark.parametrize(
+    ("dtype", "width", "max_bytes"),
+    [(jnp.float32, 3, None), (BF16, 3, None), (jnp.float32, 20, None), (jnp.float32, 20, 2**18)],
+)
 @pytest.mark.parametrize("outside", [False, True])
-def test_each_minimum_is_found_again_by_its_gradient(dtype, width, outside):
+def test_each_minimum_is_found_again_by_its_gradient(dtype, width, max_bytes, outside):
     """Its passes compute the distances anew, and one bit's difference would lose a minimum."""
 
     def fn(x, y, shifts):
-        d = (x * x).sum(1)[:, None] * 0.9 - 2 * x @ y.T + distances(x, y) * 0.3 + shifts
+        d = jnp.sqrt(distances(x, y) + 0.1) * 0.7 + x[:, :1] * y[:, 0] - x @ y.T + shifts
         return d.min(0).sum() + d.min(1).sum()
 
     x, y = normal((1201, width), dtype, 1), normal((1103, width), dtype, 2)
     x = x.at[600:].set(x[:601])  # ties
     shifts = jnp.zeros(len(y), dtype)
-    counts = jax.grad(bx.fast(fn), 2) if outside else bx.fast(jax.grad(fn, 2))
-    got = wide(counts(x, y, shifts))
+    fast, every = partial(bx.fast, max_bytes=max_bytes), partial(jax.grad, argnums=(0, 1, 2))
+    got = wide((every(fast(fn)) if outside else fast(every(fn)))(x, y, shifts)[2])
     assert got.min() > 0.98
     assert got.sum() == pytest.approx(len(x) + len(y), rel=2 * float(jnp.finfo(dtype).eps))
 

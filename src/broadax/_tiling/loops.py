@@ -48,13 +48,12 @@ class Loop:
     def __init__(
         self, step: Pass, schedule: Schedule, style: Style, read: Callable[[Value], Any]
     ) -> None:
-        self.step, self.schedule, self.read = step, schedule, read
+        self.step, self.schedule, self.style, self.read = step, schedule, style, read
         self.rows = even_rows(step.length, step.rows)
         self.count = -(-step.length // self.rows)
         self.makers = {slab: job for job in step.jobs for slab in schedule.makes(job)}
         self.too_large = step.row_bytes > step.tile
         """Whether even one row is over the bound, so that a tile is a program to tile again."""
-        self.style = style._replace(reduce=plain_reduce) if self.too_large else style
 
     def run(self, nested: Nested) -> dict[Value, Any]:
         """The sinks' results. `nested` runs a tile that is too large."""
@@ -94,14 +93,17 @@ class Loop:
     def _computed(
         self, jobs: Sequence[Job], given: Blocks, cut: Cut, alone: Job | None = None
     ) -> Blocks:
-        blocks = dict(given)
+        blocks, style = dict(given), self.style
+        if self.too_large and not alone and jobs and jobs[0].label is not None:
+            # It is tiled again, so it must be plain. What a tied value needs is alike in each pass.
+            style = style._replace(reduce=plain_reduce)
         for job in jobs:
             reads, made = self.schedule.reads(job), self.schedule.makes(job)
             if job != alone and any(slab.value in self.schedule.tied for slab in made):
                 results = self._isolated(job, blocks, cut)
             else:
                 blocks |= {slab: self._sliced(slab, cut) for slab in reads if slab not in blocks}
-                operation = Operation(job, self.schedule.signatures[job.op], self.style, cut)
+                operation = Operation(job, self.schedule.signatures[job.op], style, cut)
                 results = operation.run([blocks[slab] for slab in reads])
             blocks.update(zip(made, results, strict=True))
         return blocks
