@@ -13,6 +13,7 @@ theme:
 nav:
   - Guide: index.md
   - Coming from NumPy, PyTorch or JAX: coming-from.md
+  - Broadcasts that are never stored: fast.md
   - Gradients summed in float32: precise.md
   - Finding accidental broadcasts: audit.md
   - Strided views: views.md
