@@ -27,6 +27,8 @@ MIN_RUN = 32
 """The library pays a fixed cost for each innermost run, which shorter ones do not earn back."""
 PEEL = 64
 """Peeling leaves a multiple of this."""
+NEGLIGIBLE = 100
+"""A loop for partial sums this many times fewer than the operand adds two thirds to compiling."""
 
 
 class Traits(NamedTuple):
@@ -189,6 +191,7 @@ def _finish(shape: Ints, axes: Ints, traits: Traits, original: int) -> Plan | No
         return None
     size, terms = prod(runs), prod(runs[i] for i in summed)
     wide = len(runs) - 1 not in summed and runs[-1] > traits.max_kept_run
-    if terms > MAX_LOOP and not wide and (size < SMALL or _is_fast(runs, summed, traits)):
+    cheap = size < SMALL or size * NEGLIGIBLE < original
+    if terms > MAX_LOOP and not wide and (cheap or _is_fast(runs, summed, traits)):
         return Reduce(runs, summed)
     return _shrink(runs, summed, traits, original)

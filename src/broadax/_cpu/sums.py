@@ -61,7 +61,8 @@ def kept_from_readers(total: jax.Array, plan: Plan) -> jax.Array:
     If it did, it would store the other 16-bit operands of those readers in float32, broadcasts
     included. In a softmax's gradient, that is two copies of the scores for each layer.
     """
-    return written_out(total) if prod(plan.shape) >= SMALL else total
+    one_loop = isinstance(plan, Loop) and plan.then is None
+    return total if one_loop or prod(plan.shape) < SMALL else written_out(total)
 
 
 def loop_sum(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
