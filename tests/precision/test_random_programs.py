@@ -123,7 +123,11 @@ def test_it_agrees_with_float32(tree, step, stored, forward, kinds):
 
     p, xs = normal((N, N), jnp.float16) / 2, normal((2, N, N), jnp.float16, 1) / 2
     args = p.astype(stored), xs
-    exact = wide(jax.jit(fn)(p.astype(jnp.float32), xs.astype(jnp.float32)))
+    try:
+        exact = wide(jax.jit(fn)(p.astype(jnp.float32), xs.astype(jnp.float32)))
+    except Exception:
+        assume("ref" not in str(tree))  # stock JAX cannot differentiate every nesting of refs
+        raise
     stock = jax.jit(fn)(*args)
     with jax.enable_checks(True):
         got = jax.jit(bx.precise(fn, forward=forward, kinds=kinds))(*args)
