@@ -27,7 +27,7 @@ MAX_SPLIT = 4
 """Coordinates are best kept as separate arrays: all work on them then fuses into plain loops."""
 MAX_FUSED_STEPS = 4
 """A summing loop that also computes so few steps is twice as fast as one pass more. With many, it
-is no longer vectorised, and up to ten times slower."""
+is not vectorised, and up to ten times slower."""
 
 
 def reduce_long_rows(name: str, x: jax.Array, axes: tuple[int, ...], steps: int) -> jax.Array:

@@ -73,6 +73,13 @@ def with_equations(held: Any, inputs: list[Any], eqns: list[Eqn], outvars: list[
     return with_jaxpr(held, new)
 
 
+def with_steps(held: Any, eqns: Sequence[Eqn], outvars: Sequence[Any] | None = None) -> Any:
+    """`with_equations`, with the inputs of `held`, and by default with its outputs."""
+    jaxpr = open_jaxpr(held)
+    outputs = jaxpr.outvars if outvars is None else outvars
+    return with_equations(held, [*jaxpr.constvars, *jaxpr.invars], list(eqns), list(outputs))
+
+
 def assembled(inputs: Sequence[Any], eqns: Sequence[Eqn], outputs: Sequence[Any]) -> core.Jaxpr:
     """A jaxpr of equations that have no effects."""
     debug_info = core.DebugInfo("broadax", "broadax", None, None)

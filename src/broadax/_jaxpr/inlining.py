@@ -1,7 +1,8 @@
 """Replacing calls by the equations that they hold, and dropping repeated equations."""
 
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ from jax.interpreters import mlir
 
 from .._compat import open_jaxpr
 from . import locations
-from .equations import equation, with_equations, with_variables
+from .equations import equation, with_steps, with_variables
 from .parameters import Eqn, jaxprs_in, name_of
 
 
@@ -28,16 +29,18 @@ def is_plain_call(eqn: Eqn) -> bool:
     )
 
 
+def _looked_up(names: Mapping[Any, Any], variables: Sequence[Any]) -> list[Any]:
+    """What `names` holds for each variable. A literal stands for itself."""
+    return [v if isinstance(v, core.Literal) else names[v] for v in variables]
+
+
 def inlined(held: Any, opens: Callable[[Eqn], bool]) -> Any:
     """The jaxpr `held`, with the calls that `opens` picks written out, unless they have effects."""
     eqns: list[Eqn] = []
 
     def write(jaxpr: core.Jaxpr, inputs: Sequence[Any], call: Eqn | None) -> list[Any]:
         names = dict(zip((*jaxpr.constvars, *jaxpr.invars), inputs, strict=True))
-
-        def renamed(variables: Sequence[Any]) -> list[Any]:
-            return [v if isinstance(v, core.Literal) else names[v] for v in variables]
-
+        renamed = partial(_looked_up, names)
         for eqn in jaxpr.eqns:
             eqn = _placed_in(call, eqn) if call else eqn
             if (body := _pure_body(eqn) if opens(eqn) else None) is not None:
@@ -53,9 +56,8 @@ def inlined(held: Any, opens: Callable[[Eqn], bool]) -> Any:
         return renamed(jaxpr.outvars)
 
     jaxpr = open_jaxpr(held)
-    inputs = [*jaxpr.constvars, *jaxpr.invars]
-    outputs = write(jaxpr, inputs, None)
-    return with_equations(held, inputs, eqns, outputs)
+    outputs = write(jaxpr, [*jaxpr.constvars, *jaxpr.invars], None)
+    return with_steps(held, eqns, outputs)
 
 
 def spliced(
@@ -63,10 +65,7 @@ def spliced(
 ) -> list[Eqn]:
     """New equations that compute the outputs of `jaxpr` from `inputs`, into `targets`."""
     names = dict(zip(jaxpr.invars, inputs, strict=True))
-
-    def renamed(variables: Sequence[Any]) -> list[Any]:
-        return [v if isinstance(v, core.Literal) else names[v] for v in variables]
-
+    renamed = partial(_looked_up, names)
     eqns = []
     for eqn in jaxpr.eqns:
         names |= {var: core.Var(var.aval) for var in eqn.outvars}
@@ -97,7 +96,7 @@ def without_repeats(held: Any, names: Collection[str]) -> Any:
             eqns.append(eqn)
         else:
             same.update(zip(eqn.outvars, twin.outvars, strict=True))
-    return with_equations(held, [*jaxpr.constvars, *jaxpr.invars], eqns, renamed(jaxpr.outvars))
+    return with_steps(held, eqns, renamed(jaxpr.outvars))
 
 
 def _pure_body(call: Eqn) -> Any:

@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 from jax.extend import core
 
-from .._compat import open_jaxpr
-from .._jaxpr.equations import assembled, with_equations
+from .._jaxpr.equations import assembled, with_steps
 from .._jaxpr.graph import Op, Scope, Value, top_of
 from .._jaxpr.inlining import constant, spliced
 from .._jaxpr.ports import Port, Ports
@@ -46,9 +45,8 @@ def _ports_of(op: Op, flatten: Flatten) -> Ports:
 
 
 def _with_ports(scope: Scope, changed: dict[Op, Ports]) -> Any:
-    jaxpr = open_jaxpr(scope.body.held)
     eqns = [changed[op].equation() if op in changed else op.eqn for op in scope.ops]
-    return with_equations(scope.body.held, [*jaxpr.constvars, *jaxpr.invars], eqns, jaxpr.outvars)
+    return with_steps(scope.body.held, eqns)
 
 
 def _compute_inside(

@@ -14,6 +14,10 @@ if TYPE_CHECKING:
 logger = logging.getLogger("broadax.fast")
 
 
+def is_on() -> bool:
+    return logger.isEnabledFor(logging.INFO)
+
+
 def _lines(ops: Iterable[Op]) -> str:
     return ", ".join(f"{file}:{line}" for file, line in sorted({op.place() for op in ops}))
 
@@ -23,23 +27,21 @@ def _named(value: Value) -> str:
 
 
 def left_alone(value: Value, reason: str) -> None:
-    if logger.isEnabledFor(logging.INFO) and isinstance(value.maker, Op):
+    if is_on() and isinstance(value.maker, Op):
         logger.info("not tiled: %s: %s %s", _lines([value.maker]), _named(value), reason)
 
 
 def tiled(loop: "Loop") -> None:
-    if logger.isEnabledFor(logging.INFO):
+    if is_on():
         ops = [job.op for job in loop.step.jobs]
         values = [value for op in ops for value in op.results if value in loop.schedule.virtual]
         logger.info(
             "tiled: %s: %s in %d tiles, each %d of %d rows",
-            *(
-                _lines(ops),
-                _named(max(values, key=bytes_of)),
-                loop.count,
-                loop.rows,
-                loop.step.length,
-            ),
+            _lines(ops),
+            _named(max(values, key=bytes_of)),
+            loop.count,
+            loop.rows,
+            loop.step.length,
         )
 
 
@@ -49,7 +51,7 @@ def sharded(schedule: "Schedule") -> None:
 
 
 def stored(schedule: "Schedule") -> None:
-    if not logger.isEnabledFor(logging.INFO):
+    if not is_on():
         return
     ops, known = schedule.scope.ops, schedule.signatures.__contains__
     least = schedule.bounds.least

@@ -61,12 +61,17 @@ class Loop:
         read = dict.fromkeys(slab for job in jobs for slab in self.schedule.reads(job))
         whole = (slab for slab in read if slab.axis is None and slab not in self.makers)
         shared = {slab: block_of(self.read(slab.value), self.style) for slab in whole}
-        shared = self._computed([job for job in jobs if job.label is None], shared, Cut())
+        shared = self._computed(
+            [job for job in jobs if job.label is None], shared, Cut(), self.style
+        )
         slabs = [slab for job in self.step.sinks for slab in self.schedule.makes(job)]
+        cut_jobs = [job for job in jobs if job.label is not None]
+        # A tile that is tiled again must be plain.
+        style = self.style._replace(reduce=plain_reduce) if self.too_large else self.style
 
         def tile(number: jax.Array) -> list[Any]:
             cut = self._cut(number)
-            blocks = self._computed([job for job in jobs if job.label is not None], shared, cut)
+            blocks = self._computed(cut_jobs, shared, cut, style)
             return [
                 blocks[s] if s.axis is None else blocks[s].whole(cut.shape(s.value.shape, s.axis))
                 for s in slabs
@@ -91,12 +96,9 @@ class Loop:
         return Cut(self.step.length, self.rows, start, fresh)
 
     def _computed(
-        self, jobs: Sequence[Job], given: Blocks, cut: Cut, alone: Job | None = None
+        self, jobs: Sequence[Job], given: Blocks, cut: Cut, style: Style, alone: Job | None = None
     ) -> Blocks:
-        blocks, style = dict(given), self.style
-        if self.too_large and not alone and jobs and jobs[0].label is not None:
-            # It is tiled again, so it must be plain. What a tied value needs is alike in each pass.
-            style = style._replace(reduce=plain_reduce)
+        blocks = dict(given)
         for job in jobs:
             reads, made = self.schedule.reads(job), self.schedule.makes(job)
             if job != alone and any(slab.value in self.schedule.tied for slab in made):
@@ -119,7 +121,8 @@ class Loop:
         """A tied value, with the same bits in each pass.
 
         How XLA rounds depends on what it fuses, and so on who reads each step. A branch that is
-        always taken is compiled by itself, and so alike wherever it stands.
+        always taken is compiled by itself, and so alike wherever it stands. For the same reason
+        it keeps the usual style in a tile that is too large.
         """
         given = {s: b for s, b in blocks.items() if s.axis is None or s.value in self.schedule.tied}
 
@@ -128,7 +131,7 @@ class Loop:
             return (self.makers[s] for s in slabs if s in self.makers and s not in given)
 
         def compute() -> list[Block]:
-            blocks = self._computed(_in_order(flood([job], before)), given, cut, alone=job)
+            blocks = self._computed(_in_order(flood([job], before)), given, cut, self.style, job)
             return [blocks[slab] for slab in self.schedule.makes(job)]
 
         closed, structured = _traced(compute)

@@ -59,7 +59,8 @@ def lower(
             stored = [library_may_read(context, x) for x in operands]
             flat = with_matmuls(flat, bounds.least) if style is CPU else flat
             return _run(flat, arguments, style, bounds, stored)
-        log.sharded(_scheduled(top_of(flat), bounds))
+        if log.is_on():
+            log.sharded(_scheduled(top_of(flat), bounds))
         return jax.core.eval_jaxpr(jaxpr, (), *arguments)
 
     on_cpu, elsewhere = partial(run, CPU), partial(run, ACCELERATOR)

@@ -13,7 +13,7 @@ from jax import lax
 
 from .._compat import open_jaxpr
 from .._cpu.tiles import MAX_SPLIT
-from .._jaxpr.equations import with_equations
+from .._jaxpr.equations import with_steps
 from .._jaxpr.graph import Op, Value, top_of
 from .._jaxpr.inlining import inlined, is_plain_call, spliced
 from .._jaxpr.parameters import Eqn
@@ -23,16 +23,15 @@ from .signatures import MAX_DEPTH
 
 def with_matmuls(held: Any, least: int) -> Any:
     """The flat jaxpr `held`, changed where the products take over `least` bytes."""
-    jaxpr, scope = open_jaxpr(held), top_of(held)
     eqns: list[Eqn] = []
     replaced: set[Any] = set()
-    for op in reversed(scope.ops):
+    for op in reversed(top_of(held).ops):
         if op.name == "reduce_sum" and (matmul := _as_matmul(op, least)):
             replaced.add(op.operands[0].maker)
             eqns += reversed(matmul)
         elif op not in replaced:
             eqns.append(op.eqn)
-    return with_equations(held, [*jaxpr.constvars, *jaxpr.invars], eqns[::-1], jaxpr.outvars)
+    return with_steps(held, eqns[::-1])
 
 
 def _unstretched(value: Value) -> tuple[Value, list[int]]:

@@ -13,7 +13,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir, partial_eval, xla
 
 from .._compat import as_dce_rule, open_jaxpr
-from .._jaxpr.equations import with_equations
+from .._jaxpr.equations import with_steps
 from .._jaxpr.graph import top_of
 from .._jaxpr.inlining import inlined, is_plain_call
 from .lowering import lower
@@ -69,8 +69,7 @@ def _jvp(primals: Any, tangents: Any, *, jaxpr: core.Jaxpr, max_bytes: int | Non
 def _only(held: Any, kept: Sequence[bool]) -> Any:
     """The jaxpr `held`, with some of its outputs."""
     jaxpr = open_jaxpr(held)
-    inputs, outputs = [*jaxpr.constvars, *jaxpr.invars], list(compress(jaxpr.outvars, kept))
-    return with_equations(held, inputs, jaxpr.eqns, outputs)
+    return with_steps(held, jaxpr.eqns, list(compress(jaxpr.outvars, kept)))
 
 
 def _transpose(cts: Any, *operands: Any, jaxpr: core.Jaxpr, max_bytes: int | None) -> list[Any]:

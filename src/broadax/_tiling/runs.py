@@ -11,8 +11,7 @@ from typing import Any
 
 from jax.extend import core
 
-from .._compat import open_jaxpr
-from .._jaxpr.equations import assembled, with_equations
+from .._jaxpr.equations import assembled, with_steps
 from .._jaxpr.graph import Op, Value, flood, top_of
 from .._jaxpr.inlining import inlined, is_plain_call
 from .._jaxpr.parameters import Eqn, replaced
@@ -72,8 +71,7 @@ def wrapped(held: Any, max_bytes: int | None, late: Sequence[bool] = ()) -> Any:
             inputs, eqn = _run(group, outputs, repeated, max_bytes)
             wanted.update(inputs)
             eqns.append(eqn)
-    jaxpr = open_jaxpr(flat)
-    return with_equations(flat, [*jaxpr.constvars, *jaxpr.invars], eqns[::-1], jaxpr.outvars)
+    return with_steps(flat, eqns[::-1])
 
 
 def _with_wrapped_bodies(op: Op, max_bytes: int | None) -> Eqn:

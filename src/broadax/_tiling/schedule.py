@@ -52,9 +52,9 @@ class Pass:
     tile: int
     """The most bytes that a tile's intermediates should take."""
     rows: int = 0
-    """How many of them one tile takes."""
+    """How many rows one tile takes."""
     row_bytes: int = 0
-    """The intermediates that one of those rows has at a time."""
+    """The intermediates that one row has at a time."""
     jobs: set[Job] = field(default_factory=set)
     sinks: list[Job] = field(default_factory=list)
 
