@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, ParamSpec, TypeVar
 
+from .._drawing.words import source_line
 from .._integers.arguments import check_callable
 from .._integers.errors import BroadcastError
 from .._integers.explanation import broadcast_diagram
@@ -13,7 +14,7 @@ from .._jaxpr.graph import Op
 from .._jaxpr.locations import caller_frame, file_and_line
 from .._precision.kinds import find_sites
 from .._precision.site import Site
-from .report import Broadcast, Finding, Report, source_line
+from .report import Broadcast, Finding, Report
 from .survey import Sighting, survey
 
 Params = ParamSpec("Params")
@@ -87,7 +88,7 @@ def audit(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
 def _describe(finding: Finding) -> str:
     diagram = broadcast_diagram(finding.operand_shapes, finding.shape)
     headline = f"accidental broadcast at {finding.filename}:{finding.lineno}"
-    headline += f"\n    {source_line(finding)}".rstrip()
+    headline += f"\n    {source_line(finding.filename, finding.lineno)}".rstrip()
     return replace(diagram, headline=headline, remarks=(*diagram.remarks, finding.message)).text()
 
 

@@ -1,14 +1,13 @@
 """`Report`: what an audit found, as data, as text and as HTML."""
 
-import linecache
 import textwrap
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
-from pathlib import PurePath
 
 from .._drawing.markup import FAULT_STYLE, html_row, html_table, html_text, text_table
+from .._drawing.words import count, place, source_line
 from .._integers.arguments import Shape
 
 MAX_ROWS = 20
@@ -49,12 +48,8 @@ class Finding(Broadcast):
     message: str
 
 
-def source_line(entry: Broadcast) -> str:
-    return linecache.getline(entry.filename, entry.lineno).strip()
-
-
 def _place(entry: Broadcast) -> str:
-    return f"{PurePath(entry.filename).name}:{entry.lineno}"
+    return place(entry.filename, entry.lineno)
 
 
 def _shapes(entry: Broadcast) -> str:
@@ -67,10 +62,6 @@ def _ratios(entry: Broadcast) -> tuple[int, int]:
     if not all(type(size) is int and size for size in sizes):
         return 0, 0
     return sizes[0] // max(sizes[1:]), sizes[0] // min(sizes[1:])
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
 
 
 @dataclass(frozen=True, repr=False)
@@ -86,9 +77,7 @@ class Report:
     findings: list[Finding]
 
     def _headline(self) -> str:
-        return (
-            f"{_count(len(self.findings), 'finding')}, {_count(len(self.broadcasts), 'broadcast')}"
-        )
+        return f"{count(len(self.findings), 'finding')}, {count(len(self.broadcasts), 'broadcast')}"
 
     def _folded_findings(self) -> list[tuple[str, str, str]]:
         """A title, the source line and the message, once for each rule and line."""
@@ -99,7 +88,7 @@ class Report:
             (
                 f"{first.rule}  {_place(first)}  {_shapes(first)}"
                 + f"  ({len(rest) + 1} times)" * bool(rest),
-                source_line(first),
+                source_line(first.filename, first.lineno),
                 first.message,
             )
             for first, *rest in lines.values()

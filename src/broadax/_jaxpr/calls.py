@@ -72,21 +72,29 @@ def read_call(fn: Callable[..., Any], args: Any, kwargs: Any) -> Program:
     return Program(_trace(fn, *split((args, kwargs)), linked=False).closed)
 
 
+def trace_whole(
+    fn: Callable[..., Any], arrays: Sequence[Any], call: Skeleton, linked: bool, name: str
+) -> tuple[Any, Skeleton]:
+    """A jaxpr that does all that `fn` does, and the skeleton of its result and `Writes`."""
+    try:
+        closed, outcome, faults = _trace(fn, arrays, call, linked)
+    except Exception as error:
+        if type(error).__name__ != "TraceContextError":  # Flax's
+            raise
+        raise ValueError(
+            f"{name} cannot update an NNX object that its function closes over. Pass it as an "
+            "argument, or pass the state from `nnx.split` and return the new one."
+        ) from error
+    for fault in faults:
+        raise type(fault)(f"{name} {fault}")
+    return closed, outcome
+
+
 def transformed(fn: Callable[..., Any], run: Run, name: str) -> Callable[..., Any]:
     """`fn`, with its program handed to `run`. `name` is the transform's, for messages."""
 
     def traced_call(arrays: list[Any], call: Skeleton, jitted: bool) -> tuple[Any, Skeleton]:
-        try:
-            closed, outcome, faults = _trace(fn, arrays, call, linked=call.graph is not None)
-        except Exception as error:
-            if type(error).__name__ != "TraceContextError":  # Flax's
-                raise
-            raise ValueError(
-                f"{name} cannot update an NNX object that its function closes over. Pass it as an "
-                "argument, or pass the state from `nnx.split` and return the new one."
-            ) from error
-        for fault in faults:
-            raise type(fault)(f"{name} {fault}")
+        closed, outcome = trace_whole(fn, arrays, call, call.graph is not None, name)
         if jitted and any(any(e.params.get("donated_invars", ())) for e in open_jaxpr(closed).eqns):
             warnings.warn(
                 f"{name} cannot donate the buffers that the `jit` inside it asks for. Put the "

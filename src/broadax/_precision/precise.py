@@ -10,7 +10,7 @@ from .._compat import open_jaxpr
 from .._integers.arguments import check_callable
 from .._jaxpr.calls import transformed
 from .._jaxpr.graph import Program
-from .choice import choose
+from .choice import Choice, choose
 from .kinds import DEFAULT_KINDS, KINDS, find_sites
 from .widening import widened
 
@@ -18,9 +18,13 @@ Params = ParamSpec("Params")
 Result = TypeVar("Result")
 
 
-def rewrite(program: Program, forward: bool = False, kinds: Collection[str] = DEFAULT_KINDS) -> Any:
+def choice_for(program: Program, forward: bool, kinds: Collection[str]) -> Choice:
     sites = [site for site in find_sites(program, kinds) if forward or site.backward]
-    choice = choose(program, sites)
+    return choose(program, sites)
+
+
+def rewrite(program: Program, forward: bool = False, kinds: Collection[str] = DEFAULT_KINDS) -> Any:
+    choice = choice_for(program, forward, kinds)
     if not jax.config.values["jax_allow_f16_reductions"]:  # which tracing has set aside
         for op in program.ops:
             if op.name == "reduce_sum" and op not in choice.nodes:

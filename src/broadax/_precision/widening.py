@@ -4,7 +4,9 @@ import weakref
 from collections.abc import Hashable
 from typing import Any
 
+import jax
 import numpy as np
+from jax import lax
 
 from .._arrays.operands import is_narrow
 from .._arrays.primitives import as_sum_to_shape, sum_p
@@ -105,7 +107,7 @@ class _Writer:
         if op in self.choice.nodes:
             if self.write_without_copies(op):
                 return
-            params = _wide_parameters(op)
+            params = wide_parameters(eqn)
         for body in op.bodies:
             if body in self.bodies:
                 params = replaced(params, body.body.path, self.bodies[body])
@@ -138,11 +140,15 @@ class _Writer:
         return True
 
 
-def _wide_parameters(op: Op) -> dict[str, Any]:
-    params = {
-        key: FLOAT32 if isinstance(value, np.dtype) and is_narrow(value) else value
-        for key, value in op.eqn.params.items()
-    }
-    if op.name == "convert_element_type" and narrow(op.results[0]):
+def wide_parameters(eqn: Eqn) -> dict[str, Any]:
+    """The parameters of `eqn`, for float32 in place of each narrower float."""
+
+    def wide(value: Any) -> Any:
+        if isinstance(value, jax.core.ShapedArray) and is_narrow(value.dtype):
+            return value.update(dtype=FLOAT32)
+        return FLOAT32 if isinstance(value, np.dtype) and is_narrow(value) else value
+
+    params = {key: wide(value) for key, value in eqn.params.items()}
+    if eqn.primitive is lax.convert_element_type_p and is_narrow(eqn.params["new_dtype"]):
         params["weak_type"] = False
-    return in_float32(params) if op.name == "scatter-add" else params
+    return in_float32(params) if eqn.primitive is lax.scatter_add_p else params
