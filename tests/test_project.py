@@ -21,6 +21,7 @@ LAYERS = [
     "_jaxpr",
     "_tiling",
     "_precision",
+    "_measuring",
     "_audit",
 ]
 

@@ -23,6 +23,8 @@ from ._integers.shapes import (
     can_broadcast_to,
     contiguous_strides,
 )
+from ._measuring.measure import measure
+from ._measuring.measurement import Measurement
 from ._precision.precise import precise
 from ._tiling.fast import fast
 from ._views.strided import as_strided, fold, sliding_window_view
@@ -32,6 +34,7 @@ __all__ = [
     "BroadcastError",
     "Explanation",
     "Layout",
+    "Measurement",
     "Report",
     "View",
     "align_shapes",
@@ -53,6 +56,7 @@ __all__ = [
     "explain",
     "fast",
     "fold",
+    "measure",
     "precise",
     "sliding_window_view",
     "strict",

@@ -126,6 +126,18 @@ def cotangent_across_devices(x: jax.Array, primal: Any) -> jax.Array:
     return vary_like(x, primal)
 
 
+def completed(x: jax.Array) -> jax.Array:
+    """`x` as a plain array: a sum across devices that its type says is pending has been done."""
+    aval = jax.typeof(x)
+    if aval.mat.unreduced:
+        x = lax.psum(x, _in_mesh_order(aval.mat.unreduced))
+    if aval.mat.reduced:
+        x = lax.pcast(x, _in_mesh_order(aval.mat.reduced), to="varying")
+    if aval.sharding.spec.unreduced or aval.sharding.spec.reduced:
+        x = jax.reshard(x, aval.sharding.update(spec=PartitionSpec(*aval.sharding.spec.partitions)))
+    return x
+
+
 def is_whole(context: mlir.LoweringRuleContext, aval: Any) -> bool:
     """Whether no axis can be sharded. On an automatic mesh, only the lowering can tell."""
     if aval.sharding.mesh.explicit_axes or aval.mat.unreduced or aval.mat.reduced:

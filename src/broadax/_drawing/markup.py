@@ -10,10 +10,18 @@ FAULT_STYLE = "background:rgba(230,60,60,.35);font-weight:bold"
 STRETCH_STYLE = "background:rgba(60,140,240,.3)"
 
 
+class Html(str):
+    """Markup of our own, which holds no text of the user's."""
+
+
+def _escaped(text: str) -> str:
+    return text if isinstance(text, Html) else escape(text)
+
+
 def html_row(cells: Sequence[str], styles: Sequence[str] = (), tag: str = "td") -> str:
     """One table row. All text on its way into HTML is escaped here or in `html_text`."""
     body = "".join(
-        f'<{tag} style="{CELL_STYLE};{style}">{escape(cell)}</{tag}>'
+        f'<{tag} style="{CELL_STYLE};{style}">{_escaped(cell)}</{tag}>'
         for cell, style in zip(cells, styles or [""] * len(cells), strict=True)
     )
     return f'<tr style="background:none">{body}</tr>'

@@ -49,6 +49,10 @@ class Value:
     def is_literal(self) -> bool:
         return isinstance(self.var, core.Literal)
 
+    @property
+    def is_ref(self) -> bool:
+        return hasattr(self.var.aval, "inner_aval")
+
     def sources(self) -> set[Value]:
         """The values that this one is, before control flow passed them on."""
         found = flood([self], lambda v: v.maker.operands if isinstance(v.maker, Link) else ())

@@ -7,7 +7,7 @@ shared weights and their identity.
 from __future__ import annotations
 
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -38,6 +38,14 @@ def is_object(x: Any) -> bool:
 
 def objects_in(tree: Any) -> list[Any]:
     return list(filter(is_object, jax.tree.leaves(tree, is_object)))
+
+
+def leaves_with_paths(tree: Any) -> Iterator[tuple[str, Any]]:
+    """The leaves of `tree` and of the state of its NNX objects, with their paths as text."""
+    for path, leaf in jax.tree.leaves_with_path(tree, is_object):
+        is_module = is_object(leaf) and not isinstance(leaf, _nnx().Variable)
+        for rest, x in jax.tree.leaves_with_path(_nnx().state(leaf) if is_module else leaf):
+            yield jax.tree_util.keystr((*path, *rest)), x
 
 
 def keeping_identity(linked: bool) -> AbstractContextManager[Any]:

@@ -29,6 +29,10 @@ def _sizes(value: Value, axes: Any) -> Size:
     return prod(value.shape[axis] for axis in axes)
 
 
+def sum_terms(op: Op) -> Size:
+    return _sizes(op.operands[0], op.eqn.params["axes"])
+
+
 def _dividers_by_ties(op: Op) -> list[Op]:
     """If `op` counts the ties of a `max` or a `min`, the divisions that share out its gradient."""
 
@@ -51,10 +55,7 @@ def _dividers_by_ties(op: Op) -> list[Op]:
 
 
 def sums(program: Program, gradients: set[Value]) -> Iterator[Site]:
-    def stock_terms(op: Op) -> Size:
-        return _sizes(op.operands[0], op.eqn.params["axes"])
-
-    for site in _sites(program, gradients, {"reduce_sum": stock_terms}, "sum", "a sum"):
+    for site in _sites(program, gradients, {"reduce_sum": sum_terms}, "sum", "a sum"):
         dividers = _dividers_by_ties(site.op)
         # Forward mode divides a narrow sum by the same count, and their errors cancel.
         if dividers and all(op.backward for op in dividers):

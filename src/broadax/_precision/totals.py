@@ -109,7 +109,7 @@ def _ref(ref: Value, gradients: set[Value]) -> Site | None:
 
 def carries(program: Program, gradients: set[Value]) -> Iterator[Site]:
     outer = (*program.top.constants, *program.top.inputs)
-    refs = [value for value in outer if hasattr(value.var.aval, "inner_aval")]
+    refs = [value for value in outer if value.is_ref]
     refs += [op.results[0] for op in program.ops if op.name == "new_ref"]
     found = [_ref(ref, gradients) for ref in refs if narrow(ref)]
     for op in program.ops:

@@ -1,0 +1,46 @@
+"""Errors as HTML bars on a log scale."""
+
+import math
+from collections.abc import Sequence
+
+from .markup import Html
+
+DECADES = range(-5, 1)
+"""The scale runs from 0.001% to 100%, and half a decade on for all that is larger."""
+WIDTH = 264
+ORANGE, BLUE, RED = "rgb(230,140,20)", "rgb(60,140,240)", "rgb(230,60,60)"
+
+_SPAN = DECADES[-1] - DECADES[0] + 0.5
+_STEP = WIDTH / _SPAN
+_GRID = (
+    "background:repeating-linear-gradient(to right,rgba(128,128,128,.45) 0 1px,"
+    f"transparent 1px {_STEP:.0f}px)"
+)
+
+
+def _bar(error: float, colour: str) -> str:
+    decades = math.log10(error) - DECADES[0] if error > 0 else 0
+    width = max(min(decades, _SPAN) * _STEP, 2 * (error > 0))
+    colour = RED if error == math.inf else colour
+    return f'<div style="height:6px;margin:1px 0;width:{width:.0f}px;background:{colour}"></div>'
+
+
+def bars(errors: Sequence[float], colours: Sequence[str]) -> Html:
+    """One bar above the other."""
+    stack = "".join(map(_bar, errors, colours))
+    return Html(f'<div style="width:{WIDTH}px;padding:1px 0;{_GRID}">{stack}</div>')
+
+
+def scale() -> Html:
+    labels = "".join(
+        f'<span style="position:absolute;left:{i * _STEP:.0f}px;transform:translateX(-50%)">'
+        f"{10.0 ** (decade + 2):g}%</span>"
+        for i, decade in enumerate(DECADES)
+    )
+    style = f"position:relative;width:{WIDTH}px;height:1.4em;font-size:.8em;font-weight:normal"
+    return Html(f'<div style="{style}">{labels}</div>')
+
+
+def underlined(colour: str) -> str:
+    """The style of a heading that is the key to its bars."""
+    return f"border-bottom:3px solid {colour}"

@@ -1,0 +1,37 @@
+"""What a program does besides computing its results, for those who run it more than once."""
+
+import functools
+from typing import Any
+
+from .._compat import open_jaxpr
+from .equations import with_steps
+from .graph import Op, Program
+from .parameters import jaxprs_in, name_of, replaced
+
+DEBUGGING = frozenset({"debug_print", "debug_callback", "inspect_sharding"})
+
+
+def outside_effects(program: Program) -> list[Op]:
+    """The operations that act on the world, other than for debugging."""
+    return [
+        op for op in program.ops if op.name == "io_callback" or op.eqn.params.get("has_side_effect")
+    ]
+
+
+def without_debugging(closed: Any) -> Any:
+    """`closed` without its prints and debug callbacks, at any depth."""
+
+    @functools.cache
+    def silenced(held: Any) -> Any:
+        if not held.effects:
+            return held
+        eqns = []
+        for eqn in open_jaxpr(held).eqns:
+            if name_of(eqn) not in DEBUGGING:
+                params = eqn.params
+                for path, inner in jaxprs_in(params):
+                    params = replaced(params, path, silenced(inner))
+                eqns.append(eqn.replace(params=params))
+        return with_steps(held, eqns)
+
+    return silenced(closed)

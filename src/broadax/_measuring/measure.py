@@ -1,0 +1,162 @@
+"""`measure`: running a function as it is, in float32, under `precise`, and with probes."""
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+from jax.extend import core
+
+from .._drawing.words import count, place
+from .._integers.arguments import check_callable
+from .._jaxpr.effects import outside_effects, without_debugging
+from .._jaxpr.graph import Program
+from .._jaxpr.replay import Gauge, replay
+from .._precision.choice import Choice
+from .._precision.flow import narrow
+from .._precision.kinds import DEFAULT_KINDS, KINDS
+from .._precision.precise import choice_for
+from .._precision.widening import widened
+from .measurement import Accumulation, Measurement, badness
+from .norms import Distance, compare, overflows_early, together
+from .observed import Observed, lowered, observe
+from .overflow import Overflows
+from .probes import Probes, sites_of
+from .reference import Reference
+from .verdict import Overflow, Row, summary
+
+SUSPECT = 0.1
+"""With an error above this that no remedy removes, finite outputs may hide an overflow."""
+
+_compare = jax.jit(compare)
+
+
+class _Runs:
+    """Runs the forms of one program, one at a time. Only the reference's outputs are kept."""
+
+    def __init__(self, observed: Observed) -> None:
+        self.observed = observed
+        self.paths = [*observed.returned, *observed.written]
+        self.program = Program(observed.closed)
+        for op in outside_effects(self.program):
+            filename, lineno = op.place()
+            raise ValueError(
+                f"measure runs its function several times, and would repeat the effect of "
+                f"`{op.name}` at {filename}:{lineno}. Measure the function without it."
+            )
+        plain = lowered(observed.closed, observed.arrays)
+        self.plain = self.program if plain is observed.closed else Program(plain)
+        self.quiet = Program(without_debugging(plain)) if plain.effects else self.plain
+        self.reference = Reference(self.quiet.top.body.held)
+        self.exact: Sequence[jax.Array] = ()
+        self.known: list[tuple[Choice, list[Distance]]] = []
+
+    def call(self, fn: Callable[..., Any]) -> Any:
+        compiled = jax.jit(fn, compiler_options=self.observed.options)
+        return jax.block_until_ready(compiled(*self.observed.arrays))
+
+    def outputs(self, closed: Any) -> Sequence[jax.Array]:
+        return self.call(core.jaxpr_as_fun(closed))[: len(self.paths)]
+
+    def distances(self, outputs: Sequence[jax.Array]) -> list[Distance]:
+        return list(map(together, jax.device_get(list(map(_compare, outputs, self.exact)))))
+
+    def stock(self) -> list[Distance]:
+        ops = self.quiet.ops
+        has_narrow = any(narrow(value) for op in ops for value in (*op.operands, *op.results))
+        if has_narrow:
+            self.exact = self.outputs(self.reference.closed)
+        outputs = self.outputs(self.observed.closed)
+        self.exact = self.exact or outputs
+        self.known.append((Choice(set(), set()), self.distances(outputs)))
+        return self.known[0][1]
+
+    def precise(self, forward: bool, kinds: Collection[str] = DEFAULT_KINDS) -> list[Distance]:
+        choice = choice_for(self.program, forward, kinds)
+        for other, distances in self.known:
+            if other == choice:
+                return distances
+        distances = self.distances(self.outputs(without_debugging(widened(self.program, choice))))
+        self.known.append((choice, distances))
+        return distances
+
+    def read(self, gauge: Gauge) -> dict[int, Any]:
+        return jax.device_get(self.call(partial(replay, self.quiet, gauge))) if gauge.shapes else {}
+
+
+def _accumulations(runs: _Runs) -> tuple[list[Accumulation], int]:
+    """The sites, worst first, and how many of them could not be measured."""
+    probes = Probes(sites_of(runs.quiet))
+    distances = probes.distances(runs.read(probes))
+    found = []
+    for site, distance in zip(probes.sites, distances, strict=True):
+        if site.narrow or (distance and distance.overflows):
+            terms = None if site.terms is None else int(site.terms)
+            error = distance.error if distance else math.nan
+            found.append(Accumulation(site.kind, *site.op.place(), terms, site.backward, error))
+    return sorted(found, key=lambda site: badness(site.error), reverse=True), distances.count(None)
+
+
+def _overflow(runs: _Runs, rows: Sequence[Row]) -> Overflow | None:
+    """Looking for one takes a run of its own, so there has to be a reason."""
+    program = runs.quiet
+    pairs = list(zip(program.top.outputs, rows, strict=False))
+    lost = [value for value, row in pairs if row.stock.overflows]
+    suspect = [value for value, row in pairs if min(row.stock.error, row.forward.error) > SUSPECT]
+    short = any(narrow(v) and overflows_early(v.dtype) for op in program.ops for v in op.results)
+    if not lost and not (suspect and short):
+        return None
+    gauge = Overflows(program)
+    op = gauge.origin(runs.read(gauge), lost or suspect, hidden=not lost)
+    return Overflow(str(op.results[0].dtype), place(*op.place()), op.name) if op else None
+
+
+def measure(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Measurement:
+    """How far `fn(*args, **kwargs)` is from the same program in float32, and why.
+
+    The reference has the same inputs and random draws, with every narrower float in float32. The
+    outputs' errors come from the program as `jit` compiles it, with and without `precise`. Each
+    accumulation's error comes from one more run, which adds its terms in float32 beside it.
+
+    It takes the functions and arguments that `precise` takes, runs on the arguments' devices, and
+    leaves the arguments as they were, donated or not. It compiles and runs up to five programs,
+    and two more after an overflow. Prints and debug callbacks run once.
+
+    Args:
+        fn: The function to measure, such as `jax.grad(loss)` or a whole training step.
+        *args: Its arguments. The errors depend on their values, so give real ones.
+        **kwargs: Its keyword arguments.
+
+    Raises:
+        TypeError: If an argument is a tracer or a `jax.ShapeDtypeStruct`.
+        ValueError: If `fn` gives no float array, or has an effect such as an `io_callback`.
+
+    Examples:
+        >>> table = jnp.ones((4, 2), jnp.bfloat16)
+        >>> gradient = jax.grad(lambda table: table[jnp.zeros(1024, int)].sum())
+        >>> measurement = bx.measure(gradient, table)
+        >>> (output,), (site,) = measurement.outputs, measurement.sites
+        >>> round(output.error, 2), output.precise_error, site.kind, site.terms
+        (0.75, 0.0, 'scatter', 1024)
+    """
+    check_callable(fn, "measure")
+    with jax.allow_f16_reductions(True):  # they are what we measure
+        runs = _Runs(observe(fn, args, kwargs))
+        stock, precise, forward = runs.stock(), runs.precise(False), runs.precise(True)
+        devices = set().union(*(x.devices() for x in runs.exact))
+        # A matmul adds in float32. Its result is added again only across devices, but may overflow.
+        narrow_results = len(devices) > 1 or any(d.overflows for d in forward)
+        matmul = runs.precise(False, KINDS) if narrow_results else precise
+        rows = list(map(Row, runs.paths, stock, precise, forward, matmul))
+        runs.exact = ()
+        sites, unmeasured = _accumulations(runs)
+        overflow = _overflow(runs, rows)
+    notes = [
+        f"The reference too runs `{name}` in its own dtypes, so errors inside that are not seen."
+        for name in sorted(runs.reference.opaque)
+    ]
+    if unmeasured:
+        notes.append(f"No probe can reach {count(unmeasured, 'accumulation')}; their error is NaN.")
+    outputs = [row.output() for row in rows[: len(runs.observed.returned)]]
+    return Measurement(outputs, sites, devices.pop().device_kind, summary(rows, overflow, notes))

@@ -1,0 +1,150 @@
+"""The reference: a program with each narrower float in float32, and the same random draws."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend import core
+
+from .._arrays.operands import is_narrow
+from .._arrays.primitives import as_sum_to_shape, sum_p
+from .._compat import LIBRARY_FUSES_WRONGLY, open_jaxpr, primitive_name
+from .._jaxpr.equations import conversion, equation, retyped, with_equations, with_variables
+from .._jaxpr.locations import call_site
+from .._jaxpr.parameters import Eqn, jaxprs_in, name_of, replaced
+from .._jaxpr.wiring import WIRINGS
+from .._precision.flow import COLLECTIVES, MATMULS
+from .._precision.widening import FLOAT32, wide_parameters
+
+_UNEXPORTED = """
+    addupdate all_gather_invariant all_gather_reduced composite empty empty2 empty_ref free_ref
+    freeze get layout_constraint new_ref one_minus_square pvary reduced_vary_cast reshard swap
+    vary_unreduced_cast
+"""
+_ANY_FLOAT = frozenset().union(
+    (
+        primitive_name(value)
+        for module in (lax, lax.linalg, core.primitives)
+        for value in vars(module).values()
+        if isinstance(value, core.Primitive)
+    ),
+    *(WIRINGS, COLLECTIVES, MATMULS, _UNEXPORTED.split()),
+) - {"bitcast_convert_type", "custom_partitioning"}
+"""The primitives that mean the same in any float dtype. A kernel or a callback may not."""
+
+
+def _is_narrow(var: Any) -> bool:
+    return hasattr(var.aval, "dtype") and is_narrow(var.aval.dtype)
+
+
+def _draws(eqn: Eqn) -> bool:
+    """Whether it is one of JAX's samplers. In another dtype, they would draw other numbers."""
+
+    def is_jax_alone(eqn: Eqn) -> bool:
+        inner = (e for _, held in jaxprs_in(eqn.params) for e in open_jaxpr(held).eqns)
+        return all(call_site(e.source_info.traceback) is None and is_jax_alone(e) for e in inner)
+
+    dtypes = (getattr(var.aval, "dtype", bool) for var in eqn.invars)
+    keyed = any(jnp.issubdtype(dtype, jax.dtypes.prng_key) for dtype in dtypes)
+    return name_of(eqn) == "jit" and keyed and is_jax_alone(eqn)
+
+
+class Reference:
+    """Rewrites a closed jaxpr. Its inputs keep their dtypes.
+
+    Attributes:
+        closed: The new program.
+        opaque: The names of the operations that had to keep their narrow floats.
+    """
+
+    def __init__(self, closed: Any) -> None:
+        self.opaque: set[str] = set()
+        self._done: dict[Any, Any] = {}
+        self.closed = _Writer(self, closed, None).jaxpr()
+
+    def body(self, held: Any, owner: Eqn) -> Any:
+        if held not in self._done:
+            self._done[held] = _Writer(self, held, owner).jaxpr()
+        return self._done[held]
+
+
+class _Writer:
+    """Writes one jaxpr. A value is converted where its other form is first needed."""
+
+    def __init__(self, reference: Reference, held: Any, owner: Eqn | None) -> None:
+        self.reference, self.held, self.owner = reference, held, owner
+        self.eqns: list[Eqn] = []
+        self.wide: dict[Any, Any] = {}
+        self.narrow: set[Any] = set()
+        """The old variables that the new program has too."""
+
+    def jaxpr(self) -> Any:
+        jaxpr = open_jaxpr(self.held)
+        inputs = list(map(self.define, jaxpr.invars)) if self.owner else jaxpr.invars
+        self.narrow.update(jaxpr.constvars, inputs)
+        for eqn in jaxpr.eqns:
+            self.write(eqn)
+        like = jaxpr.eqns[-1] if jaxpr.eqns else self.owner
+        outputs = [self.read(var, like) for var in jaxpr.outvars] if like else jaxpr.outvars
+        return with_equations(self.held, [*jaxpr.constvars, *inputs], self.eqns, list(outputs))
+
+    def define(self, var: Any) -> Any:
+        if _is_narrow(var):
+            self.wide[var] = retyped(var, FLOAT32)
+        return self.wide.get(var, var)
+
+    def read(self, var: Any, like: Eqn) -> Any:
+        if not _is_narrow(var):
+            return var
+        if isinstance(var, core.Literal):
+            return core.Literal(np.asarray(var.val, FLOAT32), retyped(var, FLOAT32).aval)
+        if var not in self.wide:
+            self.eqns.append(conversion(like, var, self.define(var)))
+        return self.wide[var]
+
+    def as_it_was(self, var: Any, like: Eqn) -> Any:
+        if _is_narrow(var) and not isinstance(var, core.Literal) and var not in self.narrow:
+            if hasattr(var.aval, "inner_aval"):
+                raise TypeError(
+                    f"measure cannot run `{name_of(like)}` in float32, and it takes a ref of "
+                    f"{var.aval.dtype}. Give it an array."
+                )
+            self.narrow.add(var)
+            self.eqns.append(conversion(like, self.wide[var], var))
+        return var
+
+    def write(self, eqn: Eqn) -> None:
+        name, narrow = name_of(eqn), any(map(_is_narrow, (*eqn.invars, *eqn.outvars)))
+        known = name in _ANY_FLOAT or name.startswith("broadax_")
+        if not known or _draws(eqn):
+            if narrow and not known and name != "bitcast_convert_type":
+                self.reference.opaque.add(name)
+            self.keep(eqn)
+            return
+        primitive, params = eqn.primitive, wide_parameters(eqn) if narrow else eqn.params
+        for path, held in jaxprs_in(eqn.params):
+            params = replaced(params, path, self.reference.body(held, eqn))
+        if narrow and name in MATMULS:  # or a GPU and a TPU would round the operands again
+            params["precision"] = (lax.Precision.HIGHEST,) * 2
+        elif narrow and name == "reduce_precision":
+            limits = jnp.finfo(eqn.invars[0].aval.dtype)
+            if params["exponent_bits"] >= limits.nexp and params["mantissa_bits"] >= limits.nmant:
+                params = {"exponent_bits": 8, "mantissa_bits": 23}  # `checkpoint` adds these
+        elif narrow and LIBRARY_FUSES_WRONGLY and (own := as_sum_to_shape(eqn)) is not None:
+            primitive, params = sum_p, own | {"dtype": self.define(eqn.outvars[0]).aval.dtype}
+        invars = [self.read(var, eqn) for var in eqn.invars]
+        new = with_variables(eqn, invars, list(map(self.define, eqn.outvars)), params)
+        self.eqns.append(new.replace(primitive=primitive))
+
+    def keep(self, eqn: Eqn) -> None:
+        """Its results are rounded explicitly, since XLA may skip the rounding between two casts."""
+        for var in eqn.invars:
+            self.as_it_was(var, eqn)
+        self.eqns.append(eqn)
+        self.narrow.update(eqn.outvars)
+        for var in filter(_is_narrow, eqn.outvars):
+            bits = {"exponent_bits": 8, "mantissa_bits": jnp.finfo(var.aval.dtype).nmant}
+            wide = self.read(var, eqn)
+            self.eqns.append(equation(eqn, lax.reduce_precision_p, wide, self.define(var), **bits))

@@ -1,0 +1,169 @@
+"""Saying what the errors mean: what would remove them, or that nothing of ours would."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from .._drawing.words import count, percent
+from .measurement import Output, Summary, badness
+from .norms import Distance, together
+
+CLEAR_GAIN = 0.75
+"""A remedy that leaves more of an error than this has not found its cause."""
+NOTICEABLE = 0.02
+"""An error that is worth a second remedy, even though the first has halved it."""
+NOISE, FAINT = 30, 1e-3
+"""An output is noise if it is so many times off under each remedy, and so small beside another."""
+
+FORWARD = "`precise(fn, forward=True)`"
+MATMUL = '`precise` with "matmul" among its kinds'
+
+
+class Row(NamedTuple):
+    """One output's distances from the reference: as the program is, and under each remedy."""
+
+    path: str
+    stock: Distance
+    precise: Distance
+    forward: Distance
+    matmul: Distance
+
+    def output(self) -> Output:
+        return Output(self.path, self.stock.error, self.precise.error)
+
+    @property
+    def distances(self) -> tuple[Distance, ...]:
+        return self.stock, self.precise, self.forward, self.matmul
+
+    @property
+    def name(self) -> str:
+        return self.path or "the result"
+
+
+class Overflow(NamedTuple):
+    dtype: str
+    place: str
+    operation: str
+
+    def __str__(self) -> str:
+        return f"An overflow of {self.dtype} in `{self.operation}` at {self.place}"
+
+
+class _Errors(NamedTuple):
+    """One figure for all outputs, under each remedy."""
+
+    subject: str
+    stock: float
+    precise: float
+    forward: float
+    matmul: float
+
+
+def _overall(rows: Sequence[Row]) -> tuple[_Errors, _Errors]:
+    def figures(subject: str, figure: Callable[[Sequence[Distance]], float]) -> _Errors:
+        return _Errors(subject, *map(figure, zip(*(row.distances for row in rows), strict=True)))
+
+    worst = "the worst output" if len(rows) > 1 else rows[0].name
+    return (
+        figures(worst, lambda column: max((d.error for d in column), key=badness)),
+        figures("all outputs together", lambda column: together(column).error),
+    )
+
+
+def _is_noise(row: Row, largest: float) -> bool:
+    """Such as the gradient of an attention key's bias, which is zero but for rounding."""
+    hopeless = all(d.error > NOISE and not d.overflows for d in row.distances)
+    return hopeless and row.stock.size < largest + 2 * math.log(FAINT)
+
+
+def _share(before: float, after: float) -> str:
+    """How much of an error is gone, never rounded up."""
+    removed = 100 * (1 - after / before)
+    if removed == 100:
+        return "all"
+    return f"{math.floor(removed * 10) / 10:g}%" if removed >= 99 else f"{math.floor(removed)}%"
+
+
+def _overflow_verdict(rows: Sequence[Row], overflow: Overflow | None) -> str:
+    lost = [row for row in rows if row.stock.overflows]
+    if not any(row.precise.overflows for row in rows):
+        cure = "; `precise` removes it"
+    elif not any(row.forward.overflows for row in rows):
+        cure = f"; `forward=True` is needed: {FORWARD} removes it"
+    elif not any(row.matmul.overflows for row in rows):
+        cure = f"; {MATMUL} removes it"
+    else:
+        cure = ", with or without `precise`. Compute that in float32, or scale it down"
+    what = lost[0].name if len(lost) == 1 else count(len(lost), "output")
+    return f"{overflow or 'An overflow'} makes {what} infinite or NaN{cure}."
+
+
+def _verdict(worst: _Errors, whole: _Errors) -> tuple[str, bool]:
+    """The first line, and whether it blames an accumulation."""
+    if math.isnan(worst.stock):
+        return "Nothing can be compared: the outputs are not finite in float32 either.", False
+    if worst.stock == 0:
+        return "No error: the outputs are the same as in float32.", False
+    for subject, stock, precise, forward, _ in (worst, whole):
+        if forward < precise / 2 and (precise > NOTICEABLE or precise > stock / 2):
+            return (
+                f"`forward=True` is needed: the error of {subject} is {percent(stock)}, "
+                f"{percent(precise)} with `precise`, and {percent(forward)} with {FORWARD}."
+            ), True
+    for subject, stock, precise, *_ in (worst, whole):
+        if precise < CLEAR_GAIN * stock:
+            return (
+                f"`precise` removes {_share(stock, precise)} of the error: that of {subject} goes "
+                f"from {percent(stock)} to {percent(precise)}."
+            ), True
+    if worst.matmul < CLEAR_GAIN * worst.stock:
+        return (
+            f"The error comes from the weights' gradients: that of {worst.subject} is "
+            f"{percent(worst.stock)}, and {percent(worst.matmul)} under {MATMUL}."
+        ), True
+    return (
+        f"The error comes from rounding that no accumulation causes: that of {worst.subject} is "
+        f"{percent(worst.stock)}, and {percent(worst.precise)} with `precise`."
+    ), False
+
+
+def _remarks(rows: Sequence[Row], worst: _Errors, blamed: bool) -> Iterator[str]:
+    helped = [row for row in rows if row.precise.error < row.stock.error / 2]
+    if helped and not blamed:
+        best = max(helped, key=lambda row: row.stock.error - row.precise.error)
+        yield (
+            f"`precise` does halve the error of {count(len(helped), 'output')}; that of "
+            f"{best.name} goes from {percent(best.stock.error)} to {percent(best.precise.error)}."
+        )
+    left = min(worst.precise, worst.forward)
+    if blamed and worst.matmul < worst.precise / 2 and worst.precise < CLEAR_GAIN * worst.stock:
+        yield f"Under {MATMUL}, the error of {worst.subject} is {percent(worst.matmul)}."
+    elif blamed and left > NOTICEABLE:
+        yield f"No accumulation causes the {percent(left)} that stays in {worst.subject}."
+
+
+def summary(rows: Sequence[Row], overflow: Overflow | None, notes: Sequence[str]) -> Summary:
+    rows = sorted(rows, key=lambda row: badness(row.stock.error), reverse=True)
+    largest = max(row.stock.size for row in rows)
+    noise = [row for row in rows if _is_noise(row, largest)]
+    rows = [row for row in rows if not _is_noise(row, largest)]
+    worst, whole = _overall(rows)
+    if any(row.stock.overflows for row in rows):
+        verdict, remarks = _overflow_verdict(rows, overflow), []
+    else:
+        verdict, blamed = _verdict(worst, whole)
+        remarks = list(_remarks(rows, worst, blamed))
+        if overflow:
+            remarks.insert(0, f"{overflow} may be the cause, although the outputs are finite.")
+    if noise:
+        remarks.append(
+            f"Set aside: {count(len(noise), 'output')} that float32 makes zero or nearly so, where "
+            f"a relative error says nothing, such as {noise[0].name}."
+        )
+    if unknown := [row for row in rows if row.stock.unknown > -math.inf]:
+        remarks.append(
+            f"Elements of {count(len(unknown), 'output')} are not finite in float32 either, and "
+            f"are left out, as in {unknown[0].name}."
+        )
+    everything = Output("(all together)", whole.stock, whole.precise)
+    return Summary(verdict, [*remarks, *notes], [row.output() for row in rows], everything)
