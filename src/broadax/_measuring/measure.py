@@ -17,17 +17,15 @@ from .._precision.choice import Choice
 from .._precision.flow import narrow
 from .._precision.kinds import DEFAULT_KINDS, KINDS
 from .._precision.precise import choice_for
+from .._precision.site import Site
 from .._precision.widening import widened
 from .measurement import Accumulation, Measurement, badness
 from .norms import Distance, compare, overflows_early, together
 from .observed import Observed, lowered, observe
-from .overflow import Overflows
+from .overflow import Overflows, upstream
 from .probes import Probes, sites_of
 from .reference import Reference
-from .verdict import Overflow, Row, summary
-
-SUSPECT = 0.1
-"""With an error above this that no remedy removes, finite outputs may hide an overflow."""
+from .verdict import LARGE, Overflow, Row, summary
 
 _compare = jax.jit(compare)
 
@@ -85,31 +83,32 @@ class _Runs:
         return jax.device_get(self.call(partial(replay, self.quiet, gauge))) if gauge.shapes else {}
 
 
-def _accumulations(runs: _Runs) -> tuple[list[Accumulation], int]:
-    """The sites, worst first, and how many of them could not be measured."""
+def _probed(runs: _Runs) -> list[tuple[Site, float]]:
+    """The sites with their errors, worst first."""
     probes = Probes(sites_of(runs.quiet))
-    distances = probes.distances(runs.read(probes))
-    found = []
-    for site, distance in zip(probes.sites, distances, strict=True):
-        if site.narrow or (distance and distance.overflows):
-            terms = None if site.terms is None else int(site.terms)
-            error = distance.error if distance else math.nan
-            found.append(Accumulation(site.kind, *site.op.place(), terms, site.backward, error))
-    return sorted(found, key=lambda site: badness(site.error), reverse=True), distances.count(None)
+    errors = (d.error if d else math.nan for d in probes.distances(runs.read(probes)))
+    pairs = [(s, e) for s, e in zip(probes.sites, errors, strict=True) if s.narrow or e == math.inf]
+    return sorted(pairs, key=lambda pair: badness(pair[1]), reverse=True)
 
 
-def _overflow(runs: _Runs, rows: Sequence[Row]) -> Overflow | None:
-    """Looking for one takes a run of its own, so there has to be a reason."""
+def _overflow(
+    runs: _Runs, rows: Sequence[Row], sites: Sequence[tuple[Site, float]]
+) -> Overflow | None:
+    """Looking beyond the sites takes a run of its own, so there has to be a reason."""
     program = runs.quiet
     pairs = list(zip(program.top.outputs, rows, strict=False))
     lost = [value for value, row in pairs if row.stock.overflows]
-    suspect = [value for value, row in pairs if min(row.stock.error, row.forward.error) > SUSPECT]
+    suspect = [value for value, row in pairs if min(row.stock.error, row.forward.error) > LARGE]
     short = any(narrow(v) and overflows_early(v.dtype) for op in program.ops for v in op.results)
-    if not lost and not (suspect and short):
-        return None
-    gauge = Overflows(program)
-    op = gauge.origin(runs.read(gauge), lost or suspect, hidden=not lost)
-    return Overflow(str(op.results[0].dtype), place(*op.place()), op.name) if op else None
+    used = upstream(program.top.outputs)
+    infinite = [site for site, error in sites if error == math.inf and site.total in used]
+    if lost or (suspect and short):
+        gauge = Overflows(program)
+        if op := gauge.origin(runs.read(gauge), lost or suspect, hidden=not lost):
+            infinite = [site for site in infinite if op in site.nodes]
+            if not infinite:
+                return Overflow(op.results[0].dtype, f"`{op.name}`", place(*op.place()))
+    return next((Overflow(s.total.dtype, s.what, place(*s.op.place())) for s in infinite), None)
 
 
 def measure(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Measurement:
@@ -150,13 +149,17 @@ def measure(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Measurement
         matmul = runs.precise(False, KINDS) if narrow_results else precise
         rows = list(map(Row, runs.paths, stock, precise, forward, matmul))
         runs.exact = ()
-        sites, unmeasured = _accumulations(runs)
-        overflow = _overflow(runs, rows)
+        probed = _probed(runs)
+        overflow = _overflow(runs, rows, probed)
+    sites = [
+        Accumulation(site.kind, *site.op.place(), site.terms, site.backward, error)
+        for site, error in probed
+    ]
     notes = [
         f"The reference too runs `{name}` in its own dtypes, so errors inside that are not seen."
         for name in sorted(runs.reference.opaque)
     ]
-    if unmeasured:
+    if unmeasured := sum(math.isnan(site.error) for site in sites):
         notes.append(f"No probe can reach {count(unmeasured, 'accumulation')}; their error is NaN.")
     outputs = [row.output() for row in rows[: len(runs.observed.returned)]]
     return Measurement(outputs, sites, devices.pop().device_kind, summary(rows, overflow, notes))

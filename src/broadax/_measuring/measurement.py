@@ -43,8 +43,8 @@ class Accumulation:
         terms: The most terms in one total, or `None` if that is decided while it runs.
         backward: Whether it adds up gradients.
         error: The relative L2 distance of its totals from the float32 sums of the same terms, over
-            all its runs. It is infinite where an overflow starts, NaN if no total had finite terms
-            or it could not be measured, and 0 if it never ran.
+            all its runs. It is infinite where an overflow starts. Totals whose terms are not finite
+            are left out, and with none left it is 0. It is NaN if no probe can reach the site.
     """
 
     kind: str

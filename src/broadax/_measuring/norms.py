@@ -29,7 +29,12 @@ class Distance(NamedTuple):
         return self.overflowed > -math.inf
 
     @property
+    def known(self) -> "Distance":
+        return self._replace(unknown=-math.inf)
+
+    @property
     def error(self) -> float:
+        """NaN if the unknown elements are all that there is to go by."""
         if self.overflows:
             return math.inf
         if self.difference == -math.inf:

@@ -35,15 +35,19 @@ def _floats(tree: Any, root: str = "") -> Iterator[tuple[str, Any]]:
             yield root + path, x
 
 
-def observe(fn: Callable[..., Any], args: Any, kwargs: Any) -> Observed:
-    """Traces the call. The function sees copies of its arguments' containers and NNX objects."""
-    arrays, call = split((args, kwargs))
+def _check_real(arrays: Sequence[Any]) -> None:
     for x in arrays:
         if isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct):
             raise TypeError(
                 f"measure runs its function, so it needs real arrays, not a {type(x).__name__}. "
                 "Call it outside `jit`, `grad` and `vmap`, and give it the transformed function."
             )
+
+
+def observe(fn: Callable[..., Any], args: Any, kwargs: Any) -> Observed:
+    """Traces the call. The function sees copies of its arguments' containers and NNX objects."""
+    arrays, call = split((args, kwargs))
+    _check_real(arrays)
     returned: list[str] = []
     written: list[str] = []
 
@@ -63,6 +67,7 @@ def observe(fn: Callable[..., Any], args: Any, kwargs: Any) -> Observed:
     except jax.errors.JAXTypeError as error:
         error.add_note("measure traces its function as `jit` does, with every array a tracer.")
         raise
+    _check_real(closed.consts)
     closed, options = _without_options(_without_repeats(closed, len(returned) + len(written)))
     if any(map(_is_ref, (*closed.consts, *arrays))):
         names = {

@@ -1,6 +1,6 @@
 """Finding the operation at which an overflow starts."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -27,6 +27,20 @@ def _any_not_finite(values: Sequence[Value], cells: Sequence[Cell]) -> jax.Array
             x = as_stored(cell.array, value.dtype) if narrow(value) else cell.array
             found |= ~jnp.all(jnp.isfinite(completed(x)))
     return found
+
+
+def upstream(outputs: Iterable[Value], barriers: Container[Any] = ()) -> set[Value]:
+    """The values that `outputs` are computed from, other than by way of these operations."""
+
+    def earlier(value: Value) -> list[Value]:
+        if value.is_ref:
+            aliases = (alias for ref in value.sources() for alias in ref.aliases())
+            nodes = [node for alias in aliases for node in (alias.maker, *alias.readers)]
+        else:
+            nodes = [value.maker]
+        return [x for node in nodes if node and node not in barriers for x in node.operands]
+
+    return flood(outputs, earlier)
 
 
 class Overflows:
@@ -61,20 +75,8 @@ class Overflows:
             for i in range(2)
         )
 
-        def earlier(value: Value) -> list[Value]:
-            if value.is_ref:
-                return [
-                    x
-                    for ref in value.sources()
-                    for alias in ref.aliases()
-                    for node in alias.readers
-                    for x in node.operands
-                ]
-            node = value.maker
-            ends = node in self.shapes and node not in bad and not hidden
-            return [] if node is None or ends else node.operands
-
-        makers = {value.maker for value in flood(outputs, earlier)}
+        finite = () if hidden else self.shapes.keys() - bad
+        makers = {value.maker for value in upstream(outputs, finite)}
         ops = sorted(
             (op for op in bad & makers if isinstance(op, Op) and narrow(op.results[0])),
             key=lambda op: op.number,

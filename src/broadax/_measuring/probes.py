@@ -115,7 +115,7 @@ class Probes:
             for (site, _), row in zip(pairs, readings.get(op.number, ()), strict=False):
                 rows[site].append(row)
         return [
-            together(rows[i]) if is_reachable(site.op) else None
+            together(rows[i]).known if is_reachable(site.op) else None
             for i, site in enumerate(self.sites)
         ]
 

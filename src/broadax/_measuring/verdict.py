@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from .._drawing.words import count, percent
 from .measurement import Output, Summary, badness
 from .norms import Distance, together
@@ -12,6 +14,8 @@ CLEAR_GAIN = 0.75
 """A remedy that leaves more of an error than this has not found its cause."""
 NOTICEABLE = 0.02
 """An error that is worth a second remedy, even though the first has halved it."""
+LARGE = 0.1
+"""An error so large that finite outputs may hide an overflow."""
 NOISE, FAINT = 30, 1e-3
 """An output is noise if it is so many times off under each remedy, and so small beside another."""
 
@@ -41,12 +45,12 @@ class Row(NamedTuple):
 
 
 class Overflow(NamedTuple):
-    dtype: str
-    place: str
+    dtype: np.dtype
     operation: str
+    place: str
 
     def __str__(self) -> str:
-        return f"An overflow of {self.dtype} in `{self.operation}` at {self.place}"
+        return f"An overflow of {self.dtype} in {self.operation} at {self.place}"
 
 
 class _Errors(NamedTuple):
@@ -84,21 +88,25 @@ def _share(before: float, after: float) -> str:
     return f"{math.floor(removed * 10) / 10:g}%" if removed >= 99 else f"{math.floor(removed)}%"
 
 
-def _overflow_verdict(rows: Sequence[Row], overflow: Overflow | None) -> str:
+def _overflow_verdict(rows: Sequence[Row], worst: _Errors, overflow: Overflow | None) -> str:
     lost = [row for row in rows if row.stock.overflows]
-    if not any(row.precise.overflows for row in rows):
-        cure = "; `precise` removes it"
-    elif not any(row.forward.overflows for row in rows):
-        cure = f"; `forward=True` is needed: {FORWARD} removes it"
-    elif not any(row.matmul.overflows for row in rows):
-        cure = f"; {MATMUL} removes it"
-    else:
-        cure = ", with or without `precise`. Compute that in float32, or scale it down"
     what = lost[0].name if len(lost) == 1 else count(len(lost), "output")
-    return f"{overflow or 'An overflow'} makes {what} infinite or NaN{cure}."
+    start = f"{overflow or 'An overflow'} makes {what} infinite or NaN"
+    remedies = {
+        "`precise`": worst.precise,
+        f"`forward=True` is needed: {FORWARD}": worst.forward,
+        MATMUL: worst.matmul,
+    }
+    for remedy, error in remedies.items():
+        if error <= LARGE:
+            return f"{start}; {remedy} removes it, and leaves an error of {percent(error)}."
+    advice = "Compute that line in float32, or scale it down."
+    if any(row.precise.overflows for row in rows):
+        return f"{start}, with or without `precise`. {advice}"
+    return f"{start}; with `precise` the error is still {percent(worst.precise)}. {advice}"
 
 
-def _verdict(worst: _Errors, whole: _Errors) -> tuple[str, bool]:
+def _verdict(worst: _Errors, whole: _Errors, overflow: Overflow | None) -> tuple[str, bool]:
     """The first line, and whether it blames an accumulation."""
     if math.isnan(worst.stock):
         return "Nothing can be compared: the outputs are not finite in float32 either.", False
@@ -121,13 +129,18 @@ def _verdict(worst: _Errors, whole: _Errors) -> tuple[str, bool]:
             f"The error comes from the weights' gradients: that of {worst.subject} is "
             f"{percent(worst.stock)}, and {percent(worst.matmul)} under {MATMUL}."
         ), True
+    cause = "The error comes from rounding that no accumulation causes"
+    if overflow:
+        cause = f"{overflow} leaves the outputs finite, but may cause their error"
     return (
-        f"The error comes from rounding that no accumulation causes: that of {worst.subject} is "
-        f"{percent(worst.stock)}, and {percent(worst.precise)} with `precise`."
+        f"{cause}: that of {worst.subject} is {percent(worst.stock)}, and "
+        f"{percent(worst.precise)} with `precise`."
     ), False
 
 
-def _remarks(rows: Sequence[Row], worst: _Errors, blamed: bool) -> Iterator[str]:
+def _remarks(
+    rows: Sequence[Row], worst: _Errors, blamed: bool, overflow: Overflow | None
+) -> Iterator[str]:
     helped = [row for row in rows if row.precise.error < row.stock.error / 2]
     if helped and not blamed:
         best = max(helped, key=lambda row: row.stock.error - row.precise.error)
@@ -138,6 +151,8 @@ def _remarks(rows: Sequence[Row], worst: _Errors, blamed: bool) -> Iterator[str]
     left = min(worst.precise, worst.forward)
     if blamed and worst.matmul < worst.precise / 2 and worst.precise < CLEAR_GAIN * worst.stock:
         yield f"Under {MATMUL}, the error of {worst.subject} is {percent(worst.matmul)}."
+    elif blamed and overflow:
+        yield f"{overflow} leaves the outputs finite, but may make them wrong."
     elif blamed and left > NOTICEABLE:
         yield f"No accumulation causes the {percent(left)} that stays in {worst.subject}."
 
@@ -149,12 +164,10 @@ def summary(rows: Sequence[Row], overflow: Overflow | None, notes: Sequence[str]
     rows = [row for row in rows if not _is_noise(row, largest)]
     worst, whole = _overall(rows)
     if any(row.stock.overflows for row in rows):
-        verdict, remarks = _overflow_verdict(rows, overflow), []
+        verdict, remarks = _overflow_verdict(rows, worst, overflow), []
     else:
-        verdict, blamed = _verdict(worst, whole)
-        remarks = list(_remarks(rows, worst, blamed))
-        if overflow:
-            remarks.insert(0, f"{overflow} may be the cause, although the outputs are finite.")
+        verdict, blamed = _verdict(worst, whole, overflow)
+        remarks = list(_remarks(rows, worst, blamed, overflow))
     if noise:
         remarks.append(
             f"Set aside: {count(len(noise), 'output')} that float32 makes zero or nearly so, where "
