@@ -53,6 +53,15 @@ class GRU(nn.Module):
         return nn.Dense(100, dtype=self.dtype)(jnp.stack(outputs, 1))
 
 
+class ScannedGRU(nn.Module):
+    dtype: jnp.dtype
+
+    @nn.compact
+    def __call__(self, tokens):
+        x = nn.Embed(100, 64, dtype=self.dtype)(tokens)
+        return nn.Dense(100, dtype=self.dtype)(nn.RNN(nn.GRUCell(64, dtype=self.dtype))(x))
+
+
 def _problem(model, inputs, labels):
     """The loss, and its arguments. Parameters are float32, whatever the model computes in."""
 
@@ -93,3 +102,18 @@ def large_transformer(dtype):
 
 def unrolled_gru(dtype):
     return _text(GRU(dtype), 32, 32)
+
+
+def scanned_gru(dtype):
+    return _text(ScannedGRU(dtype), 32, 256)
+
+
+def hot_embedding(dtype, lookups=65536):
+    """A click model: nine lookups in ten go to 8 of its 10,000 rows."""
+    keys = jax.random.split(jax.random.key(1), 4)
+    hot, cold = (
+        jax.random.randint(k, (lookups,), 0, n) for k, n in zip(keys[:2], (8, 10_000), strict=True)
+    )
+    items = jnp.where(jax.random.bernoulli(keys[2], 0.9, (lookups,)), hot, cold)
+    model = nn.Sequential([nn.Embed(10_000, 32, dtype=dtype), nn.Dense(2, dtype=dtype)])
+    return _problem(model, items, jax.random.bernoulli(keys[3], 0.1, (lookups,)).astype(int))

@@ -43,9 +43,10 @@ class _Runs:
                 f"measure runs its function several times, and would repeat the effect of "
                 f"`{op.name}` at {filename}:{lineno}. Measure the function without it."
             )
-        plain = lowered(observed.closed, observed.arrays)
-        self.plain = self.program if plain is observed.closed else Program(plain)
-        self.quiet = Program(without_debugging(plain)) if plain.effects else self.plain
+        plain = lowered(self.program, observed.arrays)
+        closed = plain.top.body.held
+        self.quiet = Program(without_debugging(closed)) if closed.effects else plain
+        """What the reference and the gauges are made from."""
         self.reference = Reference(self.quiet.top.body.held)
         self.exact: Sequence[jax.Array] = ()
         self.known: list[tuple[Choice, list[Distance]]] = []

@@ -131,8 +131,16 @@ def _on_copies(closed: Any, arrays: Sequence[Any], count: int) -> tuple[Any, lis
     return jax.make_jaxpr(run)(*contents), contents, [given[i] for i in changed]
 
 
-def lowered(closed: Any, arrays: Sequence[Any]) -> Any:
-    """`closed` in plain primitives. The high-level ones have types that cannot be rewritten."""
-    if not open_jaxpr(closed).is_high:
-        return closed
-    return jax.jit(core.jaxpr_as_fun(closed)).trace(*arrays).lojax.jaxpr
+def lowered(program: Program, arrays: Sequence[Any]) -> Program:
+    """`program` without high-level primitives, whose types cannot be rewritten."""
+    closed = program.top.body.held
+    if not any("_prim" in op.eqn.params for op in program.ops):
+        return program
+    plain = jax.jit(core.jaxpr_as_fun(closed)).trace(*arrays).lojax.jaxpr
+    before, after = ([a.shape for a in (*c.in_avals, *c.out_avals)] for c in (closed, plain))
+    if before != after:
+        raise TypeError(
+            "measure cannot take or return an unreduced array in a program with high-level "
+            "primitives, such as those of `jax_remat3`. Reshard it inside the function."
+        )
+    return Program(plain)
