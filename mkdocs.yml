@@ -15,6 +15,7 @@ nav:
   - Coming from NumPy, PyTorch or JAX: coming-from.md
   - Broadcasts that are never stored: fast.md
   - Gradients summed in float32: precise.md
+  - Is my model affected?: measure.md
   - Finding accidental broadcasts: audit.md
   - Strided views: views.md
   - Devices and export: devices.md

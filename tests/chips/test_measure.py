@@ -83,5 +83,4 @@ def test_a_transformer_needs_under_three_times_its_memory(chip):
         return jax.grad(loss)(tree.unflatten(leaves))
 
     stock, *others = (scratch(compiled(f, *args)) for f in (fn, *forms(fn, *args)[:2]))
-    print(chip, stock, [x / stock for x in others])
     assert max(others) < 3 * stock

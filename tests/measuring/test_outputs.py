@@ -185,7 +185,7 @@ def test_a_callback_keeps_its_dtypes_and_the_report_says_so():
 
     measured = bx.measure(lambda x: jax.pure_callback(on_host, X, x) * 3, X)
     assert only(measured).error == close(error(X * 3, wide(X) * 3))
-    assert "`pure_callback` in its own dtypes" in str(measured)
+    assert str(measured).splitlines()[0].endswith("Errors inside `pure_callback` are not seen.")
 
 
 def test_a_whole_step_keeps_its_donated_arguments():

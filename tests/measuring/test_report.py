@@ -212,7 +212,7 @@ def test_the_users_text_is_escaped():
         return "<img>" and lax.reduce_sum(x, (0,))
 
     page = Page(bx.measure(fn, BIAS, TERMS)._repr_html_() + bx.measure(marked, TERMS)._repr_html_())
-    assert page.tags == {"div", "span", "table", "tr", "th", "td"}
+    assert page.tags == {"code", "div", "span", "table", "tr", "th", "td"}
     assert all(text in page.text for text in ("<script>", "&amp;", "<img>"))
 
 

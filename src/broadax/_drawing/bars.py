@@ -12,6 +12,7 @@ ORANGE, BLUE, RED = "rgb(230,140,20)", "rgb(60,140,240)", "rgb(230,60,60)"
 
 _SPAN = DECADES[-1] - DECADES[0] + 0.5
 _STEP = WIDTH / _SPAN
+_BOX = f"width:{WIDTH}px;margin-left:16px"
 _GRID = (
     "background:repeating-linear-gradient(to right,rgba(128,128,128,.45) 0 1px,"
     f"transparent 1px {_STEP:.0f}px)"
@@ -28,7 +29,7 @@ def _bar(error: float, colour: str) -> str:
 def bars(errors: Sequence[float], colours: Sequence[str]) -> Html:
     """One bar above the other."""
     stack = "".join(map(_bar, errors, colours))
-    return Html(f'<div style="width:{WIDTH}px;padding:1px 0;{_GRID}">{stack}</div>')
+    return Html(f'<div style="{_BOX};padding:1px 0;{_GRID}">{stack}</div>')
 
 
 def scale() -> Html:
@@ -37,7 +38,7 @@ def scale() -> Html:
         f"{10.0 ** (decade + 2):g}%</span>"
         for i, decade in enumerate(DECADES)
     )
-    style = f"position:relative;width:{WIDTH}px;height:1.4em;font-size:.8em;font-weight:normal"
+    style = f"{_BOX};position:relative;height:1.4em;font-size:.8em;font-weight:normal"
     return Html(f'<div style="{style}">{labels}</div>')
 
 

@@ -1,5 +1,6 @@
 """Tables and paragraphs, as text and as HTML."""
 
+import re
 from collections.abc import Sequence
 from html import escape
 
@@ -33,6 +34,11 @@ def html_table(rows: Sequence[str]) -> str:
 
 def html_text(text: str, style: str = "") -> str:
     return f'<div style="margin:4px 0;white-space:pre-wrap;{style}">{escape(text)}</div>'
+
+
+def html_prose(text: str, style: str = "") -> str:
+    """A paragraph, in which backticks mark code."""
+    return re.sub(r"`([^`]+)`", r"<code>\1</code>", html_text(text, style))
 
 
 def text_table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> str:

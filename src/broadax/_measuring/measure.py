@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax.extend import core
 
-from .._drawing.words import count, place
+from .._drawing.words import place
 from .._integers.arguments import check_callable
 from .._jaxpr.effects import outside_effects, without_debugging
 from .._jaxpr.graph import Program
@@ -156,11 +156,7 @@ def measure(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Measurement
         Accumulation(site.kind, *site.op.place(), site.terms, site.backward, error)
         for site, error in probed
     ]
-    notes = [
-        f"The reference too runs `{name}` in its own dtypes, so errors inside that are not seen."
-        for name in sorted(runs.reference.opaque)
-    ]
-    if unmeasured := sum(math.isnan(site.error) for site in sites):
-        notes.append(f"No probe can reach {count(unmeasured, 'accumulation')}; their error is NaN.")
+    unprobed = sum(math.isnan(site.error) for site in sites)
+    said = summary(rows, overflow, runs.reference.opaque, unprobed)
     outputs = [row.output() for row in rows[: len(runs.observed.returned)]]
-    return Measurement(outputs, sites, devices.pop().device_kind, summary(rows, overflow, notes))
+    return Measurement(outputs, sites, devices.pop().device_kind, said)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from .._drawing import bars
-from .._drawing.markup import html_row, html_table, html_text, text_table
+from .._drawing.markup import html_prose, html_row, html_table, html_text, text_table
 from .._drawing.words import count, percent, place, source_line
 
 MAX_OUTPUTS, MAX_SITES = 10, 8
@@ -169,5 +169,5 @@ class Measurement:
 
     def _repr_html_(self) -> str:
         remarks, tables = self._parts()
-        parts = html_text(self._summary.verdict, "font-weight:bold"), *map(html_text, remarks)
+        parts = html_prose(self._summary.verdict, "font-weight:bold"), *map(html_prose, remarks)
         return f"<div>{''.join(parts)}{''.join(table.html() for table in tables)}</div>"

@@ -1,7 +1,7 @@
 """Saying what the errors mean: what would remove them, or that nothing of ours would."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -111,7 +111,7 @@ def _verdict(worst: _Errors, whole: _Errors, overflow: Overflow | None) -> tuple
     if math.isnan(worst.stock):
         return "Nothing can be compared: the outputs are not finite in float32 either.", False
     if worst.stock == 0:
-        return "No error: the outputs are the same as in float32.", False
+        return "No error: the outputs are the same as in the reference.", False
     for subject, stock, precise, forward, _ in (worst, whole):
         if forward < precise / 2 and (precise > NOTICEABLE or precise > stock / 2):
             return (
@@ -157,7 +157,9 @@ def _remarks(
         yield f"No accumulation causes the {percent(left)} that stays in {worst.subject}."
 
 
-def summary(rows: Sequence[Row], overflow: Overflow | None, notes: Sequence[str]) -> Summary:
+def summary(
+    rows: Sequence[Row], overflow: Overflow | None, opaque: Collection[str], unprobed: int
+) -> Summary:
     rows = sorted(rows, key=lambda row: badness(row.stock.error), reverse=True)
     largest = max(row.stock.size for row in rows)
     noise = [row for row in rows if _is_noise(row, largest)]
@@ -168,6 +170,10 @@ def summary(rows: Sequence[Row], overflow: Overflow | None, notes: Sequence[str]
     else:
         verdict, blamed = _verdict(worst, whole, overflow)
         remarks = list(_remarks(rows, worst, blamed, overflow))
+    if opaque:
+        names = ", ".join(f"`{name}`" for name in sorted(opaque))
+        verdict += f" Errors inside {names} are not seen."
+        remarks.append(f"The reference too runs {names} in its own dtypes.")
     if noise:
         remarks.append(
             f"Set aside: {count(len(noise), 'output')} that float32 makes zero or nearly so, where "
@@ -178,5 +184,7 @@ def summary(rows: Sequence[Row], overflow: Overflow | None, notes: Sequence[str]
             f"Elements of {count(len(unknown), 'output')} are not finite in float32 either, and "
             f"are left out, as in {unknown[0].name}."
         )
+    if unprobed:
+        remarks.append(f"No probe can reach {count(unprobed, 'accumulation')}, shown as nan.")
     everything = Output("(all together)", whole.stock, whole.precise)
-    return Summary(verdict, [*remarks, *notes], [row.output() for row in rows], everything)
+    return Summary(verdict, remarks, [row.output() for row in rows], everything)
