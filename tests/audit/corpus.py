@@ -34,6 +34,11 @@ SHAPES = {
     "tokens": (N, T),
     "columns": (T, N, 1),
     "vectors": (T, N),
+    "stack": (4, 7, 4),
+    "cube": (4, 4, 4),
+    "pooled": (N, 1, 1, F),
+    "rows": (N, 1, F),
+    "sequence_column": (N, T, 1),
 }
 KEY = jax.random.key(0)
 
@@ -45,6 +50,11 @@ def arguments(fn):
         )
         for name in inspect.signature(fn).parameters
     ]
+
+
+def values(fn):
+    """Real arguments."""
+    return [jnp.ones(x.shape, x.dtype) for x in arguments(fn)]
 
 
 def linen(module, *args, **kwargs):
@@ -102,6 +112,46 @@ BUGGY = {
     "in vmap": lambda columns, vectors: jax.vmap(lambda a, b: a - b)(columns, vectors),
     "in vmap, shared target": lambda columns, y: jax.vmap(lambda a: a - y)(columns),
     "lax on equal ranks": lambda row, column: lax.sub(row, column),
+    "a column that a reshape keeps": lambda sequence_column, tokens: (
+        sequence_column.reshape(-1, 1) - tokens.reshape(-1)
+    ),
+    "segment_sum of a column": lambda column, labels, y: jax.ops.segment_sum(column, labels, N) - y,
+    "pooled features": lambda pooled, x: pooled - x,
+    "vecdot": lambda rows, x: jnp.vecdot(rows, x),
+    "matmul": lambda rows, x: rows[..., None] @ x[:, None],
+    "einsum": lambda rows, x: jnp.einsum("...i,...i", rows, x),
+    "hypot": lambda column, y: jnp.hypot(column, y),
+    "accuracy of a fresh layer": lambda x, y: linen(nn.Dense(1), x) > y,
+    "a column from either branch": lambda column, y, w: (
+        lax.cond(y[0] > 0, lambda: column, lambda: y[:, None]) - w
+    ),
+    "the same, in the other order": lambda column, y, w: (
+        lax.cond(y[0] > 0, lambda: y[:, None], lambda: column) - w
+    ),
+    "a convolution's one channel": lambda images, maps: (
+        linen(nn.Conv(1, (3, 3)), images[:6]) * maps[:6]
+    ),
+}
+
+MISALIGNED = {
+    "row sums": lambda square: square / square.sum(1),
+    "row means": lambda square: square - square.mean(-1),
+    "row maxima": lambda square: square - square.max(1),
+    "row medians": lambda square: square - jnp.median(square, 1),
+    "norms": lambda square: square / (jnp.linalg.norm(square, axis=1) + 1e-6),
+    "norms by hand": lambda square: square * lax.rsqrt((square * square).sum(1)),
+    "norms of a stack": lambda stack: stack / jnp.linalg.norm(stack, axis=(1, 2)),
+    "the middle axis": lambda cube: cube - cube.mean(1),
+    "half the axes put back": lambda cube: cube / cube.sum((1, 2))[:, None],
+    "softmax": lambda square: jnp.exp(square) / jnp.exp(square).sum(-1),
+    "log_softmax": lambda square: square - jax.nn.logsumexp(square, 1),
+    "deviations": lambda square: (square - square.mean(1, keepdims=True)) / square.std(1),
+    "similarities": lambda x: (lambda s: s - s.max(1))(x @ x.T),
+    "the best of each row": lambda square: jnp.where(square == square.max(1), square, 0),
+    "masked means": lambda square: square - (square * (square > 0)).mean(1),
+    "in vmap": lambda cube: jax.vmap(lambda a: a / a.sum(1))(cube),
+    "in scan": lambda cube: lax.map(lambda a: a / a.sum(1), cube),
+    "reduced in jit": lambda square: square / jax.jit(lambda a: a.sum(1))(square),
 }
 
 
@@ -113,6 +163,27 @@ def layer_norm(x, bias):
 def rotary(sequence):
     angles = jnp.arange(T)[:, None] / 10000 ** (jnp.arange(F) / F)
     return sequence * jnp.cos(angles)
+
+
+def scaled_by_degrees(square):
+    scale = jnp.where(square.sum(1) > 0, square.sum(1) ** -0.5, 0)
+    return square * scale * scale[:, None]
+
+
+def diffusion_map(square):
+    degrees = square.sum(1)
+    return square / degrees[:, None] / degrees
+
+
+def forward_algorithm(square, y):
+    for _ in range(3):
+        y = jax.nn.logsumexp(square + y, 1)
+    return y
+
+
+def in_a_while_test(y, column):
+    marked = y[:, None]
+    return lax.while_loop(lambda c: (marked - y).sum() > c, lambda c: c + column.sum() + 9, 0.0)
 
 
 def attention(sequence, padding):
@@ -184,6 +255,29 @@ SOUND = {
         nn.make_causal_mask(tokens), nn.make_attention_mask(tokens > 0, tokens > 0)
     ),
     "flax recurrent layer": lambda sequence: linen(nn.RNN(nn.LSTMCell(4)), sequence),
+    "added axis, then a scale": lambda x, bias: x[:, None] * bias - x,
+    "added axis, then centred": lambda x: x[:, None] - x.mean(0, keepdims=True) - x,
+    "added axis, then a guard": lambda y, w: (lambda a: jnp.where(a == 0, 1.0, a))(y[:, None]) * w,
+    "added axis, from ones_like": lambda y, w: (lambda a: jnp.ones_like(a) - a)(y[:, None]) * w,
+    "added axis in an index": lambda y, labels: y[labels[:, None]] - y,
+    "added axis from either branch": lambda y, w: (
+        lax.cond(y[0] > 0, lambda: jnp.zeros((N, 1)), lambda: y[:, None]) - w
+    ),
+    "added axis in a while test": in_a_while_test,
+    "added axis before a matmul": lambda sequence: sequence[:, None] @ sequence.mT,
+    "matmul of a column and a row": lambda column, row: column @ row + jnp.outer(column, row),
+    "one shared head": lambda masks, maps: masks @ jnp.stack([maps, maps], 1),
+    "polyfit": lambda y, w: jnp.polyfit(y, w, 2, cov=True)[1],
+    "a categorical sampler": lambda y: (y.cumsum() < jax.random.uniform(KEY, (N, 1))).sum(1),
+    "samples for each mean": lambda y: y + 2 * jax.random.normal(KEY, (T, 1)),
+    "centring columns": lambda square: (square - square.mean(0)) / square.std(0),
+    "centring with keepdims": lambda square: square / square.sum(1, keepdims=True),
+    "centring the transpose": lambda square: (square.T / square.sum(1)).T,
+    "centring the last axes": lambda cube: cube - cube.mean(0) - cube.mean((0, 1)),
+    "row sums meant for columns": lambda square: square / square.sum(1)[None],
+    "scaling by degrees": scaled_by_degrees,
+    "a diffusion map": diffusion_map,
+    "the forward algorithm": forward_algorithm,
 }
 
 # What the rule cannot tell apart. The docs list these; a test keeps the list true.

@@ -23,25 +23,52 @@ def outer(fn, *args):
     return [finding for finding in bx.audit(fn, *args).findings if finding.rule == "outer"]
 
 
-def forms(name, fn):
-    return [fn, jax.jit(fn), bx.precise(fn)] + ([] if name == "in while" else [with_gradient(fn)])
+def verdicts(name, fn):
+    """The findings of each way to look at `fn`: audited or watched, and under each transform."""
+    forms = [fn, jax.jit(fn), bx.precise(fn)] + [with_gradient(fn)] * ("while" not in name)
+    for form in forms:
+        findings = bx.audit(form, *corpus.arguments(fn)).findings
+        yield [finding for finding in findings if finding.rule != "low-precision-sum"]
+    values = corpus.values(fn)
+    for form in (fn, *forms[3:]):
+        with bx.watch("record") as report:
+            form(*values)
+        yield report.findings
+    for outside in (jax.eval_shape, lambda f, *xs: jax.eval_shape(with_gradient(f), *xs)):
+        if outside is jax.eval_shape or "while" not in name:
+            yield watched_inside(outside, fn, values)
 
 
-@pytest.mark.parametrize("name", corpus.BUGGY)
-def test_each_accident_is_found_once_on_its_own_line(name):
-    fn = corpus.BUGGY[name]
+def watched_inside(transform, fn, values):
+    findings = []
+
+    def watched(*args):
+        with bx.watch("record") as report:
+            result = fn(*args)
+        findings.extend(report.findings)
+        return result
+
+    transform(watched, *values)
+    return findings
+
+
+ACCIDENTS = {"outer": corpus.BUGGY, "misaligned": corpus.MISALIGNED}
+
+
+@pytest.mark.parametrize(("rule", "name"), [(r, name) for r in ACCIDENTS for name in ACCIDENTS[r]])
+def test_each_accident_is_found_once_on_its_own_line(rule, name):
+    fn = ACCIDENTS[rule][name]
     lines, first = inspect.getsourcelines(fn)
-    for form in forms(name, fn):
-        (finding,) = outer(form, *corpus.arguments(fn))
-        assert finding.filename == corpus.__file__
-        assert first <= finding.lineno < first + len(lines)
+    for way, findings in enumerate(verdicts(name, fn)):
+        assert [finding.rule for finding in findings] == [rule], way
+        assert findings[0].filename == corpus.__file__
+        assert first <= findings[0].lineno < first + len(lines)
 
 
 @pytest.mark.parametrize("name", corpus.SOUND)
 def test_sound_programs_raise_no_alarm(name):
-    fn = corpus.SOUND[name]
-    for form in forms(name, fn):
-        assert outer(form, *corpus.arguments(fn)) == []
+    for way, findings in enumerate(verdicts(name, corpus.SOUND[name])):
+        assert findings == [], way
 
 
 def test_the_stated_limits_hold():

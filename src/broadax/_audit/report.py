@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 
-from .._drawing.markup import FAULT_STYLE, html_row, html_table, html_text, text_table
+from .._drawing.markup import FAULT_STYLE, html_prose, html_row, html_table, html_text, text_table
 from .._drawing.words import count, place, source_line
 from .._integers.arguments import Shape
 
@@ -40,12 +40,14 @@ class Finding(Broadcast):
     """A suspect broadcast or sum. It has the attributes of a `Broadcast`, and:
 
     Attributes:
-        rule: `"outer"` or `"low-precision-sum"`.
+        rule: `"outer"`, `"misaligned"`, `"ambiguous"` or `"low-precision-sum"`.
         message: What is wrong, and how to fix it.
+        library: The installed function that holds the operation, if it is not on the line itself.
     """
 
     rule: str
     message: str
+    library: str | None = None
 
 
 def _place(entry: Broadcast) -> str:
@@ -66,11 +68,11 @@ def _ratios(entry: Broadcast) -> tuple[int, int]:
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """What `audit` returns. It prints as a table, and shows as HTML in a notebook.
+    """What `audit` and `watch` give. It prints as a table, and shows as HTML in a notebook.
 
     Attributes:
-        broadcasts: Every broadcast, in program order.
-        findings: The suspect broadcasts and sums, in program order.
+        broadcasts: Every broadcast, in program order. From `watch`, one a line and operation.
+        findings: The suspect broadcasts in program order, and then the narrow sums, longest first.
     """
 
     broadcasts: list[Broadcast]
@@ -82,7 +84,7 @@ class Report:
     def _folded_findings(self) -> list[tuple[str, str, str]]:
         """A title, the source line and the message, once for each rule and line."""
         lines: dict[tuple[str, str, int], list[Finding]] = {}
-        for finding in sorted(self.findings, key=lambda finding: finding.rule != "outer"):
+        for finding in sorted(self.findings, key=lambda f: f.rule == "low-precision-sum"):
             lines.setdefault((finding.rule, finding.filename, finding.lineno), []).append(finding)
         return [
             (
@@ -126,7 +128,7 @@ class Report:
             parts += [
                 html_text(title, f"font-family:monospace;padding:2px 10px;{FAULT_STYLE}"),
                 html_text(source, "font-family:monospace;padding:0 30px"),
-                html_text(message, "padding:0 10px 8px"),
+                html_prose(message, "padding:0 10px 8px"),
             ]
         rows, more = self._table()
         styles = ["text-align:right"] * 3 + [""] * 3

@@ -1,18 +1,15 @@
-"""One pass over a program that lists its broadcasts."""
+"""One pass over a program that finds where its values are broadcast."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._integers.arguments import Shape
 from .._integers.shapes import common_shape
 from .._jaxpr.graph import Link, Op, Program, Value, flood
 from . import provenance
-from .provenance import ELEMENTWISE, Origin, aligned_shape
-
-_JOINS = ELEMENTWISE | {"concatenate"}
-"""Where operands meet. Index arrays do so in the `concatenate` before their gather."""
-_ON_THE_WAY = _JOINS | {"broadcast_in_dim", "convert_element_type"}
+from .axes import is_elementwise
+from .provenance import Operand, Origin
 
 
 class Sighting(NamedTuple):
@@ -20,36 +17,65 @@ class Sighting(NamedTuple):
     operation: str
     operand_shapes: tuple[Shape, ...]
     shape: Shape
-    accident: bool
+    operands: Sequence[Operand]
+    """Those that meet here; none for a broadcast that stands alone."""
 
 
-def survey(program: Program) -> list[Sighting]:
-    """The broadcasts in `program`, in order."""
-    given = [value for scope in program.scopes for value in scope.constants] + program.top.inputs
-    known = {value: provenance.of_input(value.var) for value in given}
+class Survey(NamedTuple):
+    program: Program
+    sightings: list[Sighting]
+    outputs: list[Origin]
+
+
+def survey(
+    program: Program,
+    inputs: Sequence[Origin | None] = (),
+    recall: Callable[[Any], Origin | None] = lambda array: None,
+) -> Survey:
+    """The broadcasts in `program`, in order.
+
+    `inputs` has what is known of its first inputs, and `recall` gives that of a constant.
+    """
+    known: dict[Value, Origin] = {}
+
+    def learn(value: Value, origin: Origin | None) -> None:
+        known[value] = provenance.founded(origin or provenance.of_input(value.shape), value.shape)
 
     def origin_of(value: Value) -> Origin:
-        if value not in known and isinstance(link := value.maker, Link):
+        if value in known:
+            return known[value]
+        if isinstance(link := value.maker, Link):
             sources = link.operands
             if link.carries:  # a loop's body sees the first value, and its result is the last
                 sources = sources[1:] if value is link.results[-1] else sources[:1]
-            known[value] = provenance.passed(list(map(origin_of, sources)), value.var)
-        return known.get(value, Origin())
+            known[value] = provenance.passed(list(map(origin_of, sources)), sources, value)
+        else:
+            learn(value, recall(value.var.val) if value.is_literal else None)
+        return known[value]
+
+    for value, origin in zip(program.top.inputs, inputs, strict=False):
+        learn(value, origin)
+    for scope in program.scopes:
+        for value, array in zip(
+            scope.constants, getattr(scope.body.held, "consts", ()), strict=False
+        ):
+            learn(value, recall(array))
 
     sightings = []
     for op in program.ops:
         # This also settles the operands of control flow, which keeps the recursion shallow.
-        origins = [provenance.seen_from(op.call_site, origin_of(value)) for value in op.operands]
-        then = _next_in_the_same_call(op)
-        results = provenance.of_results(op.eqn, origins, op.call_site, then, op.context.vmaps)
-        known.update((v, o) for v, o in zip(op.results, results, strict=True) if v.maker is op)
-        if seen := _in_operation(op, origins, then):
+        operands = [provenance.as_operand(origin_of(x), x.shape, op.call_site) for x in op.operands]
+        elementwise = is_elementwise(op)
+        for result in op.results:
+            if result.maker is op:
+                known[result] = provenance.of_result(op, result.shape, operands, elementwise)
+        if seen := _sighting(op, operands, elementwise):
             sightings.append(seen)
-    return sightings
+    return Survey(program, sightings, list(map(origin_of, program.top.outputs)))
 
 
-def _next_in_the_same_call(op: Op) -> set[str]:
-    """What the call that broadcasts a value does with it next.
+def _stands_alone(op: Op) -> bool:
+    """Whether it is a broadcast that the same call does not go on to compute with.
 
     Inner jaxprs count: differentiation hoists a rank promotion out of its `scan`.
     """
@@ -58,34 +84,38 @@ def _next_in_the_same_call(op: Op) -> set[str]:
         passed = (r for node in value.readers if isinstance(node, Link) for r in node.results)
         return [result for result in passed if result.depth > value.depth]
 
-    values = flood(op.results, inward) if op.name == "broadcast_in_dim" else ()
-    readers = (node for value in values for node in value.readers if isinstance(node, Op))
-    return {
-        reader.name for reader in readers if reader.call_site == op.call_site and not reader.bodies
-    }
-
-
-def _in_operation(op: Op, origins: Sequence[Origin], then: set[str]) -> Sighting | None:
-    stands_alone = op.name == "broadax_broadcast" or (
-        op.name == "broadcast_in_dim" and then.isdisjoint(_ON_THE_WAY)
+    if op.name != "broadcast_in_dim":
+        return op.name == "broadax_broadcast"
+    readers = (node for value in flood(op.results, inward) for node in value.readers)
+    return not any(
+        is_elementwise(reader) or reader.name in ("broadcast_in_dim", "concatenate")
+        for reader in readers
+        if isinstance(reader, Op) and reader.call_site == op.call_site
     )
-    if not (stands_alone or op.name in _JOINS):
+
+
+def _sighting(op: Op, operands: Sequence[Operand], elementwise: bool) -> Sighting | None:
+    pairs = list(zip(op.operands, operands, strict=True))
+    indexes = op.name == "concatenate" and any(x.passage.aligned != v.shape for v, x in pairs)
+    batches = op.name == "dot_general" and any(x.passage.squeezed for x in operands)
+    meets = indexes or batches or (elementwise and len(operands) > 1)
+    if not (meets or _stands_alone(op)):
         return None
-    out, pairs = op.results[0].shape, list(zip(op.operands, origins, strict=True))
-    if op.name == "concatenate":
-        if all(aligned_shape(value.var, origin) == value.shape for value, origin in pairs):
-            return None
-        out = common_shape([o.promotion[0] for o in origins if o.promotion]) or out
     # Literals, as in `2 * x` and `jnp.zeros`, are not worth listing.
-    shapes = tuple(
-        origin.promotion[0] if origin.promotion else value.shape
-        for value, origin in pairs
-        if not value.is_literal
-    )
-    if all(prod(shape) == prod(out) for shape in shapes):
+    shapes = tuple(_as_written(x) for value, x in pairs if not value.is_literal)
+    out = op.results[0].shape
+    if indexes:  # index arrays meet in the `concatenate` before their gather
+        out = common_shape(shapes) or out
+    if all(prod(shape) == prod(out) for shape in shapes) and not batches:
         return None
-    if stands_alone:
-        return Sighting(op, "broadcast", shapes, out, False)
-    operation = {"select_n": "where", "concatenate": "index"}.get(op.name, op.name)
-    accident = provenance.is_accident(op.eqn, origins, op.context.vmaps)
-    return Sighting(op, operation, shapes, out, accident)
+    names = {"select_n": "where", "concatenate": "index", "dot_general": "matmul"}
+    if meets:
+        return Sighting(op, names.get(op.name, op.name), shapes, out, operands)
+    return Sighting(op, "broadcast", shapes, out, ())
+
+
+def _as_written(operand: Operand) -> Shape:
+    passage = operand.passage
+    if passage.given:
+        return passage.given.shape
+    return () if operand.constant and prod(passage.aligned) == 1 else passage.aligned

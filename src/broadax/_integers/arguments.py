@@ -1,7 +1,7 @@
 """Checking what users pass, and turning shapes, strides and axes into tuples."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import pairwise
 from typing import Any, TypeAlias
 
@@ -139,3 +139,15 @@ def positions_of(placement: Placement, rank: int, target_rank: int) -> tuple[int
     if any(a > b for a, b in pairwise(positions)):
         raise ValueError(f"axes={placement} must be increasing; to reorder axes, transpose first")
     return positions
+
+
+def chosen_names(names: Collection[str], known: Collection[str], noun: str) -> frozenset[str]:
+    """`names`, each of which must be `known`. `noun` says what one is."""
+    if isinstance(names, str):
+        raise TypeError(f"{noun}s must be a collection of names, such as [{names!r}], not a string")
+    chosen = frozenset(names)
+    if unknown := sorted(map(repr, chosen.difference(known))):
+        raise ValueError(
+            f"unknown {noun} {', '.join(unknown)}; the {noun}s are {', '.join(map(repr, known))}"
+        )
+    return chosen

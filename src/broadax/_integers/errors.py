@@ -13,10 +13,16 @@ MAX_OFFERS = 12
 
 
 class BroadcastError(ValueError):
-    """Shapes that do not broadcast, or an accidental broadcast caught by `strict`.
+    """Shapes that do not broadcast, or an accidental broadcast caught by `strict` or `watch`.
 
     The message aligns the shapes, marks the axis at fault and offers the likely fix.
     """
+
+    __module__ = "broadax"
+
+
+class BroadcastWarning(UserWarning):
+    """What `watch("warn")` issues for a finding, at the user's line."""
 
     __module__ = "broadax"
 
@@ -26,7 +32,7 @@ def stretches_to(size: Size, target: Size) -> bool:
     return bool(size == target or size == 1)
 
 
-def _placements(shape: Shape, target: Shape) -> list[tuple[int, ...]]:
+def placements(shape: Shape, target: Shape) -> list[tuple[int, ...]]:
     """Positions at which `shape` fits `target`, leftmost first, and just over `MAX_OFFERS` at most.
 
     A size-1 axis fits anywhere with the same result, so it takes the first free position.
@@ -53,7 +59,7 @@ def _as_argument(shape: Shape, target: Shape, positions: tuple[int, ...]) -> int
 
 
 def _likely_fix(shape: Shape, target: Shape, call: str) -> list[str]:
-    offers = [f"axes={_as_argument(shape, target, p)}" for p in _placements(shape, target)]
+    offers = [f"axes={_as_argument(shape, target, p)}" for p in placements(shape, target)]
     fits = f"Shapes align on the right. {shape} fits {target} with"
     if len(offers) == 1:
         return [f"{fits} {offers[0]}: pass that to {call}."]

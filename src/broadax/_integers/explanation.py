@@ -2,9 +2,14 @@
 
 from dataclasses import dataclass, field
 from math import prod
+from typing import Any
+
+import jax
+import numpy as np
+from jax.core import Tracer
 
 from .._drawing.diagram import Diagram, Row
-from .arguments import Shape, ShapeLike, as_shape
+from .arguments import Shape, as_shape
 from .errors import mismatch_with
 from .shapes import broadcast_axes, broadcast_strides, common_shape
 
@@ -43,10 +48,20 @@ def broadcast_diagram(shapes: tuple[Shape, ...], common: Shape) -> Diagram:
     return Diagram(headline, (*rows, Row("result", common)), remarks=legend)
 
 
-def explain(*shapes: ShapeLike) -> Explanation:
+def _shape_of(x: Any) -> Shape:
+    """An integer array of one axis or none is a shape, as everywhere, if its values are known."""
+    if not hasattr(x, "shape"):
+        return as_shape(x)
+    lists_sizes = len(x.shape) < 2 and getattr(getattr(x, "dtype", None), "kind", "") in ("i", "u")
+    is_known = isinstance(x, np.ndarray | np.generic | jax.Array) and not isinstance(x, Tracer)
+    return as_shape(x if lists_sizes and is_known else x.shape)
+
+
+def explain(*shapes: Any) -> Explanation:
     """How `shapes` broadcast: each one's stretched axes, strides and growth, or the fault.
 
-    A mismatch is explained, not raised.
+    An array or a `jax.ShapeDtypeStruct` stands for its shape, except that a concrete integer array
+    of one axis or none is itself a shape. A mismatch is explained, not raised.
 
     Examples:
         >>> bx.explain((8, 1), (3,))
@@ -59,7 +74,7 @@ def explain(*shapes: ShapeLike) -> Explanation:
         <BLANKLINE>
         * marks an axis that is new or stretched.
     """
-    checked = tuple(map(as_shape, shapes))
+    checked = tuple(map(_shape_of, shapes))
     common = common_shape(checked)
     diagram = mismatch_with(checked) if common is None else broadcast_diagram(checked, common)
     return Explanation(checked, common, diagram)

@@ -129,9 +129,15 @@ class Op:
             return frozenset()
         return self.owner.loops | ({self.owner} if self.owner.wiring.steps != 1 else set())
 
+    def frames(self) -> list[locations.Frame]:
+        """The calls that lead to it, innermost first, as far as the program knows them."""
+        own = list(locations.outside_jax(self.eqn.source_info.traceback))
+        return own + self.owner.frames() if self.owner else own
+
     def place(self) -> tuple[str, int]:
-        """The user's file and line."""
-        return locations.file_and_line(self.user_frame or locations.caller_frame())
+        """The user's file and line. Failing that, where broadax was called from."""
+        frame = self.user_frame or locations.line_and_libraries(locations.callers())[0]
+        return locations.file_and_line(frame)
 
 
 Node: TypeAlias = Op | Link
@@ -174,7 +180,7 @@ def _made_by(node: Link, value: Value) -> None:
 
 
 class Program:
-    """The graph of a closed jaxpr. Warns of each primitive in it that it cannot follow.
+    """The graph of a closed jaxpr. It `warns` of each primitive in it that it cannot follow.
 
     A `shallow` one holds the top scope alone: control flow is an operation like any other there.
 
@@ -183,8 +189,8 @@ class Program:
         scopes: Every scope, each after those inside it.
     """
 
-    def __init__(self, closed: Any, shallow: bool = False) -> None:
-        self._shallow = shallow
+    def __init__(self, closed: Any, shallow: bool = False, warns: bool = True) -> None:
+        self._shallow, self._warns = shallow, warns
         self.ops: list[Op] = []
         self.scopes: list[Scope] = []
         self._forward: defaultdict[Any, list[Op]] = defaultdict(list)
@@ -268,6 +274,8 @@ class Program:
             self._plain.add(kind)
             return Wiring()
         wiring = Wiring() if op.name in KERNELS or "_prim" in params else unwired(op.eqn)
+        if not self._warns:
+            return wiring
         problem = "follow values into or out of" if wiring.bodies else "read the program inside"
         warnings.warn_explicit(
             f"broadax cannot {problem} `{op.name}`, so it may miss sums and broadcasts there",

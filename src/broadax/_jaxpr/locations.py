@@ -3,6 +3,8 @@
 import functools
 import inspect
 import sysconfig
+from collections.abc import Iterable, Iterator
+from itertools import takewhile
 from pathlib import Path
 from traceback import walk_stack
 from types import CodeType
@@ -14,46 +16,99 @@ Frame = tuple[CodeType, int]
 """A code object and an instruction in it, which tells apart the operations on one line."""
 
 _JAX = Path(jax.__file__).parent
-_LIBRARIES = (Path(__file__).parents[1], Path(sysconfig.get_path("stdlib")))
+_TAP = Path(__file__).with_name("tap.py")
+_OURS = Path(__file__).parents[1]
+_PYTHON = [Path(sysconfig.get_path(name)) for name in ("stdlib", "scripts")]
+_PACKAGES = "site-packages", "dist-packages"
 
 
 @functools.cache
 def _in_jax(filename: str) -> bool:
-    return Path(filename).is_relative_to(_JAX)
+    """A tap runs in the middle of JAX's own code."""
+    return Path(filename).is_relative_to(_JAX) or Path(filename) == _TAP
 
 
 @functools.cache
-def _in_library(filename: str) -> bool:
+def _installed_as(filename: str) -> str | None:
+    """The name of the module, if the file is in an installed package."""
+    parts = Path(filename).with_suffix("").parts if filename else ()
+    starts = [i + 1 for i, part in enumerate(parts) if part in _PACKAGES]
+    return ".".join(parts[starts[-1] :]).removesuffix(".__init__") if starts else None
+
+
+@functools.cache
+def _is_users(filename: str) -> bool:
+    """Tests that are shipped inside a package count as the user's."""
     path = Path(filename)
-    return (
-        filename.startswith("<frozen ")
-        or not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
-        or any(map(path.is_relative_to, (_JAX, *_LIBRARIES)))
-    )
+    if filename.startswith("<frozen ") or any(map(path.is_relative_to, (_JAX, _OURS))):
+        return False
+    if _installed_as(filename):
+        return path.match("test_*.py") or path.match("*_test.py")
+    return not any(map(path.is_relative_to, _PYTHON))
 
 
-def _frames(traceback: Any) -> Any:
+def outside_jax(traceback: Any) -> Iterator[Frame]:
     """Innermost first. JAX cuts them off where the enclosing jaxpr was traced."""
-    return zip(*traceback.raw_frames(), strict=True) if traceback else ()
+    frames = zip(*traceback.raw_frames(), strict=True) if traceback else ()
+    return (frame for frame in frames if not _in_jax(frame[0].co_filename))
 
 
 def call_site(traceback: Any) -> Frame | None:
     """The call into JAX, from anywhere. The equations of one `jnp` call share it."""
-    return next((f for f in _frames(traceback) if not _in_jax(f[0].co_filename)), None)
+    return next(outside_jax(traceback), None)
+
+
+def jax_function(traceback: Any) -> str:
+    """The name of the function that is called at the call site, if that is known."""
+    codes = traceback.raw_frames()[0] if traceback else ()
+    inside = list(takewhile(lambda code: _in_jax(code.co_filename), codes))
+    return inside[-1].co_name if inside else ""
 
 
 def user_frame(traceback: Any) -> Frame | None:
     """The innermost frame outside installed packages."""
-    return next((f for f in _frames(traceback) if not _in_library(f[0].co_filename)), None)
+    return next((f for f in outside_jax(traceback) if _is_users(f[0].co_filename)), None)
 
 
-def caller_frame() -> Frame:
-    """Where broadax was called from, for operations that no frame of the user's is behind."""
-    stack = [(frame.f_code, frame.f_lasti) for frame, _ in walk_stack(inspect.currentframe())]
-    return next((f for f in stack if not _in_library(f[0].co_filename)), stack[-1])
+def callers() -> list[Frame]:
+    """The frames that are running now, innermost first, but for JAX's and broadax's."""
+    frames = ((frame.f_code, frame.f_lasti) for frame, _ in walk_stack(inspect.currentframe()))
+    return [f for f in frames if not (_in_jax(f[0].co_filename) or _is_ours(f[0].co_filename))]
+
+
+@functools.cache
+def _is_ours(filename: str) -> bool:
+    return Path(filename).is_relative_to(_OURS)
+
+
+def line_and_libraries(frames: Iterable[Frame]) -> tuple[Frame, list[Frame]]:
+    """The first frame that is the user's, and those of other packages before it.
+
+    If none is the user's, as for a command that a package installs, the first has to do.
+    """
+    passed: list[Frame] = []
+    for frame in frames:
+        filename = frame[0].co_filename
+        if _is_users(filename):
+            return frame, [f for f in passed if _installed_as(f[0].co_filename)]
+        if not _is_ours(filename):
+            passed.append(frame)
+    return passed[0], []
+
+
+def function_name(frame: Frame) -> str:
+    """Of a frame in an installed package, less its private modules: `optax.losses.huber_loss`."""
+    code, _ = frame
+    package, *modules = (_installed_as(code.co_filename) or "").split(".")
+    public = takewhile(lambda name: not name.startswith("_"), modules)
+    return ".".join([package, *public, code.co_qualname.partition(".<locals>")[0]])
+
+
+@functools.lru_cache(maxsize=4096)
+def _line(code: CodeType, instruction: int) -> int:
+    lines = (n for start, stop, n in code.co_lines() if start <= instruction < stop)
+    return next(lines, None) or code.co_firstlineno
 
 
 def file_and_line(frame: Frame) -> tuple[str, int]:
-    code, instruction = frame
-    lines = (n for start, stop, n in code.co_lines() if start <= instruction < stop)
-    return code.co_filename, next(lines, None) or code.co_firstlineno
+    return frame[0].co_filename, _line(*frame)

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from .._compat import open_jaxpr
-from .._integers.arguments import check_callable
+from .._integers.arguments import check_callable, chosen_names
 from .._jaxpr.calls import transformed
 from .._jaxpr.graph import Program
 from .choice import Choice, choose
@@ -49,19 +49,6 @@ def _evaluate(program: Program, closed: Any, arrays: Sequence[Any]) -> Sequence[
     return outputs
 
 
-def _checked(kinds: Collection[str] | None) -> frozenset[str]:
-    if kinds is None:
-        return DEFAULT_KINDS
-    if isinstance(kinds, str):
-        raise TypeError(f"kinds must be a collection of names, such as [{kinds!r}], not a string")
-    chosen = frozenset(kinds)
-    if unknown := sorted(map(repr, chosen.difference(KINDS))):
-        raise ValueError(
-            f"unknown kind {', '.join(unknown)}; the kinds are {', '.join(map(repr, KINDS))}"
-        )
-    return chosen
-
-
 def precise(
     fn: Callable[Params, Result], *, forward: bool = False, kinds: Collection[str] | None = None
 ) -> Callable[Params, Result]:
@@ -93,7 +80,7 @@ def precise(
         Array([1000, 1000], dtype=bfloat16)
     """
     check_callable(fn, "precise")
-    chosen = _checked(kinds)
+    chosen = DEFAULT_KINDS if kinds is None else chosen_names(kinds, KINDS, "kind")
 
     def run(program: Program, arrays: Sequence[Any]) -> Sequence[Any]:
         return _evaluate(program, rewrite(program, forward, chosen), arrays)

@@ -1,0 +1,132 @@
+"""Which arrays are forms of one array, and which are its statistics.
+
+`a`, `exp(a)` and `a - a.max(1, keepdims=True)` are one *family*: they share a token. Only arrays
+with two axes of one size have tokens, since no other can meet its statistic on the wrong axis.
+"""
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from math import prod
+from typing import NamedTuple
+
+from .._integers.arguments import Shape, Size
+from .._jaxpr.graph import Op
+from .axes import REDUCTIONS, reduced_axes
+
+MAX_TOKENS = 8
+"""A value keeps the newest, so that they do not pile up in a training loop."""
+
+Family = frozenset[int]
+_TOKENS = itertools.count(1)
+
+
+class Statistic(NamedTuple):
+    """A reduction, and what is computed from it element by element."""
+
+    terms: Size | None
+    """How many elements were added up, if it is a sum."""
+    rooted: bool = False
+    """Whether a root has been taken since."""
+    of: Family = frozenset()
+    """The family that was reduced. The next fields are set only if there is one."""
+    axes: tuple[int, ...] = ()
+    """The axes of that family which it still has, counted from the end, but for those of size 1."""
+    of_squares: bool = False
+    name: Family = frozenset()
+    """A token that joins the family once it has been combined with this statistic."""
+
+
+class Lineage(NamedTuple):
+    family: Family = frozenset()
+    squared: bool = False
+    statistic: Statistic | None = None
+
+    def families(self) -> tuple[Family, ...]:
+        statistic = self.statistic
+        return (self.family, statistic.of, statistic.name) if statistic else (self.family,)
+
+    def renamed(self, names: Callable[[int], Iterable[int]]) -> "Lineage":
+        """With the tokens that `names` gives in the place of each."""
+
+        def family(tokens: Family) -> Family:
+            return _newest(new for token in tokens for new in names(token))
+
+        old = self.statistic
+        statistic = old and old._replace(of=family(old.of), name=family(old.name))
+        return Lineage(family(self.family), self.squared, statistic)
+
+
+def new_token() -> Family:
+    return frozenset([next(_TOKENS)])
+
+
+def _newest(tokens: Iterable[int]) -> Family:
+    return frozenset(sorted(set(tokens))[-MAX_TOKENS:])
+
+
+def founded(lineage: Lineage, shape: Shape) -> Lineage:
+    """`lineage`, with a family of its own if it needs one and has none."""
+    sizes = [size for size in shape if size != 1]
+    needed = not lineage.family and len(set(sizes)) < len(sizes)
+    return lineage._replace(family=new_token()) if needed else lineage
+
+
+def _reduced(op: Op, source: Lineage, gone: Sequence[int]) -> Lineage:
+    shape = op.operands[0].shape
+    statistic = Statistic(prod(shape[axis] for axis in gone) if op.name == "reduce_sum" else None)
+    if source.family:
+        axes = tuple(i - len(shape) for i, n in enumerate(shape) if i not in gone and n != 1)
+        statistic = Statistic(
+            statistic.terms, False, source.family, axes, source.squared, new_token()
+        )
+    return Lineage(statistic=statistic if statistic.terms or statistic.of else None)
+
+
+def _combined(op: Op, whole: Sequence[Lineage], stretched: Sequence[Lineage]) -> Lineage:
+    """Stretching anything but its own statistic over an array makes another array.
+
+    So a step of `alpha = logsumexp(transitions + alpha, 1)` is no statistic of `transitions`.
+    """
+    family = frozenset().union(*(lineage.family for lineage in whole))
+    statistics = [x.statistic for x in stretched if x.statistic and x.statistic.of & family]
+    if len(statistics) < len(stretched):
+        return Lineage()
+    times_itself = op.name == "mul" and len(whole) == 2 and whole[0] == whole[1]
+    squares = times_itself or op.name in ("square", "integer_pow", "pow")
+    squared = squares or any(lineage.squared for lineage in whole)
+    return Lineage(_newest(family.union(*(s.name for s in statistics))), squared and bool(family))
+
+
+def of_result(
+    op: Op, out: Shape, lineages: Sequence[Lineage], sizes: Sequence[Size] | None, ranked: bool
+) -> Lineage:
+    """The lineage of the result of `op` that has the shape `out`.
+
+    Args:
+        sizes: For an elementwise operation, how many elements each operand had before it was
+            stretched; 1 for a constant.
+        ranked: Whether the first operand has been sorted in this call, as for a median.
+    """
+    if op.name in REDUCTIONS:
+        return founded(_reduced(op, lineages[0], reduced_axes(op)), out)
+    if op.name == "gather" and ranked and len(op.operands[1].shape) == 1:
+        gone = op.eqn.params["dimension_numbers"].collapsed_slice_dims
+        return founded(_reduced(op, lineages[0], gone), out)
+    size, result = prod(out), Lineage()
+    if sizes is not None:
+        pairs = list(zip(lineages, sizes, strict=True))
+        whole = [lineage for lineage, n in pairs if n == size]
+        result = _combined(op, whole, [lineage for lineage, n in pairs if n not in (size, 1)])
+    carriers = (
+        lineage.statistic
+        for lineage, x, n in zip(
+            lineages, op.operands, sizes or itertools.repeat(size), strict=False
+        )
+        if op.name == "broadcast_in_dim" or prod(x.shape) == size == n
+    )
+    if statistic := next(filter(None, carriers), None):
+        if sizes is None and op.name not in ("broadcast_in_dim", "reshape", "squeeze"):
+            statistic = Statistic(statistic.terms, statistic.rooted)  # its axes may have moved
+        rooted = statistic.rooted or op.name in ("sqrt", "rsqrt", "pow")
+        result = result._replace(statistic=statistic._replace(rooted=rooted))
+    return founded(result, out)

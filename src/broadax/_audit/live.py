@@ -1,0 +1,130 @@
+"""Auditing one operation that is about to run, and remembering the origins of live arrays."""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from .._jaxpr.parameters import jaxprs_in
+from .._jaxpr.tap import Event
+from . import provenance
+from .lineage import Family, Lineage, new_token
+from .notes import Note, alarms_in, broadcasts_in
+from .provenance import Origin
+from .survey import survey
+
+MAX_RELATED = 4
+"""A call with more operands is told their marks, but not how they are related. That is enough for
+`jnp` functions, and keeps a training step's many arrays cheap to look up."""
+
+_REUSED = frozenset({"jit", "scan", "while", "cond", "remat2", "closed_call", "broadax_fast"})
+"""Their jaxprs fix their shapes, and JAX hands out the same ones again."""
+
+_ORIGINS: dict[int, tuple[Any, Origin]] = {}
+"""By the `id` of an array or a tracer, with a weak reference that removes the entry."""
+
+
+def recall(x: Any) -> Origin | None:
+    entry = _ORIGINS.get(id(x))
+    return entry[1] if entry else None
+
+
+def remember(x: Any, origin: Origin) -> None:
+    if isinstance(x, jax.Array):
+        key, forget = id(x), _ORIGINS.pop
+        _ORIGINS[key] = weakref.ref(x, lambda _: forget(key, None)), origin
+
+
+@dataclass(eq=False)
+class Reading:
+    broadcasts: list[Note]
+    alarms: list[Note]
+    results: dict[int, Origin]
+    """By the result's number, where there is something to know."""
+
+
+_READINGS: weakref.WeakKeyDictionary[Any, dict[Hashable, Reading]] = weakref.WeakKeyDictionary()
+
+
+def _shape(x: Any) -> Any:
+    return getattr(x, "shape", ())
+
+
+def _origin(x: Any) -> Origin:
+    """An array keeps the family that it is given here, so that its next use is related to this."""
+    old = recall(x) or provenance.of_input(_shape(x))
+    new = provenance.founded(old, _shape(x))
+    if new != old:
+        remember(x, new)
+    return new
+
+
+def _read(
+    event: Event, inputs: Sequence[Origin | None], rules: frozenset[str], located: bool
+) -> Reading:
+    program = event.program(located)
+    if program is None:
+        return Reading([], [], {})
+    surveyed = survey(program, inputs, recall)
+    results = {}
+    for i, (origin, value) in enumerate(zip(surveyed.outputs, program.top.outputs, strict=True)):
+        if not located and origin.passage and origin.passage.site is not None:
+            origin = provenance.returned(origin, value.shape)
+        if len(inputs) > MAX_RELATED:
+            origin = origin._replace(lineage=Lineage())
+        if origin != Origin():
+            results[i] = origin
+    return Reading(broadcasts_in(surveyed), alarms_in(surveyed, rules), results)
+
+
+def read(event: Event, rules: frozenset[str]) -> tuple[Reading, dict[int, Origin]]:
+    """What the rules make of an operation, and the origins of its results."""
+    if event.name not in _REUSED:
+        reading = _read(event, list(map(_origin, event.operands)), rules, located=True)
+        return reading, reading.results
+    inputs, tokens = _in_general(event)
+    params = event.params
+    first, *more = [params["jaxpr"]] if "jaxpr" in params else (j for _, j in jaxprs_in(params))
+    key = event.name, *map(weakref.ref, more), params.get("length"), inputs, event.context, rules
+    readings = _READINGS.setdefault(first, {})
+    if key not in readings:
+        readings[key] = _read(event, inputs, rules, located=False)
+    reading = readings[key]
+    return reading, {i: _in_particular(x, event, tokens) for i, x in reading.results.items()}
+
+
+def _in_general(event: Event) -> tuple[tuple[Origin | None, ...], defaultdict[int, Family]]:
+    """The operands' origins in terms that recur, and the tokens that those terms stand for.
+
+    This call's site becomes `None`. Tokens that the same operands hold in the same way become one
+    negative number.
+    """
+    related = len(event.operands) <= MAX_RELATED
+    origins = list(map(_origin if related else recall, event.operands))
+    holders: defaultdict[int, int] = defaultdict(int)
+    for i, origin in enumerate(origins if related else ()):
+        assert origin
+        for j, family in enumerate(origin.lineage.families()):
+            for token in family:
+                holders[token] -= 1 << (3 * i + j)
+
+    def general(origin: Origin, x: Any) -> Origin:
+        if origin.passage and origin.passage.site == event.call_site:
+            origin = origin._replace(passage=origin.passage._replace(site=None))
+        else:
+            origin = provenance.returned(origin, _shape(x))
+        lineage = origin.lineage.renamed(lambda token: [holders[token]]) if related else Lineage()
+        return origin._replace(lineage=lineage)
+
+    tokens: defaultdict[int, Family] = defaultdict(new_token)
+    for token, number in holders.items():
+        tokens[number] = tokens.get(number, frozenset()) | {token}
+    return tuple(o and general(o, x) for o, x in zip(origins, event.operands, strict=True)), tokens
+
+
+def _in_particular(origin: Origin, event: Event, tokens: defaultdict[int, Family]) -> Origin:
+    passage = origin.passage and origin.passage._replace(site=event.call_site)
+    return origin._replace(lineage=origin.lineage.renamed(tokens.__getitem__), passage=passage)

@@ -1,0 +1,92 @@
+"""From a survey to the entries of a report: applying the rules, and placing what they find.
+
+A `Note` holds nothing of its program, and may not know its line yet. So the notes on a jitted
+function can be kept, and placed anew wherever it is called.
+"""
+
+import re
+from collections.abc import Collection, Iterable
+from itertools import chain
+from typing import NamedTuple
+
+from .._drawing.words import source_line
+from .._integers.arguments import Shape
+from .._jaxpr import locations
+from .._jaxpr.locations import Frame
+from .report import Broadcast, Finding
+from .rules import LOW_PRECISION_SUM, RULES
+from .survey import Sighting, Survey
+
+_IGNORE = re.compile(r"#\s*broadax:\s*ignore(?:\s*\[([^]]*)\]|(?![\w\[-]))")
+
+
+class Note(NamedTuple):
+    operation: str
+    operand_shapes: tuple[Shape, ...]
+    shape: Shape
+    backward: bool
+    frames: tuple[Frame, ...]
+    """The calls that lead to it, innermost first, as far as the program knows them."""
+    rule: str = ""
+    problem: str = ""
+
+
+def _note(seen: Sighting, frames: Iterable[Frame], backward: bool, *alarm: str) -> Note:
+    return Note(seen.operation, seen.operand_shapes, seen.shape, backward, tuple(frames), *alarm)
+
+
+def broadcasts_in(survey: Survey) -> list[Note]:
+    return [
+        _note(seen, filter(None, [seen.op.user_frame]), seen.op.backward)
+        for seen in survey.sightings
+    ]
+
+
+def alarms_in(survey: Survey, rules: Collection[str]) -> list[Note]:
+    """The accidents in program order, and then the narrow sums."""
+    alarms = [
+        (seen, name, problem)
+        for name, rule in RULES.items()
+        if name in rules
+        for seen, problem in rule.find(survey)
+    ]
+    accidents = sorted(
+        (a for a in alarms if a[1] != LOW_PRECISION_SUM), key=lambda a: a[0].op.number
+    )
+    # Derivatives repeat an operation's broadcast, so each operation is judged once, going forward.
+    forward = {seen.op.user_frame for seen in survey.sightings if not seen.op.backward}
+    first: dict[Frame | None, Note] = {}
+    for seen, *alarm in accidents:
+        op = seen.op
+        if op.user_frame not in first and not (op.backward and op.user_frame in forward):
+            first[op.user_frame] = _note(seen, op.frames(), op.backward, *alarm)
+    sums = (
+        _note(a[0], a[0].op.frames(), True, *a[1:]) for a in alarms if a[1] == LOW_PRECISION_SUM
+    )
+    return [*first.values(), *sums]
+
+
+def _is_ignored(rule: str, frame: Frame) -> bool:
+    found = _IGNORE.search(source_line(*locations.file_and_line(frame)))
+    return bool(found and (found[1] is None or rule in re.findall(r"[\w-]+", found[1])))
+
+
+def as_broadcast(note: Note, callers: Iterable[Frame]) -> Broadcast:
+    """`callers` are the frames that have led to the program, innermost first."""
+    line, _ = locations.line_and_libraries(chain(note.frames, callers))
+    return Broadcast(*note[:3], *locations.file_and_line(line), note.backward)
+
+
+def as_finding(note: Note, callers: Iterable[Frame]) -> Finding | None:
+    """`None` if a comment on the line, or in a library on the way, says to ignore it."""
+    line, libraries = locations.line_and_libraries(chain(note.frames, callers))
+    if any(_is_ignored(note.rule, frame) for frame in (line, *libraries)):
+        return None
+    rule, library = RULES[note.rule], None
+    message = f"{note.problem} {rule.advice}"
+    if libraries:
+        library, entry = map(locations.function_name, (libraries[0], libraries[-1]))
+        by_way_of = f", by way of `{entry}`" * (entry != library)
+        message = f"{note.problem} This happens in `{library}`{by_way_of}. {rule.advice_to_callers}"
+    place = locations.file_and_line(line)
+    return Finding(*note[:3], *place, note.backward, note.rule, message, library)
