@@ -107,7 +107,7 @@ BUGGY = {
     "in cond": lambda column, y: lax.cond(y[0] > 0, lambda: (column - y).sum(), y.sum),
     "in scan": lambda columns, y: lax.map(lambda c: c - y, columns),
     "in while": lambda column, y: lax.while_loop(
-        lambda c: c < 1, lambda c: (column - y).sum(), 0.0
+        lambda c: c < 1, lambda c: (column - y).sum() ** 2 + 1, 0.0
     ),
     "in vmap": lambda columns, vectors: jax.vmap(lambda a, b: a - b)(columns, vectors),
     "in vmap, shared target": lambda columns, y: jax.vmap(lambda a: a - y)(columns),

@@ -117,16 +117,17 @@ def of_result(
         pairs = list(zip(lineages, sizes, strict=True))
         whole = [lineage for lineage, n in pairs if n == size]
         result = _combined(op, whole, [lineage for lineage, n in pairs if n not in (size, 1)])
-    carriers = (
+    statistics = [
         lineage.statistic
         for lineage, x, n in zip(
             lineages, op.operands, sizes or itertools.repeat(size), strict=False
         )
-        if op.name == "broadcast_in_dim" or prod(x.shape) == size == n
-    )
-    if statistic := next(filter(None, carriers), None):
+        if lineage.statistic and (op.name == "broadcast_in_dim" or prod(x.shape) == size == n)
+    ]
+    if statistics:
+        statistic = statistics[0]
         if sizes is None and op.name not in ("broadcast_in_dim", "reshape", "squeeze"):
-            statistic = Statistic(statistic.terms, statistic.rooted)  # its axes may have moved
-        rooted = statistic.rooted or op.name in ("sqrt", "rsqrt", "pow")
+            statistic = Statistic(statistic.terms)  # its axes may have moved
+        rooted = op.name in ("sqrt", "rsqrt", "pow") or any(s.rooted for s in statistics)
         result = result._replace(statistic=statistic._replace(rooted=rooted))
     return founded(result, out)

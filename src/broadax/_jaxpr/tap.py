@@ -28,14 +28,11 @@ class Event:
     def __init__(self, primitive: Any, operands: Sequence[Any], params: Any, outside: Any) -> None:
         self.primitive, self.operands, self.params = primitive, operands, params
         self.name = primitive_name(primitive)
-        stack = source_info_util.current_name_stack()
+        self._source = source_info_util.current()
+        stack = self._source.name_stack
         self._stack = stack[len(outside) :] if stack[: len(outside)] == outside else stack
         """The transforms around the tap have not changed the shapes that it sees."""
         self.context = tuple(self._stack.stack)
-
-    @functools.cached_property
-    def _source(self) -> Any:
-        return source_info_util.current()
 
     @functools.cached_property
     def call_site(self) -> locations.Frame | None:
