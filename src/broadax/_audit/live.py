@@ -62,6 +62,11 @@ def _origin(x: Any) -> Origin:
     return new
 
 
+def pass_on(old: Any, new: Any) -> None:
+    if (origin := _origin(old)) != Origin():
+        remember(new, origin)
+
+
 def _read(
     event: Event, inputs: Sequence[Origin | None], rules: frozenset[str], located: bool
 ) -> Reading:

@@ -20,7 +20,8 @@ class Mark(IntEnum):
     ASKED = 2
     """It was added on purpose, as by `a[:, None]`."""
     PROMOTED = 3
-    """This call has put it in front. If the call then returns, that was its job: `a[None]`."""
+    """This call has put it in front, or copied it from another array's shape. If the call then
+    returns, that was its job: `a[None]`, `ones_like(a)`."""
     OWN = 4
     """This call has made it, and knows what it does. To the caller it is plain."""
 
@@ -45,8 +46,14 @@ def of_input(shape: Shape) -> Marks:
     return fitted([Mark.LIKELY] * 4, shape) if is_mask else ()
 
 
-def returned(marks: Marks, shape: Shape, drawn: bool) -> Marks:
-    """The marks of what a call returns."""
+def returned(marks: Marks, shape: Shape, drawn: bool, before: Sequence[Marks]) -> Marks:
+    """The marks of what a call returns. `before` has those of its arguments of the same shape.
+
+    A call that keeps a shape keeps its marks, even if it flattens the array on the way.
+    """
+    if before:
+        columns = zip(*(for_each_axis(each, len(shape)) for each in (marks, *before)), strict=True)
+        return fitted((now and min(old) for now, *old in columns), shape)
     outside = {Mark.PROMOTED: Mark.ASKED, Mark.OWN: Mark.LIKELY if drawn else Mark.PLAIN}
     return fitted((outside.get(mark, mark) for mark in marks), shape)
 
@@ -61,4 +68,4 @@ def agreed(deciding: Sequence[Mark], others: Sequence[Mark]) -> Mark:
         return min(lasting)
     if lasting := [mark for mark in others if mark <= Mark.ASKED]:
         return max(lasting)
-    return max((*deciding, *others), default=Mark.OWN)
+    return max(deciding or others)

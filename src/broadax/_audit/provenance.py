@@ -20,6 +20,7 @@ from .lineage import Lineage
 from .marks import Mark, Marks
 
 _ADDS_AXES = frozenset({"reshape", "stack", "iota", "broadax_broadcast"})
+_TAKES_A_SHAPE = frozenset({"zeros", "ones", "full", "empty"})
 _COMPUTES_WITH_WEIGHTS = frozenset({"dot_general", "conv_general_dilated", "gather"})
 
 
@@ -38,6 +39,8 @@ class Passage(NamedTuple):
     """Its shape, with a 1 for each axis that this call has stretched."""
     given: Given | None = None
     """What it is a form of, element by element."""
+    entered: frozenset[Given] = frozenset()
+    """The arguments that it is computed from in any way, if they have a size-1 axis."""
     squeezed: bool = False
     """Whether it has lost a size-1 axis of that, as the batch axes of a matmul do."""
     reduced: bool = False
@@ -73,10 +76,12 @@ def founded(origin: Origin, shape: Shape) -> Origin:
 
 def returned(origin: Origin, shape: Shape) -> Origin:
     """`origin`, outside the call that made the value."""
-    if origin.passage is None:
+    passage, ancestry = origin.passage, origin.lineage
+    if passage is None:
         return origin
-    kept, ancestry = marks.returned(origin.marks, shape, origin.passage.drawn), origin.lineage
-    if origin.passage.aligned != shape:
+    before = [given.marks for given in passage.entered if given.shape == shape]
+    kept = marks.returned(origin.marks, shape, passage.drawn, before)
+    if passage.aligned != shape:
         ancestry = ancestry._replace(statistic=None)
     return Origin(kept, origin.constant, ancestry)
 
@@ -85,7 +90,9 @@ def as_operand(origin: Origin, shape: Shape, site: locations.Frame | None) -> Op
     passage = origin.passage
     if passage is None or passage.site != site:
         origin = returned(origin, shape)
-        passage = Passage(site, shape, Given(shape, origin.marks))
+        given = Given(shape, origin.marks)
+        entered = frozenset([given] if 1 in shape and not origin.constant else ())
+        passage = Passage(site, shape, given, entered)
     own = marks.for_each_axis(origin.marks, len(shape))
     return Operand(own, origin.constant or prod(shape) == 1, origin.lineage, passage)
 
@@ -125,19 +132,24 @@ def _passage(op: Op, out: Shape, operands: Sequence[Operand], elementwise: bool)
             given = Given(aligned, ())
     reduced = op.name in axes.REDUCTIONS or op.name == "sort" or any(p.reduced for p in passages)
     drawn = any(map(_is_key, op.operands)) or any(p.drawn for p in passages)
-    return Passage(op.call_site, aligned, given, squeezed, reduced, drawn)
+    entered = frozenset().union(*(p.entered for p in passages))
+    return Passage(op.call_site, aligned, given, entered, squeezed, reduced, drawn)
 
 
 def _new_mark(op: Op, axis: int, passage: Passage) -> Mark:
     """The mark of a size-1 axis that `op` makes."""
+    if op.name == "gather":
+        return Mark.PLAIN
     if passage.reduced or passage.drawn:
         return Mark.OWN
+    if op.name in _ADDS_AXES:
+        return Mark.ASKED
+    if not any(x.shape for x in op.operands):  # `zeros_like` does not read what it is like
+        typed = locations.jax_function(op.eqn.source_info.traceback) in _TAKES_A_SHAPE
+        return Mark.OWN if typed or op.results[0].shape[axis] != 1 else Mark.PROMOTED
     if op.name != "broadcast_in_dim":
-        return Mark.ASKED if op.name in _ADDS_AXES else Mark.OWN
+        return Mark.OWN
     positions = op.eqn.params["broadcast_dimensions"]
-    if not positions:  # `zeros_like` copies a shape without reading the array, marks and all
-        copied = locations.jax_function(op.eqn.source_info.traceback).endswith("_like")
-        return Mark.ASKED if copied and op.results[0].shape[axis] == 1 else Mark.OWN
     # Promotion adds axes in front, but behind those that `vmap` maps.
     in_front = axis < positions[-1] and not any(op.context.vmaps <= p < axis for p in positions)
     return Mark.PROMOTED if in_front else Mark.ASKED

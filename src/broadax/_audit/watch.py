@@ -59,8 +59,7 @@ class _Watcher:
         return remember
 
     def pass_on(self, old: Any, new: Any) -> None:
-        if origin := live.recall(old):
-            live.remember(new, origin)
+        live.pass_on(old, new)
 
     def is_new(self, *line: Hashable) -> bool:
         known = line in self.lines

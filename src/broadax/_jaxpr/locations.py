@@ -1,5 +1,6 @@
 """Reading an equation's traceback: which call made it, and on which line of the user's."""
 
+import contextlib
 import functools
 import inspect
 import sysconfig
@@ -16,7 +17,8 @@ Frame = tuple[CodeType, int]
 """A code object and an instruction in it, which tells apart the operations on one line."""
 
 _JAX = Path(jax.__file__).parent
-_TAP = Path(__file__).with_name("tap.py")
+_BETWEEN = Path(__file__).with_name("tap.py"), Path(contextlib.__file__), Path(functools.__file__)
+"""Files that run in the middle of JAX's own code."""
 _OURS = Path(__file__).parents[1]
 _PYTHON = [Path(sysconfig.get_path(name)) for name in ("stdlib", "scripts")]
 _PACKAGES = "site-packages", "dist-packages"
@@ -24,8 +26,7 @@ _PACKAGES = "site-packages", "dist-packages"
 
 @functools.cache
 def _in_jax(filename: str) -> bool:
-    """A tap runs in the middle of JAX's own code."""
-    return Path(filename).is_relative_to(_JAX) or Path(filename) == _TAP
+    return Path(filename).is_relative_to(_JAX) or Path(filename) in _BETWEEN
 
 
 @functools.cache
