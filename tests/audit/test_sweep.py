@@ -38,6 +38,7 @@ EXCEPTIONS = {
     ("broadcast_arrays", "shows the accident"),  # it is how one asks
     ("entropy", "shows the accident"),  # of `poisson`, whose `loc` only stretches the result
     ("take_along_axis", "keeps the mark"),  # its index needs the axis, so that is no mark
+    *((name, "adds no mark") for name in ("exp1", "expn")),  # they add the axis after a loop
     # They do not read their argument, so its marks are not known.
     *((name, "adds no mark") for name in ("zeros_like", "ones_like", "empty_like")),
     *((name, "adds no mark") for name in ("imag", "isreal", "iscomplex")),

@@ -82,7 +82,9 @@ def _read(
             origin = origin._replace(lineage=Lineage())
         if origin != Origin():
             results[i] = origin
-    return Reading(broadcasts_in(surveyed), alarms_in(surveyed, rules), results)
+    # The literals of `2 * x` and `jnp.zeros` arrive as scalars like any other.
+    broadcasts = [n for n in broadcasts_in(surveyed) if set(n.operand_shapes) - {(), n.shape}]
+    return Reading(broadcasts, alarms_in(surveyed, rules), results)
 
 
 def read(event: Event, rules: frozenset[str]) -> tuple[Reading, dict[int, Origin]]:

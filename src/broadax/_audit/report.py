@@ -71,7 +71,8 @@ class Report:
     """What `audit` and `watch` give. It prints as a table, and shows as HTML in a notebook.
 
     Attributes:
-        broadcasts: Every broadcast, in program order. From `watch`, one a line and operation.
+        broadcasts: Every broadcast, in program order. From `watch`: one for each line and
+            operation, and none of a scalar.
         findings: The suspect broadcasts in program order, and then the narrow sums, longest first.
     """
 

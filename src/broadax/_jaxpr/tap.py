@@ -62,7 +62,10 @@ class Event:
         eqn = core.new_jaxpr_eqn(
             inputs, outputs, self.primitive, self.params, core.no_effects, source
         )
-        return Program(assembled(inputs, [eqn], outputs), warns=False)
+        program = Program(assembled(inputs, [eqn], outputs), warns=False)
+        if located:  # inside a custom rule that is being traced, the traceback ends short of it
+            program.ops[0].call_site = self.call_site
+        return program
 
 
 class Listener(Protocol):

@@ -1,0 +1,143 @@
+"""`python -m broadax` and `pytest --broadax`, each in a process of its own."""
+
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+import pytest_broadax
+from broadax import __main__ as command_line
+from broadax._audit.rules import RULES
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Writes the files, and runs Python beside them."""
+
+    def run(arguments, **files):
+        for name, text in files.items():
+            (tmp_path / f"{name}.py").write_text(textwrap.dedent(text).lstrip())
+        command = [sys.executable, *arguments.split()]
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
+
+    return run
+
+
+def test_both_know_every_rule():
+    assert command_line.RULES == pytest_broadax.RULES == tuple(RULES)
+
+
+@pytest.mark.parametrize("target", ["train.py", "-m train"])
+def test_a_script_runs_as_under_python(python, target):
+    script = """
+        import os, pickle, sys
+        assert "jax" not in sys.modules
+        os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=3"
+        os.environ["JAX_ENABLE_X64"] = "1"
+        import jax, helper
+        jax.config.update("jax_platforms", "cpu")
+        class Config: ...
+        pickle.dumps(Config())
+        print(__name__, sys.argv[1:], jax.device_count(), jax.numpy.ones(1).dtype, helper.VALUE)
+        sys.exit(7)
+    """
+    arguments = f"{target} --help --rules x -m -- y"
+    plain = python(arguments, train=script, helper="VALUE = 5")
+    watched = python(f"-m broadax {arguments}")
+    assert "3 float64 5" in plain.stdout
+    assert (watched.returncode, watched.stdout) == (7, plain.stdout)
+    assert watched.stderr == plain.stderr + "broadax: 0 findings\n"
+
+
+FAULTY = """
+    import broadax as bx
+    import jax.numpy as jnp
+    square = bx.broadcast_to(1.0, (3, 3))
+    jnp.ones((3, 1)) - jnp.ones(3)
+    square * jnp.ones(3)
+    print("done")
+"""
+
+
+@pytest.mark.parametrize(
+    ("options", "finding"), [("", "outer  s.py:4"), ("--rules ambiguous", "ambiguous  s.py:5")]
+)
+def test_findings_are_printed_and_set_the_status(python, options, finding):
+    result = python(f"-m broadax {options} s.py", s=FAULTY)
+    assert result.returncode == 1
+    assert result.stdout.startswith("done\n\nbroadax: 1 finding,")
+    assert finding in result.stdout
+
+
+def test_an_exception_passes_through_after_the_report(python):
+    result = python("-m broadax s.py", s=FAULTY + "    raise KeyError('lost')")
+    assert result.returncode == 1
+    assert "s.py:4" in result.stdout
+    assert result.stderr.endswith("KeyError: 'lost'\n")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "phrase"),
+    [
+        ("--help", 0, "--rules"),
+        ("", 2, "give a script"),
+        ("absent.py", 2, "cannot open absent.py"),
+        ("-m absent", 1, "No module named absent"),
+        ("--rules inner s.py", 2, "unknown rule 'inner'"),
+        ("s.py", 0, "JAX was not imported"),
+    ],
+)
+def test_the_command_explains_itself(python, arguments, status, phrase):
+    result = python(f"-m broadax {arguments}", s="")
+    assert result.returncode == status
+    assert phrase in result.stdout + result.stderr
+
+
+TESTS = """
+    import jax, jax.numpy as jnp, pytest
+    loss = jax.jit(lambda a, b: (a - b).mean())
+    @pytest.mark.parametrize("again", range(2))
+    def test_accident(again):
+        loss(jnp.ones((3, 1)), jnp.ones(3))
+    @pytest.fixture
+    def normalized():
+        a = jnp.ones((3, 3))
+        return a / a.sum(1)
+    def test_fixture(normalized): ...
+    @pytest.fixture(scope="module")
+    def marked():
+        return jnp.ones(3)[:, None]
+    @pytest.mark.parametrize("again", range(2))
+    def test_sound(marked, again):
+        assert (marked - jnp.ones(3)).dtype == "float64"
+"""
+CONFTEST = "import os; os.environ['JAX_ENABLE_X64'] = '1'"
+
+
+@pytest.mark.parametrize(
+    ("options", "status", "summary", "findings"),
+    [
+        ("--broadax", 1, "3 failed, 2 passed", 2),
+        ("-n 2 --broadax=warn", 0, "5 passed", 2),
+        ("-n 2 --broadax-rules outer --broadax", 1, "2 failed, 3 passed", 1),
+    ],
+)
+def test_the_plugin(python, options, status, summary, findings):
+    result = python(f"-m pytest {options} test_it.py", test_it=TESTS, conftest=CONFTEST)
+    assert result.returncode == status
+    for phrase in (f"= {summary} in", f"broadax: {findings} finding", "test_it.py:2: outer"):
+        assert phrase in result.stdout
+    assert ("test_it.py:9: misaligned" in result.stdout) == (findings == 2)
+
+
+def test_without_the_flag_the_plugin_imports_nothing(python):
+    test = """
+        import sys
+        def test():
+            assert "pytest_broadax" in sys.modules
+            assert not {"jax", "broadax"} & set(sys.modules)
+    """
+    assert python("-m pytest", test_it=test).returncode == 0
+    assert "--broadax-rules" in python("-m pytest --help").stdout
+    assert "unknown rule" in python("-m pytest --broadax-rules inner").stderr
