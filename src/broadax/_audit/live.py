@@ -12,6 +12,7 @@ from .._jaxpr.parameters import jaxprs_in
 from .._jaxpr.tap import Event
 from . import provenance
 from .lineage import Family, Lineage, new_token
+from .marks import Mark
 from .notes import Note, alarms_in, broadcasts_in
 from .provenance import Origin
 from .survey import survey
@@ -121,7 +122,7 @@ def _in_general(event: Event) -> tuple[tuple[Origin | None, ...], defaultdict[in
     def general(origin: Origin, x: Any) -> Origin:
         if origin.passage and origin.passage.site == event.call_site:
             origin = origin._replace(passage=origin.passage._replace(site=None))
-        else:
+        elif Mark.PROMOTED not in origin.marks:  # `grad` hoists a promotion out of its `scan`
             origin = provenance.returned(origin, _shape(x))
         lineage = origin.lineage.renamed(lambda token: [holders[token]]) if related else Lineage()
         return origin._replace(lineage=lineage)
