@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import optax
 from flax import linen as nn
 from jax import lax
+from jax.scipy.optimize import minimize
 
 import broadax as bx
 
@@ -120,6 +121,8 @@ BUGGY = {
     "vecdot": lambda rows, x: jnp.vecdot(rows, x),
     "matmul": lambda rows, x: rows[..., None] @ x[:, None],
     "einsum": lambda rows, x: jnp.einsum("...i,...i", rows, x),
+    "a column made for a matmul": lambda square, y: square @ y[:, None] - y,
+    "another column, transposed": lambda column, x, head: x @ head - column.T,
     "hypot": lambda column, y: jnp.hypot(column, y),
     "accuracy of a fresh layer": lambda x, y: linen(nn.Dense(1), x) > y,
     "a column from either branch": lambda column, y, w: (
@@ -151,6 +154,9 @@ MISALIGNED = {
     "masked means": lambda square: square - (square * (square > 0)).mean(1),
     "in vmap": lambda cube: jax.vmap(lambda a: a / a.sum(1))(cube),
     "in scan": lambda cube: lax.map(lambda a: a / a.sum(1), cube),
+    "dueling heads": lambda square, column: column + square - square.mean(1),
+    "deviations with gaps": lambda square: square / jnp.nanstd(square, 1),
+    "norms by einsum": lambda square: square / jnp.einsum("ij,ij->i", square, square) ** 0.5,
     "reduced in jit": lambda square: square / jax.jit(lambda a: a.sum(1))(square),
 }
 
@@ -267,6 +273,10 @@ SOUND = {
     "added axis before a matmul": lambda sequence: sequence[:, None] @ sequence.mT,
     "matmul of a column and a row": lambda column, row: column @ row + jnp.outer(column, row),
     "one shared head": lambda masks, maps: masks @ jnp.stack([maps, maps], 1),
+    "a product's outer product": lambda square, y, bias: (square @ y[:, None]) * bias,
+    "a column and its own transpose": lambda column: column**2 - jnp.sin(column).T,
+    "distances by a transpose": lambda x: (lambda n: n + n.T)((x**2).sum(1, keepdims=True)),
+    "BFGS": lambda y: minimize(lambda v: (v**2).sum(), y, method="BFGS").x,
     "polyfit": lambda y, w: jnp.polyfit(y, w, 2, cov=True)[1],
     "a categorical sampler": lambda y: (y.cumsum() < jax.random.uniform(KEY, (N, 1))).sum(1),
     "samples for each mean": lambda y: y + 2 * jax.random.normal(KEY, (T, 1)),

@@ -25,7 +25,8 @@ def outer(fn, *args):
 
 def verdicts(name, fn):
     """The findings of each way to look at `fn`: audited or watched, and under each transform."""
-    forms = [fn, jax.jit(fn), bx.precise(fn)] + [with_gradient(fn)] * ("while" not in name)
+    can_differentiate = "while" not in name and name != "BFGS"
+    forms = [fn, jax.jit(fn), bx.precise(fn)] + [with_gradient(fn)] * (can_differentiate)
     for form in forms:
         findings = bx.audit(form, *corpus.arguments(fn)).findings
         yield [finding for finding in findings if finding.rule != "low-precision-sum"]
@@ -35,7 +36,7 @@ def verdicts(name, fn):
             form(*values)
         yield report.findings
     for outside in (jax.eval_shape, lambda f, *xs: jax.eval_shape(with_gradient(f), *xs)):
-        if outside is jax.eval_shape or "while" not in name:
+        if outside is jax.eval_shape or can_differentiate:
             yield watched_inside(outside, fn, values)
 
 

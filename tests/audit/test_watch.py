@@ -268,3 +268,12 @@ def test_warnings_as_errors_and_filters_apply():
     assert len(report.findings) == 1
     with pytest.raises(bx.BroadcastWarning), bx.watch():
         COLUMN - VECTOR
+
+
+def test_double_centring_is_known_once_both_halves_are_seen():
+    def centred(a):
+        means = a.mean(1)
+        return a - means - means[:, None]
+
+    assert bx.audit(centred, SQUARE).findings == found(jax.jit(centred), SQUARE) == []
+    assert found(centred, SQUARE) == ["misaligned"]

@@ -1,7 +1,8 @@
 """Which arrays are forms of one array, and which are its statistics.
 
-`a`, `exp(a)` and `a - a.max(1, keepdims=True)` are one *family*: they share a token. Only arrays
-with two axes of one size have tokens, since no other can meet its statistic on the wrong axis.
+`a`, `exp(a)` and `a - a.max(1, keepdims=True)` are one *family*: they share a token. Two kinds
+of array have tokens: one with two axes of one size, which can meet its statistic on the wrong
+axis, and a column or a row, which can meet its own transpose.
 """
 
 import itertools
@@ -40,10 +41,15 @@ class Lineage(NamedTuple):
     family: Family = frozenset()
     squared: bool = False
     statistic: Statistic | None = None
+    parents: Family = frozenset()
+    """The families that it has left, when another vector was stretched over it or it was turned."""
+
+    def is_reduced_to(self, statistic: Statistic | None) -> bool:
+        return bool(statistic and statistic.of & (self.family | self.parents))
 
     def families(self) -> tuple[Family, ...]:
-        statistic = self.statistic
-        return (self.family, statistic.of, statistic.name) if statistic else (self.family,)
+        statistic = self.statistic or Statistic(None)
+        return self.family, self.parents, statistic.of, statistic.name
 
     def renamed(self, names: Callable[[int], Iterable[int]]) -> "Lineage":
         """With the tokens that `names` gives in the place of each."""
@@ -53,7 +59,7 @@ class Lineage(NamedTuple):
 
         old = self.statistic
         statistic = old and old._replace(of=family(old.of), name=family(old.name))
-        return Lineage(family(self.family), self.squared, statistic)
+        return Lineage(family(self.family), self.squared, statistic, family(self.parents))
 
 
 def new_token() -> Family:
@@ -64,11 +70,15 @@ def _newest(tokens: Iterable[int]) -> Family:
     return frozenset(sorted(set(tokens))[-MAX_TOKENS:])
 
 
+def _is_column_or_row(shape: Shape) -> bool:
+    return len(shape) > 1 and shape[-2:].count(1) == 1
+
+
 def founded(lineage: Lineage, shape: Shape) -> Lineage:
     """`lineage`, with a family of its own if it needs one and has none."""
     sizes = [size for size in shape if size != 1]
-    needed = not lineage.family and len(set(sizes)) < len(sizes)
-    return lineage._replace(family=new_token()) if needed else lineage
+    needed = len(set(sizes)) < len(sizes) or _is_column_or_row(shape)
+    return lineage._replace(family=new_token()) if needed and not lineage.family else lineage
 
 
 def _reduced(op: Op, source: Lineage, gone: Sequence[int]) -> Lineage:
@@ -85,16 +95,19 @@ def _reduced(op: Op, source: Lineage, gone: Sequence[int]) -> Lineage:
 def _combined(op: Op, whole: Sequence[Lineage], stretched: Sequence[Lineage]) -> Lineage:
     """Stretching anything but its own statistic over an array makes another array.
 
-    So a step of `alpha = logsumexp(transitions + alpha, 1)` is no statistic of `transitions`.
+    So a step of `alpha = logsumexp(transitions + alpha, 1)` is no statistic of `transitions`, while
+    `advantages.mean(1)` is still one for `value + advantages`.
     """
     family = frozenset().union(*(lineage.family for lineage in whole))
+    parents = _newest(token for lineage in whole for token in lineage.parents)
     statistics = [x.statistic for x in stretched if x.statistic and x.statistic.of & family]
     if len(statistics) < len(stretched):
-        return Lineage()
-    times_itself = op.name == "mul" and len(whole) == 2 and whole[0] == whole[1]
+        return Lineage(parents=_newest(parents | family))
+    times_itself = op.name in ("mul", "dot_general") and len(whole) == 2 and whole[0] == whole[1]
     squares = times_itself or op.name in ("square", "integer_pow", "pow")
     squared = squares or any(lineage.squared for lineage in whole)
-    return Lineage(_newest(family.union(*(s.name for s in statistics))), squared and bool(family))
+    family = _newest(family.union(*(statistic.name for statistic in statistics)))
+    return Lineage(family, squared and bool(family), None, parents)
 
 
 def of_result(
@@ -112,7 +125,13 @@ def of_result(
     if op.name == "gather" and ranked and len(op.operands[1].shape) == 1:
         gone = op.eqn.params["dimension_numbers"].collapsed_slice_dims
         return founded(_reduced(op, lineages[0], gone), out)
+    if op.name == "dot_general":
+        (gone, _), (batch, _) = op.eqn.params["dimension_numbers"]
+        if len(batch) == len(out) and list(batch) == sorted(batch):  # `vecdot(a, b)`
+            return founded(_reduced(op, _combined(op, lineages, ()), gone), out)
     size, result = prod(out), Lineage()
+    if op.name == "transpose" and _is_column_or_row(out):
+        result = Lineage(parents=lineages[0].family)
     if sizes is not None:
         pairs = list(zip(lineages, sizes, strict=True))
         whole = [lineage for lineage, n in pairs if n == size]
@@ -129,5 +148,6 @@ def of_result(
         if sizes is None and op.name not in ("broadcast_in_dim", "reshape", "squeeze"):
             statistic = Statistic(statistic.terms)  # its axes may have moved
         rooted = op.name in ("sqrt", "rsqrt", "pow") or any(s.rooted for s in statistics)
-        result = result._replace(statistic=statistic._replace(rooted=rooted))
+        of_squares = any(s.of_squares for s in statistics)
+        result = result._replace(statistic=statistic._replace(rooted=rooted, of_squares=of_squares))
     return founded(result, out)

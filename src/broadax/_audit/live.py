@@ -117,7 +117,7 @@ def _in_general(event: Event) -> tuple[tuple[Origin | None, ...], defaultdict[in
         assert origin
         for j, family in enumerate(origin.lineage.families()):
             for token in family:
-                holders[token] -= 1 << (3 * i + j)
+                holders[token] -= 1 << (4 * i + j)
 
     def general(origin: Origin, x: Any) -> Origin:
         if origin.passage and origin.passage.site == event.call_site:

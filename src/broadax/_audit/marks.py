@@ -16,7 +16,7 @@ class Mark(IntEnum):
     PLAIN = 0
     """Nobody added it in order to broadcast: a layer's one output, a slice, a `keepdims`."""
     LIKELY = 1
-    """Somebody typed it, perhaps to broadcast: in a random draw's shape, or an attention mask's."""
+    """Somebody typed it, perhaps to broadcast: in a random draw, a mask, or `A @ v[:, None]`."""
     ASKED = 2
     """It was added on purpose, as by `a[:, None]`."""
     PROMOTED = 3
@@ -53,7 +53,7 @@ def returned(marks: Marks, shape: Shape, drawn: bool, before: Sequence[Marks]) -
     """
     if before:
         columns = zip(*(for_each_axis(each, len(shape)) for each in (marks, *before)), strict=True)
-        return fitted((now and min(old) for now, *old in columns), shape)
+        return fitted(map(min, columns), shape)
     outside = {Mark.PROMOTED: Mark.ASKED, Mark.OWN: Mark.LIKELY if drawn else Mark.PLAIN}
     return fitted((outside.get(mark, mark) for mark in marks), shape)
 

@@ -163,7 +163,9 @@ def _marks(
         return ()
     stays_in_front = elementwise or op.name == "broadcast_in_dim"
 
-    def carried(mark: Mark) -> Mark:
+    def carried(mark: Mark, is_column: bool) -> Mark:
+        if mark is Mark.ASKED and is_column and op.name in ("dot_general", "triangular_solve"):
+            return Mark.LIKELY
         if mark is Mark.LIKELY and op.name in _COMPUTES_WITH_WEIGHTS:
             return Mark.PLAIN
         return Mark.ASKED if mark is Mark.PROMOTED and not stays_in_front else mark
@@ -175,7 +177,8 @@ def _marks(
             x = operands[number]
             if x.passage.aligned[source] == 1:
                 decides = elementwise and not x.constant and x.passage.aligned == aligned
-                (deciding if decides else others).append(carried(x.marks[source]))
+                is_column = number == 1 and source == len(x.marks) - 1
+                (deciding if decides else others).append(carried(x.marks[source], is_column))
         return (
             marks.agreed(deciding, others) if deciding or others else _new_mark(op, axis, passage)
         )

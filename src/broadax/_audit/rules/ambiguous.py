@@ -5,15 +5,15 @@ from itertools import permutations
 from ..._integers.errors import placements
 from ..marks import Mark
 from ..survey import Sighting
-from .misaligned import alignment
+from .misaligned import meetings
 from .rule import Rule, at_each_broadcast
 
 
 def _problem(seen: Sighting) -> str | None:
-    mapped = seen.op.context.vmaps
+    mapped, placed = seen.op.context.vmaps, [meeting.small for meeting in meetings(seen)]
     for small, large in permutations((x for x in seen.operands if x.passage.given), 2):
         marks, target = small.marks[mapped:], large.passage.aligned[mapped:]
-        if Mark.PROMOTED not in marks or alignment(small, large):  # then its place is known
+        if Mark.PROMOTED not in marks or small in placed:  # a statistic's place is known
             continue
         last_added = len(marks) - marks[::-1].index(Mark.PROMOTED)
         shape = small.passage.aligned[mapped + last_added :]

@@ -1,47 +1,59 @@
 """`"misaligned"`: a reduction of an array meets that array with its axes on the wrong ones."""
 
+from collections.abc import Iterator
 from itertools import permutations
+from typing import NamedTuple
 
+from ..lineage import Statistic
 from ..marks import Mark
 from ..provenance import Operand
-from ..survey import Sighting
-from .rule import Rule, at_each_broadcast
+from ..survey import Sighting, Survey
+from .rule import Alarm, Rule
 
 
-def alignment(small: Operand, large: Operand) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
-    """If `small` is a statistic of `large`: the axes that it belongs on, and is on."""
-    statistic, shape = small.lineage.statistic, small.passage.aligned
-    if not statistic or not statistic.of & large.lineage.family:
-        return None
-    axes = tuple(i - len(shape) for i, size in enumerate(shape) if size != 1)
-    return (statistic.axes, axes) if len(axes) == len(statistic.axes) else None
+class _Meeting(NamedTuple):
+    seen: Sighting
+    small: Operand
+    large: Operand
+    statistic: Statistic
+    axes: tuple[int, ...]
+    """Those that the statistic lands on, counted from the end."""
 
 
-def _scales_both_sides(small: Operand, large: Operand) -> bool:
-    """A graph's degrees scale rows and columns alike, most often by their square roots."""
-    statistic = small.lineage.statistic
-    assert statistic
-    half = statistic.rooted and not statistic.of_squares
-    return half or bool(statistic.name & large.lineage.family)
-
-
-def _problem(seen: Sighting) -> str | None:
+def meetings(seen: Sighting) -> Iterator[_Meeting]:
+    """Each operand that is a statistic of another."""
     for small, large in permutations(seen.operands, 2):
-        if Mark.PROMOTED not in small.marks or not small.passage.given:
-            continue
-        found = alignment(small, large)
-        if found and found[0] != found[1] and not _scales_both_sides(small, large):
+        statistic, shape = small.lineage.statistic, small.passage.aligned
+        axes = tuple(i - len(shape) for i, size in enumerate(shape) if size != 1)
+        if (
+            statistic
+            and large.lineage.is_reduced_to(statistic)
+            and len(axes) == len(statistic.axes)
+        ):
+            yield _Meeting(seen, small, large, statistic, axes)
+
+
+def _on_wrong_axes(survey: Survey) -> Iterator[Alarm]:
+    """A graph's degrees scale rows and columns alike: twice in a row, or by their square roots."""
+    found = [meeting for seen in survey.sightings for meeting in meetings(seen)]
+    twice = {m.statistic.name for m in found if m.statistic.name & m.large.lineage.family}
+    for seen, small, large, statistic, axes in found:
+        by_accident = Mark.PROMOTED in small.marks and axes != statistic.axes
+        half = statistic.rooted and not statistic.of_squares
+        if by_accident and small.passage.given and not (half or statistic.name in twice):
             rank = len(large.passage.aligned)
-            right, wrong = (", ".join(str(rank + axis) for axis in axes) for axes in found)
-            return (
+            right, wrong = (
+                ", ".join(str(rank + i) for i in each) for each in (statistic.axes, axes)
+            )
+            problem = (
                 f"{small.passage.given.shape} is a reduction of the {large.passage.aligned} that "
                 f"it meets. It belongs on axis {right}, but broadcasting puts it on axis {wrong}."
             )
-    return None
+            yield seen, problem
 
 
 RULE = Rule(
-    at_each_broadcast(_problem),
+    _on_wrong_axes,
     "Reduce with `keepdims=True`. If it is meant, add the axis yourself: `a / a.sum(1)[None]`.",
     "Reduce what you pass it with `keepdims=True`. If it is meant, end your line with "
     "`# broadax: ignore[misaligned]`.",

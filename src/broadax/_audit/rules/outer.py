@@ -85,6 +85,8 @@ def _in_batches(op: Op, a: Operand, b: Operand) -> bool:
 def _is_accident(op: Op, a: Operand, b: Operand) -> bool:
     if (a.passage.squeezed or b.passage.squeezed) and _in_batches(op, a, b):
         return True
+    if a.lineage.parents & b.lineage.family or b.lineage.parents & a.lineage.family:
+        return False  # `column - column.T`
     left, right = [_Side(x.passage.aligned, x.marks, x.lineage.statistic) for x in (a, b)]
     return op.name != "dot_general" and _mutual(op, left, right, op.context.vmaps)
 
