@@ -16,7 +16,7 @@ nav:
   - Broadcasts that are never stored: fast.md
   - Gradients summed in float32: precise.md
   - Is my model affected?: measure.md
-  - Finding accidental broadcasts: audit.md
+  - Catch accidental broadcasts: audit.md
   - Strided views: views.md
   - Devices and export: devices.md
   - Performance: performance.md

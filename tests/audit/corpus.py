@@ -1,4 +1,4 @@
-"""Programs with and without an accidental outer product. Model-written and model-labelled.
+"""Programs with and without an accidental broadcast. Model-written and model-labelled.
 
 Each takes its arguments by name from `SHAPES`, and has its suspect operation on its last line.
 """
@@ -8,6 +8,7 @@ import inspect
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import linen as nn
 from jax import lax
@@ -292,12 +293,16 @@ SOUND = {
 
 # What the rule cannot tell apart. The docs list these; a test keeps the list true.
 MISSED = {
+    "an axis added on the wrong side": lambda square: square / square.sum(0)[:, None],
+    "an array built twice": lambda square, y: (square * y) / (square * y).sum(1),
     "an axis added to the wrong operand": lambda y, w: y[:, None] - w,
     "in vmap, with neither operand mapped": lambda column, y: jax.vmap(lambda k: k * (column - y))(
         y
     ),
 }
 FALSE_ALARMS = {
+    "an axis added in NumPy": lambda bias: np.arange(N)[:, None] * bias,
+    "row sums meant for columns": lambda square: (square + square.T) / square.sum(1),
     "distances by keepdims": lambda x: (x**2).sum(1, keepdims=True) + (x**2).sum(1) - 2 * x @ x.T,
     "an axis added before the call": lambda column, bias: column * bias,
 }

@@ -75,7 +75,7 @@ def test_sound_programs_raise_no_alarm(name):
 def test_the_stated_limits_hold():
     for programs, count in ((corpus.MISSED, 0), (corpus.FALSE_ALARMS, 1)):
         for fn in programs.values():
-            assert len(outer(fn, *corpus.arguments(fn))) == count
+            assert len(bx.audit(fn, *corpus.arguments(fn)).findings) == count
 
 
 def loss(prediction, target):

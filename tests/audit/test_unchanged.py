@@ -247,3 +247,10 @@ def test_nothing_is_traced_or_compiled_again(caplog):
         before(w), during(w)
     assert traces == [1, 2]
     assert "Compiling" not in caplog.text
+
+
+def test_no_tracer_is_leaked():
+    with jax.checking_leaks():
+        expected = jax.jit(jax.grad(loss))(X[0])
+        assert_same(jax.jit(jax.grad(bx.strict(loss)))(X[0]), expected)
+        assert_same(bx.strict(lambda: custom_vjp(sound))(), custom_vjp(sound))

@@ -1,4 +1,6 @@
 import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import broadax as bx
@@ -18,6 +20,16 @@ def test_stretched_axes_are_marked():
     assert explanation.shape == (8, 5, 3)
     assert "strides (1, 0, 0), growth 15x" in str(explanation)
     assert explanation._repr_html_().count(STRETCH_STYLE) == 3
+
+
+def test_arrays_stand_for_their_shapes():
+    column, labels = jnp.ones((4, 1)), jnp.arange(4)
+    expected = bx.explain((4, 1), (4,))
+    for other in (labels, np.ones(4), (4,), np.int64(4), jax.ShapeDtypeStruct((4,), "int32")):
+        assert str(bx.explain(column, other)) == str(expected)
+    jax.jit(lambda a, b: np.testing.assert_equal(bx.explain(a, b).shape, (4,)))(labels, labels)
+    assert bx.explain(bx.view(column), jax.random.key(0)).shape == (4, 1)
+    assert bx.explain(np.array([4, 1]), jnp.array([3])).shape == (4, 3)
 
 
 def test_edge_shapes():

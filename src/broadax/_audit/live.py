@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from .._jaxpr.parameters import jaxprs_in
-from .._jaxpr.tap import Event
+from .._jaxpr.tap import Event, Handover
 from . import provenance
 from .lineage import Family, Lineage, new_token
 from .marks import Mark
@@ -63,9 +63,14 @@ def _origin(x: Any) -> Origin:
     return new
 
 
-def pass_on(old: Any, new: Any) -> None:
-    if (origin := _origin(old)) != Origin():
-        remember(new, origin)
+def follow(old: Any) -> Handover:
+    origin, shape = _origin(old), _shape(old)
+
+    def handover(new: Any) -> None:
+        if origin != Origin() and _shape(new) == shape:
+            remember(new, origin)
+
+    return handover
 
 
 def _read(

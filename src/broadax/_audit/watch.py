@@ -13,7 +13,7 @@ from .._integers.arguments import check_callable
 from .._integers.errors import BroadcastError, BroadcastWarning
 from .._integers.explanation import broadcast_diagram
 from .._integers.shapes import common_shape
-from .._jaxpr.tap import Event, tapped
+from .._jaxpr.tap import Event, Handover, tapped
 from . import live
 from .notes import as_broadcast, as_finding
 from .report import Finding, Report
@@ -58,8 +58,8 @@ class _Watcher:
 
         return remember
 
-    def pass_on(self, old: Any, new: Any) -> None:
-        live.pass_on(old, new)
+    def follow(self, value: Any) -> Handover:
+        return live.follow(value)
 
     def is_new(self, *line: Hashable) -> bool:
         known = line in self.lines

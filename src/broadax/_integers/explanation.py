@@ -48,20 +48,17 @@ def broadcast_diagram(shapes: tuple[Shape, ...], common: Shape) -> Diagram:
     return Diagram(headline, (*rows, Row("result", common)), remarks=legend)
 
 
-def _shape_of(x: Any) -> Shape:
-    """An integer array of one axis or none is a shape, as everywhere, if its values are known."""
-    if not hasattr(x, "shape"):
-        return as_shape(x)
-    lists_sizes = len(x.shape) < 2 and getattr(getattr(x, "dtype", None), "kind", "") in ("i", "u")
+def _may_list_sizes(x: Any) -> bool:
     is_known = isinstance(x, np.ndarray | np.generic | jax.Array) and not isinstance(x, Tracer)
-    return as_shape(x if lists_sizes and is_known else x.shape)
+    return is_known and x.ndim < 2 and jax.dtypes.issubdtype(x.dtype, np.integer)
 
 
 def explain(*shapes: Any) -> Explanation:
     """How `shapes` broadcast: each one's stretched axes, strides and growth, or the fault.
 
-    An array or a `jax.ShapeDtypeStruct` stands for its shape, except that a concrete integer array
-    of one axis or none is itself a shape. A mismatch is explained, not raised.
+    An array or a `jax.ShapeDtypeStruct` stands for its shape, unless all such arguments are
+    concrete integer vectors or scalars: those are shapes themselves, as in other functions. A
+    mismatch is explained, not raised.
 
     Examples:
         >>> bx.explain((8, 1), (3,))
@@ -74,7 +71,9 @@ def explain(*shapes: Any) -> Explanation:
         <BLANKLINE>
         * marks an axis that is new or stretched.
     """
-    checked = tuple(map(_shape_of, shapes))
+    if not all(_may_list_sizes(x) for x in shapes if hasattr(x, "shape")):
+        shapes = tuple(x if isinstance(x, np.integer) else getattr(x, "shape", x) for x in shapes)
+    checked = tuple(map(as_shape, shapes))
     common = common_shape(checked)
     diagram = mismatch_with(checked) if common is None else broadcast_diagram(checked, common)
     return Explanation(checked, common, diagram)

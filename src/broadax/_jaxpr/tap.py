@@ -68,12 +68,16 @@ class Event:
         return program
 
 
+Handover = Callable[[Any], None]
+"""Is given what stands for a value on the other side. It must not keep the value alive."""
+
+
 class Listener(Protocol):
     def hear(self, event: Event) -> Callable[[Sequence[Any]], None]:
         """Called before a primitive is applied. What it returns is then given the results."""
 
-    def pass_on(self, old: Any, new: Any) -> None:
-        """`new` stands for `old`, on the other side of a custom rule or a `shard_map`."""
+    def follow(self, value: Any) -> Handover:
+        """For a value that is about to cross into or out of a custom rule or a `shard_map`."""
 
 
 class _Line:
@@ -82,6 +86,14 @@ class _Line:
     def __init__(self, listener: Listener) -> None:
         self.listener: Listener | None = listener
         self.outside = source_info_util.current_name_stack()
+
+    def follow(self, values: Sequence[Any]) -> list[Handover]:
+        return list(map(self.listener.follow, values)) if self.listener else []
+
+
+def _hand_over(handovers: Sequence[Handover], values: Sequence[Any]) -> None:
+    for handover, value in zip(handovers, values, strict=False):
+        handover(value)
 
 
 class _Tap(jax.core.Trace):
@@ -105,9 +117,8 @@ class _Tap(jax.core.Trace):
         return True
 
     def stage_value(self, value: Any) -> Any:
-        staged = self.parent_trace.stage_value(value)
-        if self.line.listener:
-            self.line.listener.pass_on(value, staged)
+        handovers, staged = self.line.follow([value]), self.parent_trace.stage_value(value)
+        _hand_over(handovers, [staged])
         return staged
 
     def process_primitive(self, primitive: Any, operands: Any, params: Any, /) -> Any:
@@ -131,13 +142,13 @@ class _Tap(jax.core.Trace):
         The operands are its first arguments. The results are the first that it returns, or the
         `last`, behind the residuals of a `custom_vjp`.
         """
-        returned: list[Any] = []
+        line, going_in, coming_out = self.line, self.line.follow(operands), list[Handover]()
 
         def run(function: Any, *args: Any) -> Any:
-            self._pass_on(operands, [x for x in args if not isinstance(x, bool)])
-            with _tapping(self.line):
+            _hand_over(going_in, [x for x in args if not isinstance(x, bool)])
+            with _tapping(line):
                 results = function(*args)
-            returned[:] = results
+            coming_out[:] = line.follow(results)
             return results
 
         def wrapped(function: Any) -> Any:
@@ -146,15 +157,8 @@ class _Tap(jax.core.Trace):
             return functools.partial(run, function)
 
         results = process(*map(wrapped, functions))
-        self._pass_on(returned[-len(results) :] if last else returned, results)
-        returned.clear()
-        operands = ()  # a jaxpr may keep `run`, for a derivative that is taken later
+        _hand_over(coming_out[-len(results) :] if last else coming_out, results)
         return results
-
-    def _pass_on(self, old: Any, new: Any) -> None:
-        for x, y in zip(old, new, strict=False):
-            if self.line.listener and getattr(x, "shape", None) == getattr(y, "shape", None):
-                self.line.listener.pass_on(x, y)
 
     def process_custom_jvp_call(self, p: Any, fun: Any, jvp: Any, xs: Any, /, **params: Any) -> Any:
         process = self.parent_trace.process_custom_jvp_call
