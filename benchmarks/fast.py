@@ -2,7 +2,9 @@
 
 import argparse
 import importlib.util
+import json
 from functools import partial
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +13,7 @@ import numpy as np
 import broadax as bx
 
 from . import keops, models
-from .pairwise import loss_of, problems
+from .pairwise import UNSUITED, loss_of, problems
 from .timing import describe_machine, mean_ratio, race, seconds, show, to_torch, torch
 
 LIBRARY_OFF = {"xla_cpu_experimental_ynn_fusion_type": ""}
@@ -73,7 +75,9 @@ def measure(name, fn, args, rivals=None, rounds=3):
         flush=True,
     )
     better = min(row["stock"], row.get("library off", np.inf))
-    return row | {"better": better, "scratch": scratch(fast), "build": fast_build / stock_build}
+    strongest = min(time for way, time in row.items() if way != "fast")
+    facts = {"name": name, "scratch": scratch(fast), "build": fast_build / stock_build}
+    return row | {"better": better, "strongest": strongest} | facts
 
 
 def both_passes(problem):
@@ -84,10 +88,14 @@ def both_passes(problem):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--no-torch", action="store_true", help="leave out torch.compile and KeOps")
+    parser.add_argument(
+        "--json", type=Path, help="write the figures of the many pairs to this file"
+    )
     options = parser.parse_args()
     describe_machine()
-    groups = {"30 million pairs or more": [], "2 to 6 million elements": [], "models": []}
-    large, medium, others = groups.values()
+    titles = "30 million pairs or more", "2 to 6 million elements", "unsuited", "models"
+    groups = {title: [] for title in titles}
+    large, medium, unsuited, others = groups.values()
     ten_times = []
     for (name, problem), larger in zip(problems().items(), problems(10).values(), strict=True):
         args = list(map(jnp.asarray, problem.arguments()))
@@ -98,19 +106,24 @@ def main():
             if problem.pairs:
                 shapes = [jax.ShapeDtypeStruct(shape, np.float32) for shape in larger.shapes]
                 ten_times.append(scratch(compiled(bx.fast(fn), shapes)[1]))
+    for name, problem in UNSUITED.items():
+        args = list(map(jnp.asarray, problem.arguments()))
+        unsuited += [measure(name + key, fn, args) for key, fn in both_passes(problem).items()]
     for model in (models.mlp, models.cnn, models.transformer):
         loss, args = model(jnp.float32)
         others.append(measure(f"{model.__name__}, gradient", jax.grad(loss), args, rounds=15))
 
     for title, rows in groups.items():
         print(f"\n{title}")
-        for rival in ("stock", "better", "torch.compile", "KeOps"):
-            label = "the better of stock and off" if rival == "better" else rival
-            show(f"faster than {label}", mean_ratio(rows, rival, "fast"))
+        labels = {"better": "the better of stock and off", "strongest": "each one's best rival"}
+        for rival in ("stock", "torch.compile", "KeOps", *labels):
+            show(f"faster than {labels.get(rival, rival)}", mean_ratio(rows, rival, "fast"))
         show("worst time over stock's", f"{max(r['fast'] / r['stock'] for r in rows):.2f}")
         show("most scratch", f"{max(row['scratch'] for row in rows):.0f} MiB")
         show("worst tracing and compiling over stock's", f" {max(r['build'] for r in rows):.1f}")
     show("\nmost scratch at ten times the pairs", f" {max(ten_times):.0f} MiB")
+    if options.json:
+        options.json.write_text(json.dumps({"jax": jax.__version__, "rows": large}))
 
 
 if __name__ == "__main__":

@@ -114,6 +114,22 @@ def problems(scale=1):
     }
 
 
+def attention(xp, q, k, v):
+    return jax.nn.softmax(q @ k.mT / 8) @ v
+
+
+def feed_forward(xp, up, down, x):
+    return jax.nn.gelu(x @ up) @ down
+
+
+UNSUITED = {
+    "attention": Problem(attention, [(8, 2048, 64)] * 3),
+    "feed-forward": Problem(feed_forward, [(128, 2048), (2048, 128), (16_384, 128)]),
+    "kernel, 16 features": Problem(gaussian_kernel, [(2000, 16), (2000, 16), (2000,)]),
+}
+"""A matmul makes their large array, or stock JAX already fuses most of it away."""
+
+
 def loss_of(fn):
     """A scalar whose gradient reads all of the result of `fn`."""
 

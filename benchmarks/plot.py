@@ -1,53 +1,50 @@
-"""Draw the performance page's plots from the files that `sums` and `sweep` write with `--json`."""
+"""Draw one of the manual's plots, from the file that `fast` or `sums` writes with `--json`."""
 
 import argparse
 import json
 from pathlib import Path
 
 import matplotlib.pyplot as plt
+from matplotlib.ticker import FuncFormatter
 
+OURS = {"fast": "bx.fast", "broadax": "broadax"}
 RIVALS = {
-    "stock": ("stock JAX's gradient", "x"),
+    "stock": ("stock JAX", "x"),
+    "library off": ("JAX, kernel library off", "s"),
+    "jnp.sum": ("jnp.sum", "s"),
+    "torch.compile": ("torch.compile", "+"),
     "torch": ("PyTorch", "+"),
-    "broadax": ("broadax", "o"),
+    "KeOps": ("KeOps", "^"),
 }
 
 
 def draw(axes, rows):
-    sweep = "elements" in rows[0]
+    def scatter(key, **style):
+        own = [row for row in rows if key in row]
+        if own:
+            axes.scatter([1e3 * row[key] for row in own], [row["name"] for row in own], **style)
+
+    for key, label in OURS.items():
+        scatter(key, label=label, s=48, zorder=3)
     for key, (label, marker) in RIVALS.items():
-        points = [
-            (row["elements" if sweep else "name"], row[key] / row["flat"])
-            for row in rows
-            if key in row
-        ]
-        places, ratios = [p[0] for p in points], [p[1] for p in points]
-        axes.scatter(
-            *((places, ratios) if sweep else (ratios, places)), s=16, marker=marker, label=label
-        )
-    measure = "time over a flat jnp.sum of the same bytes"
-    if sweep:
-        axes.set(xscale="log", yscale="log", xlabel="elements", ylabel=measure)
-    else:
-        axes.set(xscale="log", xlabel=measure, ylim=(len(rows), -1))
-    axes.label_outer()
-    axes.grid(alpha=0.3)
+        scatter(key, label=label, s=24, marker=marker)
+    axes.set(xscale="log", xlabel="milliseconds, on a log scale", ylim=(len(rows) - 0.4, -0.6))
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    axes.grid(alpha=0.3, which="both")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("run", type=Path)
     parser.add_argument("image", type=Path)
-    parser.add_argument("runs", type=Path, nargs="+", help="one panel is drawn for each")
+    parser.add_argument("title")
     options = parser.parse_args()
-    runs = [json.loads(path.read_text()) for path in options.runs]
-    figure, (panels,) = plt.subplots(
-        1, len(runs), figsize=(11, 6), sharex=True, sharey=True, squeeze=False, layout="constrained"
-    )
-    for axes, run in zip(panels, runs, strict=True):
-        draw(axes, run["rows"])
-        axes.set_title(f"jax {run['jax']}")
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
-    figure.savefig(options.image, dpi=90)
+    run = json.loads(options.run.read_text())
+    figure, axes = plt.subplots(figsize=(8, 1.4 + 0.2 * len(run["rows"])), layout="constrained")
+    draw(axes, run["rows"])
+    figure.suptitle(f"{options.title}, jax {run['jax']}")
+    figure.legend(loc="outside lower center", ncols=5, frameon=False)
+    figure.savefig(options.image, dpi=100)
 
 
 if __name__ == "__main__":

@@ -4,10 +4,18 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import broadax as bx
 
 from .timing import data, finish, mean_ratio, race, seconds, show, to_torch
+
+RIVALS = {
+    "stock": "stock's gradient",
+    "jnp.sum": "jnp.sum",
+    "torch": "PyTorch",
+    "strongest": "each one's best rival",
+}
 
 
 def gradient_of(broadcast_to, small):
@@ -15,6 +23,10 @@ def gradient_of(broadcast_to, small):
         return jax.vjp(lambda x: broadcast_to(x, g.shape), jnp.zeros(small, g.dtype))[1](g)[0]
 
     return gradient
+
+
+def strongest(row):
+    return min(row[rival] for rival in ("stock", "jnp.sum", "torch") if rival in row)
 
 
 def slowdown(row):
@@ -32,7 +44,7 @@ def measure(large, small, dtype, fused=False):
         "jnp.sum": (lambda g: g.sum(axes).reshape(small), args),
         "flat": (jnp.sum, flat),
     }
-    calls, facts = {}, {}
+    calls, facts = {}, {"dtype": str(np.dtype(dtype))}
     for name, (total, inputs) in sums.items():
         program = jax.jit(lambda g, *x, total=total: total(g * x[0] if x else g))
         facts[f"{name} compile"], compiled = seconds(
@@ -52,10 +64,14 @@ def measure(large, small, dtype, fused=False):
 
 
 def summarize(rows):
-    show("times faster than stock JAX's gradient", mean_ratio(rows, "stock", "broadax"))
-    show("times faster than PyTorch", mean_ratio(rows, "torch", "broadax"))
-    show("times slower than the flat read", mean_ratio(rows, "broadax", "flat"))
-    show("compile time over stock's", mean_ratio(rows, "broadax compile", "stock compile"))
+    """For each dtype by itself, since the gains differ widely."""
+    for dtype in sorted({row["dtype"] for row in rows}):
+        own = [row | {"strongest": strongest(row)} for row in rows if row["dtype"] == dtype]
+        print(f"{dtype}, {len(own)} cases")
+        for rival, label in RIVALS.items():
+            show(f"  times faster than {label}", mean_ratio(own, rival, "broadax"))
+        show("  times slower than the flat read", mean_ratio(own, "broadax", "flat"))
+        show("  compile time over stock's", mean_ratio(own, "broadax compile", "stock compile"))
     scratch = max(max(row["broadax scratch"], row.get("fused scratch", 0)) for row in rows)
     show("most scratch over input bytes", f"{scratch:.2f}")
 

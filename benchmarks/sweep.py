@@ -1,11 +1,8 @@
 """The gradient of `broadcast_to` on random shapes, and how it scales with size."""
 
 import argparse
-import json
 from math import log, prod
-from pathlib import Path
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -58,7 +55,6 @@ def main():
     parser.add_argument("--seed", type=int, default=2027)
     parser.add_argument("--cases", type=int, default=200)
     parser.add_argument("--scaling", action="store_true", help="also run ten times the usual size")
-    parser.add_argument("--json", type=Path, help="also write each case's figures to this file")
     options = parser.parse_args()
     describe_machine()
     rng, rows = np.random.default_rng(options.seed), []
@@ -73,8 +69,6 @@ def main():
     summarize(large_rows)
     print("\nall sizes:")
     worst(rows)
-    if options.json:
-        options.json.write_text(json.dumps({"jax": jax.__version__, "rows": rows}))
     if options.scaling:
         scaling()
 
