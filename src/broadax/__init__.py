@@ -1,6 +1,8 @@
-"""Broadcasting for JAX: exact gradients, sum-to-shape, strided views and a broadcast audit."""
+"""Broadcasting for JAX: catch accidents, store no large broadcast, sum gradients in float32."""
 
 import sys as _sys
+
+__version__ = "0.2.0"
 
 # `python -m broadax` imports this first, and must leave the import of JAX to its script.
 if _sys.argv[:1] != ["-m"] or _sys.orig_argv[-len(_sys.argv)] not in ("broadax", "-mbroadax"):
