@@ -14,7 +14,7 @@ import pytest
 from jax import lax
 
 import broadax as bx
-from broadax._audit import live
+from broadax._audit import live, memory
 from tests.oracles import BF16
 
 pytestmark = pytest.mark.usefixtures("default_promotion")
@@ -127,7 +127,7 @@ def test_nothing_is_kept_alive_and_nothing_piles_up():
     with bx.watch("raise") as report:
         marked, state = VECTOR[:, None], jnp.ones((4, 4))
         references = list(map(weakref.ref, (marked, state)))
-        assert live.recall(marked)
+        assert memory.recall(marked)
         del marked
         sizes = []
         for _ in range(2):
@@ -135,7 +135,7 @@ def test_nothing_is_kept_alive_and_nothing_piles_up():
                 state = step(state) - state.mean(0) * VECTOR[:, None]
             gc.collect()
             readings = sum(map(len, live._READINGS.values()))
-            sizes.append((len(live._ORIGINS), readings, len(report.broadcasts)))
+            sizes.append((len(memory._ORIGINS), readings, len(report.broadcasts)))
         assert [reference() for reference in references] == [None, None]
     assert sizes[0] == sizes[1]
 

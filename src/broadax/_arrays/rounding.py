@@ -28,7 +28,7 @@ def cast(x: jax.Array, *, dtype: np.dtype) -> jax.Array:
 
 
 def _cast_on_tpu(x: jax.Array, *, dtype: np.dtype) -> jax.Array:
-    mantissa_bits = 7 if dtype == jnp.bfloat16 else 23  # which changes no result
+    mantissa_bits = 7 if dtype == jnp.bfloat16 else 23  # no fewer than the cast keeps
     return cast(lax.reduce_precision(x, 8, mantissa_bits), dtype=dtype)
 
 

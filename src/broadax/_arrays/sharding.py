@@ -127,7 +127,7 @@ def cotangent_across_devices(x: jax.Array, primal: Any) -> jax.Array:
 
 
 def completed(x: jax.Array) -> jax.Array:
-    """`x` as a plain array: a sum across devices that its type says is pending has been done."""
+    """`x` as a plain array. If its type is "unreduced", this adds up the devices' parts."""
     aval = jax.typeof(x)
     if aval.mat.unreduced:
         x = lax.psum(x, _in_mesh_order(aval.mat.unreduced))

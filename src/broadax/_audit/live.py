@@ -1,4 +1,4 @@
-"""Auditing one operation that is about to run, and remembering the origins of live arrays."""
+"""Auditing one operation that is about to run, and reading each jitted function once."""
 
 import weakref
 from collections import defaultdict
@@ -6,13 +6,12 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import jax
-
 from .._jaxpr.parameters import jaxprs_in
-from .._jaxpr.tap import Event, Handover
+from .._jaxpr.tap import Event
 from . import provenance
 from .lineage import Family, Lineage, new_token
 from .marks import Mark
+from .memory import origin_of, recall, shape_of
 from .notes import Note, alarms_in, broadcasts_in
 from .provenance import Origin
 from .survey import survey
@@ -23,20 +22,6 @@ MAX_RELATED = 4
 
 _REUSED = frozenset({"jit", "scan", "while", "cond", "remat2", "closed_call", "broadax_fast"})
 """Their jaxprs fix their shapes, and JAX hands out the same ones again."""
-
-_ORIGINS: dict[int, tuple[Any, Origin]] = {}
-"""By the `id` of an array or a tracer, with a weak reference that removes the entry."""
-
-
-def recall(x: Any) -> Origin | None:
-    entry = _ORIGINS.get(id(x))
-    return entry[1] if entry else None
-
-
-def remember(x: Any, origin: Origin) -> None:
-    if isinstance(x, jax.Array):
-        key, forget = id(x), _ORIGINS.pop
-        _ORIGINS[key] = weakref.ref(x, lambda _: forget(key, None)), origin
 
 
 @dataclass(eq=False)
@@ -50,32 +35,10 @@ class Reading:
 _READINGS: weakref.WeakKeyDictionary[Any, dict[Hashable, Reading]] = weakref.WeakKeyDictionary()
 
 
-def _shape(x: Any) -> Any:
-    return getattr(x, "shape", ())
-
-
-def _origin(x: Any) -> Origin:
-    """An array keeps the family that it is given here, so that its next use is related to this."""
-    old = recall(x) or provenance.of_input(_shape(x))
-    new = provenance.founded(old, _shape(x))
-    if new != old:
-        remember(x, new)
-    return new
-
-
-def follow(old: Any) -> Handover:
-    origin, shape = _origin(old), _shape(old)
-
-    def handover(new: Any) -> None:
-        if origin != Origin() and _shape(new) == shape:
-            remember(new, origin)
-
-    return handover
-
-
 def _read(
     event: Event, inputs: Sequence[Origin | None], rules: frozenset[str], located: bool
 ) -> Reading:
+    """A reading that is not `located` leaves out the calling line, so that it can be cached."""
     program = event.program(located)
     if program is None:
         return Reading([], [], {})
@@ -96,7 +59,7 @@ def _read(
 def read(event: Event, rules: frozenset[str]) -> tuple[Reading, dict[int, Origin]]:
     """What the rules make of an operation, and the origins of its results."""
     if event.name not in _REUSED:
-        reading = _read(event, list(map(_origin, event.operands)), rules, located=True)
+        reading = _read(event, list(map(origin_of, event.operands)), rules, located=True)
         return reading, reading.results
     inputs, tokens = _in_general(event)
     params = event.params
@@ -110,13 +73,13 @@ def read(event: Event, rules: frozenset[str]) -> tuple[Reading, dict[int, Origin
 
 
 def _in_general(event: Event) -> tuple[tuple[Origin | None, ...], defaultdict[int, Family]]:
-    """The operands' origins in terms that recur, and the tokens that those terms stand for.
+    """The operands' origins as a cache key, and the tokens that the key's numbers stand for.
 
-    This call's site becomes `None`. Tokens that the same operands hold in the same way become one
-    negative number.
+    Each new array has new tokens, but a reading depends only on who shares them. So a token becomes
+    a negative number whose bits say which operands hold it, and this call's site becomes `None`.
     """
     related = len(event.operands) <= MAX_RELATED
-    origins = list(map(_origin if related else recall, event.operands))
+    origins = list(map(origin_of if related else recall, event.operands))
     holders: defaultdict[int, int] = defaultdict(int)
     for i, origin in enumerate(origins if related else ()):
         assert origin
@@ -128,7 +91,7 @@ def _in_general(event: Event) -> tuple[tuple[Origin | None, ...], defaultdict[in
         if origin.passage and origin.passage.site == event.call_site:
             origin = origin._replace(passage=origin.passage._replace(site=None))
         elif Mark.PROMOTED not in origin.marks:  # `grad` hoists a promotion out of its `scan`
-            origin = provenance.returned(origin, _shape(x))
+            origin = provenance.returned(origin, shape_of(x))
         lineage = origin.lineage.renamed(lambda token: [holders[token]]) if related else Lineage()
         return origin._replace(lineage=lineage)
 
@@ -139,5 +102,6 @@ def _in_general(event: Event) -> tuple[tuple[Origin | None, ...], defaultdict[in
 
 
 def _in_particular(origin: Origin, event: Event, tokens: defaultdict[int, Family]) -> Origin:
+    """Undoes `_in_general`, for a result of this call."""
     passage = origin.passage and origin.passage._replace(site=event.call_site)
     return origin._replace(lineage=origin.lineage.renamed(tokens.__getitem__), passage=passage)

@@ -14,7 +14,7 @@ from .._integers.errors import BroadcastError, BroadcastWarning
 from .._integers.explanation import broadcast_diagram
 from .._integers.shapes import common_shape
 from .._jaxpr.tap import Event, Handover, tapped
-from . import live
+from . import live, memory
 from .notes import as_broadcast, as_finding
 from .report import Finding, Report
 from .rules import LOW_PRECISION_SUM, checked
@@ -54,12 +54,12 @@ class _Watcher:
 
         def remember(results: Sequence[Any]) -> None:
             for i, origin in origins.items():
-                live.remember(results[i], origin)
+                memory.remember(results[i], origin)
 
         return remember
 
     def follow(self, value: Any) -> Handover:
-        return live.follow(value)
+        return memory.follow(value)
 
     def is_new(self, *line: Hashable) -> bool:
         known = line in self.lines

@@ -5,6 +5,9 @@ limit for most shapes and 10 to 100 times slower for some. A reduce over a few e
 be compiled as a loop, which is unrolled, vectorised along the kept axes, and fused with whatever
 produces the operand. A plan sends each sum to the library unless a rule in `_suits_library` says
 otherwise, and shrinks the others with loops until they do suit it.
+
+A *run* is neighbouring axes that are all summed or all kept, taken as one: `(8, 4, 3)` summed over
+its first two axes has the runs 32 and 3.
 """
 
 from __future__ import annotations
@@ -20,15 +23,16 @@ SMALL = 4096
 LARGE = 2**19
 """From here on, starting a second kernel costs next to nothing."""
 HUGE = 2**25
-"""From here on, partial sums are large enough to be mapped afresh, page by page, on each call."""
+"""From here on, partial sums get fresh memory from the system on each call, which is slow."""
 MAX_LOOP = 16
 """The most terms that a loop should add: with a fused producer, longer ones may not unroll."""
 MIN_RUN = 32
 """The library pays a fixed cost for each innermost run, which shorter ones do not earn back."""
 PEEL = 64
-"""Peeling leaves a multiple of this."""
+"""An odd kept axis is summed in two parts, of which the first is a multiple of this long."""
 NEGLIGIBLE = 100
-"""A loop for partial sums this many times fewer than the operand adds two thirds to compiling."""
+"""Partial sums that are this many times smaller than the operand go to the library, whatever their
+shape. One more loop would save little, and make compiling two thirds longer."""
 
 
 class Traits(NamedTuple):
@@ -104,7 +108,7 @@ def _suits_library(shape: Ints, axes: Ints, traits: Traits) -> bool:
 
 
 def _is_fast(runs: Ints, summed: Ints, traits: Traits) -> bool:
-    """Whether the library is clear of its cliffs."""
+    """Whether the innermost run is neither too short nor too long for the library."""
     return runs[-1] >= MIN_RUN and (len(runs) - 1 in summed or runs[-1] <= traits.max_kept_run)
 
 
@@ -140,8 +144,8 @@ def _shrink(shape: Ints, axes: Ints, traits: Traits, original: int) -> Plan:
     def loop(view: Ints, over: Ints, left: Ints) -> Loop:
         view, over = _merge(view, over, summed_too=False)
         kept = [size for i, size in enumerate(view) if i not in over]
-        # XLA deals a lone kept axis out to threads. An odd one needs a bounds check, under which
-        # loads of fewer than 4 bytes are not vectorised.
+        # With one kept axis, XLA splits that axis between threads. If its length is odd, the loop
+        # gets a bounds check, and then does not vectorise loads of fewer than 4 bytes.
         peel = first and traits.itemsize < 4 and len(kept) == 1 and kept[0] % 2 == 1
         peeled = kept[0] % PEEL if peel and kept[0] > SMALL else 0
         return Loop(view, over, _finish(left, axes, traits, original), peeled)
@@ -155,7 +159,7 @@ def _shrink(shape: Ints, axes: Ints, traits: Traits, original: int) -> Plan:
         return next((count for count in counts if shape[axis] % count == 0), None)
 
     def merit(axis: int) -> tuple[int, int]:
-        """A long contiguous stretch to vectorise over; then no remainder, and the best count."""
+        """Prefers an axis with much contiguous data behind it, and then one that divides evenly."""
         count = even_count(axis)
         return min(prod(shape[axis:]), SMALL), -(counts.index(count) if count else len(counts))
 

@@ -23,9 +23,11 @@ def plan_for(
 
 
 def run_plan(plan: Plan, x: jax.Array, in_place: bool = True) -> jax.Array:
-    """The sums of `x`, in any shape. Widen `x` first: XLA then fuses its producer through a `Cut`.
+    """The sums of `x`, in any shape.
 
-    Narrow the result before reshaping it, too: a kernel loops over the shape of its last step.
+    The caller should cast `x` to float32 beforehand, or XLA will not fuse its producer through a
+    `Cut`. It should cast the result back before reshaping it, because a fused kernel loops over the
+    shape of its last operation.
     Unless `in_place`, the library is given a copy of `x`, never `x` itself.
     """
     x = x.reshape(plan.shape)
@@ -84,8 +86,9 @@ def add_in_a_loop(a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 def apart(then: Callable[[jax.Array], jax.Array], partial: jax.Array, batch: int = 0) -> jax.Array:
-    """`then(partial)`, with a loop's result stored first. Fused into more, it is not vectorised.
+    """`then(partial)`, with `partial` stored in memory first.
 
+    `partial` comes from a loop, which XLA would not vectorise if it fused it with `then`.
     The first `batch` axes pass through `then`, and may be sharded.
     """
     partial, always = lax.optimization_barrier((partial, True))

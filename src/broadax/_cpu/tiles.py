@@ -10,13 +10,14 @@ from .sums import plan_for, run_plan
 
 MIN_BYTES = 2**20
 MIN_ROWS = 50_000
-"""The library pays for each row, along the last axis. From so many rows and bytes on, a broadcast
-is worth tiling, if only for the layout that a tile gets."""
+"""XLA's kernel library has a fixed cost for each row, that is each stretch of the last axis. From
+so many rows and bytes on, tiles pay even for a small array, since they put a long axis last."""
 MIN_LONG_BYTES = 32 * 2**20
-"""With fewer rows, the library is up to four times faster on the whole array. From this size on,
-that is mapped afresh, page by page, on each call."""
+"""With fewer rows, the library is up to four times faster on the whole array. But from this size
+on, the whole array's memory comes fresh from the system on each call, which costs more."""
 MIN_PRODUCT_BYTES = 64 * 2**20
-"""The result of a deep matmul is costly to compute again, so it is tiled only to save memory."""
+"""A matmul is *deep* if it sums over more than `MAX_SPLIT` features. Its result is costly to
+compute again, so it is tiled only to save memory."""
 TILE_BYTES = 16 * 2**20
 """Smaller tiles fit a nearer cache, but their kernels are too short to share between threads."""
 PRODUCT_TILE_BYTES = 32 * 2**20
@@ -26,8 +27,8 @@ LONG_ROW = 256
 MAX_SPLIT = 4
 """Coordinates are best kept as separate arrays: all work on them then fuses into plain loops."""
 MAX_FUSED_STEPS = 4
-"""A summing loop that also computes so few steps is twice as fast as one pass more. With many, it
-is not vectorised, and up to ten times slower."""
+"""Up to so many elementwise operations are fused into the loop that sums them, which is twice as
+fast as storing their result. With more, the loop is not vectorised, and up to ten times slower."""
 
 
 def reduce_long_rows(name: str, x: jax.Array, axes: tuple[int, ...], steps: int) -> jax.Array:

@@ -16,7 +16,8 @@ from .sum_plan import MAX_LOOP, MIN_RUN
 from .sums import apart, loop_sum
 
 MAX_WASTE = 4
-"""As in `plan_read`. Beyond it, a scatter is the faster way back."""
+"""Windows with gaps are read whole if that touches at most so many times the elements needed.
+Beyond it, a scatter adds them back faster."""
 
 
 def slice_windows(x: jax.Array, axis: int, starts: jax.Array, width: Size) -> jax.Array:

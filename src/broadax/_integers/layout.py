@@ -1,4 +1,4 @@
-"""`Layout`: all stride arithmetic."""
+"""`Layout`: all stride arithmetic. Pickles name this module, so it must stay where it is."""
 
 from __future__ import annotations
 

@@ -7,7 +7,7 @@ from .layout import Layout, span
 from .read_plan import Group, ReadPlan, steps_for
 
 PIECES = 16
-"""How many there are, times the waste of a plan that reads more than it keeps."""
+"""How many pieces there are. A plan that reads four times what it keeps gets four times as many."""
 
 
 class Pieces(NamedTuple):

@@ -231,7 +231,11 @@ class Program:
         self.scopes.append(scope)
 
     def _is_backward(self, op: Op) -> bool:
-        """What `checkpoint` repeats is forward. A user's scope can have its name, but no twin."""
+        """The forward pass that `checkpoint` repeats inside a backward pass counts as forward.
+
+        JAX marks it with a named scope, but a user's scope can have that name too. A real repeat
+        has a twin: an earlier forward operation from the same line.
+        """
         transposes, jvps, _, repeats = op.context
         # The cotangents of a value that is returned twice are added before any scope is entered.
         if transposes > repeats or (op.name == "add_any" and not jvps):

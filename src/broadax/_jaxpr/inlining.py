@@ -1,12 +1,11 @@
-"""Replacing calls by the equations that they hold, and dropping repeated equations."""
+"""Replacing calls by the equations that they hold."""
 
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import jax
-import numpy as np
 from jax import lax
 from jax.extend import core
 from jax.interpreters import mlir
@@ -72,31 +71,6 @@ def spliced(
         eqns.append(with_variables(eqn, renamed(eqn.invars), renamed(eqn.outvars), eqn.params))
     pairs = zip(renamed(jaxpr.outvars), targets, strict=True)
     return eqns + [equation(eqns[-1] if eqns else like, lax.copy_p, *pair) for pair in pairs]
-
-
-def without_repeats(held: Any, names: Collection[str]) -> Any:
-    """The jaxpr `held`, in which equal equations of these primitives are computed once."""
-    jaxpr = open_jaxpr(held)
-    same: dict[Any, Any] = {}
-    first: dict[Hashable, Eqn] = {}
-    eqns = []
-
-    def renamed(variables: Sequence[Any]) -> list[Any]:
-        return [v if isinstance(v, core.Literal) else same.get(v, v) for v in variables]
-
-    def identity(v: Any) -> Hashable:
-        return (v.aval, np.asarray(v.val).tobytes()) if isinstance(v, core.Literal) else v
-
-    for eqn in jaxpr.eqns:
-        eqn = twin = with_variables(eqn, renamed(eqn.invars), eqn.outvars, eqn.params)
-        if name_of(eqn) in names and not eqn.effects:
-            key = eqn.primitive, *map(identity, eqn.invars), *sorted(eqn.params.items())
-            twin = first.setdefault(key, eqn)
-        if twin is eqn:
-            eqns.append(eqn)
-        else:
-            same.update(zip(eqn.outvars, twin.outvars, strict=True))
-    return with_steps(held, eqns, renamed(jaxpr.outvars))
 
 
 def _pure_body(call: Eqn) -> Any:

@@ -31,7 +31,7 @@ class Event:
         self._source = source_info_util.current()
         stack = self._source.name_stack
         self._stack = stack[len(outside) :] if stack[: len(outside)] == outside else stack
-        """The transforms around the tap have not changed the shapes that it sees."""
+        """Without the transforms around the tap: inside a `vmap`, it sees unbatched shapes."""
         self.context = tuple(self._stack.stack)
 
     @functools.cached_property

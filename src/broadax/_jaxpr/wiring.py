@@ -71,7 +71,7 @@ def unwired(eqn: Eqn) -> Wiring:
 
 
 def _high_level_call(eqn: Eqn) -> Wiring:
-    """It may have operands that only its derivative reads; then nothing says which those are."""
+    """With more operands than its body has inputs, we cannot tell which goes where."""
     wiring = _call(eqn)
     lines_up = all(len(open_jaxpr(b.held).invars) == len(eqn.invars) for b in wiring.bodies)
     return wiring if lines_up else unwired(eqn)

@@ -83,7 +83,7 @@ def observe(fn: Callable[..., Any], args: Any, kwargs: Any) -> Observed:
 
 
 def _without_repeats(closed: Any, count: int) -> Any:
-    """The first `count` outputs repeat later ones. `precise` treats a value by its readers."""
+    """Drops the outputs that repeat the first `count`: a second reader would change `precise`."""
     jaxpr = open_jaxpr(closed)
     measured, rest = jaxpr.outvars[:count], jaxpr.outvars[count:]
     known = set(map(id, (*measured, *jaxpr.invars)))

@@ -12,14 +12,14 @@ class Choice(NamedTuple):
     nodes: set[Node]
     """Those whose narrow operands and results become float32."""
     unrounded: set[Value]
-    """The results of those that others of them read as they are. The rest are rounded first."""
+    """The results that pass from one such node to the next in float32. The rest are rounded."""
 
 
 def choose(program: Program, sites: Sequence[Site]) -> Choice:
     """Only what lies between a sum and a reader that wants its float32 result is widened.
 
-    Beyond reshapes, that goes only through values which nothing else reads, so that no activation
-    is held twice.
+    In `(x.sum(0) / n).astype(float32)`, that is the division. Arithmetic is widened only if nothing
+    else reads its result, which would then be stored in both dtypes.
     """
     fixed = {node for site in sites if site.narrow for node in site.nodes}
     own_sums = {site.op for site in sites if not site.narrow}

@@ -15,7 +15,7 @@ MIN_CHAIN = 6
 
 
 def _addends(node: Node) -> list[Value]:
-    """The operands that `node` adds up, if it is an addition. The last is always a term."""
+    """The operands that `node` adds up: both of `a + b`; a scatter's table and its updates."""
     if node.name == "scatter-add":
         return node.operands[::2]
     return node.operands if node.name in ADDITIONS else []
@@ -31,7 +31,7 @@ def _of_gradients(additions: Iterable[Op], gradients: set[Value]) -> bool:
 
 
 def _count(additions: Iterable[Op], outside: frozenset[Op]) -> Size | None:
-    """How often `additions` run, for each time that the loops `outside` get there."""
+    """How often `additions` run in all, not counting the steps of the loops `outside`."""
     steps: list[list[Any]] = [
         [loop.wiring.steps for loop in op.loops - outside] for op in additions
     ]

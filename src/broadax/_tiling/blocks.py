@@ -39,7 +39,10 @@ class Style(NamedTuple):
 )
 @dataclass(frozen=True)
 class Block:
-    """The value is constant along the axes that it names in neither `split` nor `axes`."""
+    """A tile of `(80, 6000, 3)` may be held as three parts of `(80, 6000)`: axis 2 is `split`.
+
+    The value is constant along the axes that it names in neither `split` nor `axes`.
+    """
 
     split: tuple[int, ...]
     axes: tuple[int, ...]
@@ -145,6 +148,8 @@ def reduced(name: str, block: Block, over: Sequence[int], sizes: Sizes, style: S
 
 
 def _first_extreme(name: str, block: Block, over: int, sizes: Sizes, style: Style) -> Block:
+    """An `argmin` or `argmax` over an axis that is split into parts."""
+
     def make(at: dict[int, int]) -> jax.Array:
         parts = [block.part(at | {over: i}, block.axes, sizes) for i in range(sizes[over])]
         return style.reduce(name, jnp.stack(parts), (0,), block.steps).reshape(parts[0].shape)

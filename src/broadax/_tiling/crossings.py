@@ -3,6 +3,9 @@
 A derivative splits each of these in two, and passes what the first half computed to the second:
 from a `scan`, for every step. It also lifts what does not change out of a loop. In both cases we
 pass the small arrays behind such a value, and compute it again where it is read.
+
+For example, the forward `scan` of a gradient stacks `x[:, None] - y` for all its steps. Afterwards
+it stacks `x` and `y`, and each backward step subtracts them again.
 """
 
 from collections.abc import Callable, Sequence
@@ -23,7 +26,7 @@ Flatten = Callable[[Any], Any]
 
 
 def without_large_crossings(held: Any, flatten: Flatten, bounds: Bounds) -> Any:
-    """The flat jaxpr `held`, changed."""
+    """The jaxpr `held`, whose calls are inlined already. `flatten` does that for its bodies."""
     scope = top_of(held)
     if not any(map(_has_ports, scope.ops)):
         return held
@@ -32,6 +35,7 @@ def without_large_crossings(held: Any, flatten: Flatten, bounds: Bounds) -> Any:
 
 
 def _has_ports(op: Op) -> bool:
+    """Whether `Ports` can change what `op` takes and gives."""
     params = op.eqn.params
     if op.name == "shard_map":
         known = set(params["newly_manual_axes"]) == set(params["mesh"].axis_names)
@@ -71,7 +75,11 @@ def _compute_inside(
 
 
 def _entering(scope: Scope, flatten: Flatten, bounds: Bounds) -> dict[Op, Ports]:
-    """Moves in what a `cond` or a `scan` takes, unless a long loop would often repeat real work."""
+    """Has each `cond` and `scan` compute its large constants itself, and gives those that change.
+
+    A long loop would do so in each step. So it gets only masks, bare broadcasts, and what is too
+    large to store.
+    """
     spared: dict[Op, list[Value]] = {}
     for op in scope.ops:
         if _has_ports(op) and op.name != "shard_map":
@@ -106,7 +114,11 @@ def _is_broadcast(value: Value) -> bool:
 
 
 def _second_half(first: Op, value: Value, port: Port, ports: Callable[[Op], Ports]) -> Op | None:
-    """The one reader of `value`, if each of its steps, branches or devices gets its own part."""
+    """The one reader of `value`, if it is the backward twin of `first`.
+
+    That is an equation of the same kind, in which each step, branch or device reads what the
+    matching one of `first` has made.
+    """
     second, *others = readers_of(value) or [first]
     if second is first or len(value.readers) != 1 + others.count(second):
         return None
@@ -126,6 +138,7 @@ def _second_half(first: Op, value: Value, port: Port, ports: Callable[[Op], Port
 
 
 def _passed_between(scope: Scope, flatten: Flatten, bounds: Bounds) -> dict[Op, Ports]:
+    """Changes each pair of halves that passes a virtual value, and gives those that change."""
     opened: dict[Op, Ports] = {}
     changed: dict[Op, Ports] = {}
 

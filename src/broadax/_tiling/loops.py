@@ -45,6 +45,8 @@ def _traced(fn: Callable[..., Any], *args: Any) -> tuple[core.ClosedJaxpr, Calla
 
 
 class Loop:
+    """One pass as a `fori_loop`. `read` gives the array of a stored value."""
+
     def __init__(
         self, step: Pass, schedule: Schedule, style: Style, read: Callable[[Value], Any]
     ) -> None:
@@ -66,7 +68,7 @@ class Loop:
         )
         slabs = [slab for job in self.step.sinks for slab in self.schedule.makes(job)]
         cut_jobs = [job for job in jobs if job.label is not None]
-        # A tile that is tiled again must be plain.
+        # A tile that is tiled again needs ordinary reduces, which the next schedule can recognise.
         style = self.style._replace(reduce=plain_reduce) if self.too_large else self.style
 
         def tile(number: jax.Array) -> list[Any]:
@@ -98,6 +100,7 @@ class Loop:
     def _computed(
         self, jobs: Sequence[Job], given: Blocks, cut: Cut, style: Style, alone: Job | None = None
     ) -> Blocks:
+        """`given`, and what `jobs` make of one tile. `alone` is a job that is already isolated."""
         blocks = dict(given)
         for job in jobs:
             reads, made = self.schedule.reads(job), self.schedule.makes(job)
@@ -151,6 +154,7 @@ class Loop:
         return ad.zeros_like_aval(piece.update(shape=slab.value.shape))
 
     def _taken_in(self, slab: Slab, state: Any, piece: Any, cut: Cut) -> Any:
+        """`state` with one tile's `piece`: joined to a running total, or written into its rows."""
         if slab.axis is None:
             join = self._total(slab).joined
             return replace(

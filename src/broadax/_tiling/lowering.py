@@ -15,9 +15,10 @@ from .._arrays.sharding import is_whole
 from .._compat import library_may_read
 from .._cpu import tiles as cpu
 from .._cpu.sum_plan import MIN_RUN
+from .._jaxpr.duplicates import without_duplicates
 from .._jaxpr.equations import assembled
 from .._jaxpr.graph import Op, Scope, Value, top_of
-from .._jaxpr.inlining import inlined, is_plain_call, without_repeats
+from .._jaxpr.inlining import inlined, is_plain_call
 from .._jaxpr.parameters import Eqn, name_of
 from . import log
 from .blocks import Reduce, Style, plain_reduce
@@ -42,7 +43,7 @@ def _for_floats(tuned: Reduce) -> Reduce:
 CPU = Style(cpu.MAX_SPLIT, MIN_RUN, _for_floats(cpu.reduce_floats))
 CPU_LONG_ROWS = Style(1, MIN_RUN, _for_floats(cpu.reduce_long_rows))
 ACCELERATOR = Style(1, 1, plain_reduce)
-"""Their compilers choose layouts themselves."""
+"""GPU and TPU compilers choose layouts themselves, so their tiles keep the program's axis order."""
 
 
 def lower(
@@ -72,6 +73,7 @@ def lower(
 
 
 def _scheduled(scope: Scope, bounds: Bounds) -> Schedule:
+    """Each value that turns out to be untileable is stored, and the rest is scheduled again."""
     stored: list[Value] = []
     while True:
         try:
@@ -87,7 +89,7 @@ def _run(
 ) -> list[Any]:
     """`stored` says which arguments lie in memory in full. It is `None` inside another tile."""
     nested = stored is None
-    scope = top_of(without_repeats(held, SIGNATURES))
+    scope = top_of(without_duplicates(held, SIGNATURES))
     schedule = _scheduled(scope, bounds)
     if not nested:
         log.stored(schedule)
@@ -119,6 +121,7 @@ def _run(
 
 
 def _plainly(ops: list[Op], eqns: list[Eqn], values: dict[Value, Any]) -> dict[Value, Any]:
+    """Runs `eqns`, which stand for `ops`, on whole arrays. Gives the results that are read."""
     inputs = list(dict.fromkeys(x for op in ops for x in op.operands if x in values))
     outputs = [value for op in ops for value in op.results if value.readers]
     jaxpr = assembled([x.var for x in inputs], eqns, [x.var for x in outputs])

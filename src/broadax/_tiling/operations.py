@@ -87,6 +87,7 @@ class Operation:
         return eqn.primitive.bind(*parts, **params)
 
     def _only_fresh(self, block: Block, value: Any) -> Block:
+        """`block`, with a neutral value in the rows that the next tile has too."""
         assert self.label is not None
         size = self.sizes[self.label]
         fresh = lax.iota(self.cut.fresh.dtype, size) < self.cut.fresh * (size // self.cut.rows)
@@ -127,7 +128,10 @@ class Operation:
         return replace(best, parts={at: (x, places.parts[at]) for at, x in best.parts.items()})
 
     def _is_thin(self, blocks: Sequence[Block]) -> bool:
-        """Whether a matmul's products, part by part, are no more than one of its own arrays."""
+        """Whether a matmul is best run as a product and a sum, as over three coordinates is.
+
+        That holds if the product is no larger than one of the matmul's operands or its result.
+        """
         long = {label for label, n in self.sizes.items() if n != 1}.difference(
             *(b.split for b in blocks)
         )

@@ -19,8 +19,6 @@ GROWTH = 2
 MINOR = 16
 """A value that is this many times under the bound is simply stored."""
 
-COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge", "eq_to", "le_to", "lt_to"})
-SELECTIONS = frozenset({"reduce_max", "reduce_min", "top_k", "sort"})
 _BROADCASTS = frozenset({"broadcast_in_dim", "broadax_broadcast", "iota"})
 _KEEP_VIEWS = ELEMENTWISE | {"transpose", "squeeze"}
 
@@ -48,6 +46,7 @@ class Growth(NamedTuple):
 def growth(
     ops: Sequence[Op], known: Callable[[Op], bool], bound: int, stored: Collection[Value]
 ) -> Growth:
+    """The views and virtual values that `known` operations make. None in `stored` is virtual."""
     found = Growth(set(), set(), set())
     sources: dict[Value, int] = {}
     """For each view and virtual value, the size of the largest stored array behind it."""
@@ -91,7 +90,10 @@ def needed_whole(
 
 
 def with_their_makings(stored: Iterable[Value]) -> set[Value]:
-    """Nothing is saved by tiling the way to a stored value, back to where it last shrank."""
+    """`stored`, and the values of about their size that they are computed from.
+
+    If `exp(d)` is stored anyway, tiling `d` saves nothing.
+    """
 
     def as_large(value: Value) -> list[Value]:
         op = value.maker
@@ -109,7 +111,7 @@ class Region(NamedTuple):
     values: set[Value]
     sinks: list[Op]
     largest: Value
-    """Of those that have grown. Among equals: one from a deep matmul, or with the shortest rows."""
+    """The largest that has grown. On a tie, a deep matmul's result, or else the shortest rows."""
 
     @property
     def has_long_rows(self) -> bool:
@@ -164,45 +166,3 @@ def regions_of(found: Growth, least: int) -> list[Region]:
             sinks = [op for op in ops if values.isdisjoint(op.results)]
             regions.append(Region(values, sorted(sinks, key=lambda op: op.number), largest))
     return regions
-
-
-class Tie(NamedTuple):
-    """A virtual value that is compared with one of its own elements, as in `x == x.max()`.
-
-    The gradients of `max` and `min` do that. It only works if `x` has the same bits each time.
-    """
-
-    value: Value
-    way: set[Value]
-    """The values from the selected element to the comparisons, and what counts their matches."""
-
-
-def ties_of(ops: Sequence[Op], virtual: set[Value], known: Callable[[Op], bool]) -> list[Tie]:
-    def later(value: Value) -> Iterable[Value]:
-        ops = (op for op in readers_of(value) if known(op) and op.name != "dot_general")
-        return (result for op in ops for result in op.results)
-
-    def virtually_later(value: Value) -> Iterable[Value]:
-        return (x for op in readers_of(value) for x in op.results if x in virtual)
-
-    def earlier(value: Value) -> list[Value]:
-        return value.maker.operands if isinstance(value.maker, Op) else []
-
-    def counted(value: Value) -> Iterable[Value]:
-        ops = (op for op in readers_of(value) if len(op.operands) == 1 and value in virtual)
-        return (result for op in ops if known(op) for result in op.results)
-
-    ties = []
-    for op in ops:
-        if op.name in SELECTIONS and (x := op.operands[0]) in virtual:
-            tests = {
-                test
-                for value in flood([x], virtually_later)
-                for test in readers_of(value)
-                if test.name in COMPARISONS
-            }
-            derived = flood(op.results, later) if tests else set()
-            if matches := [t.results[0] for t in tests if not derived.isdisjoint(t.operands)]:
-                way = flood(matches, lambda v, d=derived: d.intersection(earlier(v)))  # type: ignore[misc]
-                ties.append(Tie(x, way | flood(matches, counted)))
-    return ties

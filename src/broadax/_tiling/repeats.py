@@ -9,8 +9,9 @@ from .._jaxpr.parameters import jaxprs_in
 from .._jaxpr.wiring import WIRINGS, Body
 from . import log
 from .bounds import Bounds
-from .regions import growth, needed_whole, regions_of, ties_of, with_their_makings
+from .regions import growth, needed_whole, regions_of, with_their_makings
 from .signatures import signature_of
+from .ties import ties_of
 
 RUN = "broadax_fast"
 CUSTOM_CALLS = frozenset({"custom_jvp_call", "custom_vjp_call"})
@@ -18,6 +19,7 @@ CUSTOM_CALLS = frozenset({"custom_jvp_call", "custom_vjp_call"})
 
 
 def obstacle(op: Op) -> str | None:
+    """Why the types of `op` rule out tiles, in words for the log."""
     for value in (*op.operands, *op.results):
         if not all(type(n) is int for n in value.shape):
             return "has a symbolic size"
@@ -31,6 +33,7 @@ def bodies_of(op: Op) -> Sequence[Body]:
 
 
 def fits_a_run(op: Op) -> bool:
+    """Whether `op` may go inside `run_p`: it has no effect, and is no loop or branch."""
     calls = op.name in CUSTOM_CALLS
     plain = calls or not (bodies_of(op) or "_prim" in op.eqn.params)
     plain &= op.name in WIRINGS or not any(jaxprs_in(op.eqn.params))

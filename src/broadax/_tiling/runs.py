@@ -37,7 +37,11 @@ def depending_on(values: Iterable[Value]) -> set[Value]:
 
 
 def wrapped(held: Any, max_bytes: int | None, late: Sequence[bool] = ()) -> Any:
-    """The jaxpr `held` in runs. What depends on an input that `late` marks gets runs of its own."""
+    """The jaxpr `held` in runs.
+
+    `late` marks inputs, such as tangents, whose dependants get runs of their own. JAX can then
+    separate the forward pass from its derivative without opening a run.
+    """
 
     def flattened(held: Any) -> Any:
         return inlined(held, lambda eqn: is_plain_call(eqn) or is_run(eqn, max_bytes))

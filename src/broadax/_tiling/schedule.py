@@ -19,10 +19,10 @@ from .regions import (
     growth,
     needed_whole,
     regions_of,
-    ties_of,
     with_their_makings,
 )
 from .signatures import COMBINES, Labels, Signature, axis_of, signature_of
+from .ties import ties_of
 
 PATIENCE = 32
 """After this many sinks in a row that cannot join a pass, the later ones are not asked."""
@@ -31,7 +31,7 @@ STEP_COST = 2**16
 
 
 class Job(NamedTuple):
-    """An operation that is cut along `label`, or that a pass needs whole."""
+    """An operation that is cut along the axis with this `label` in its signature, or run whole."""
 
     op: Op
     label: int | None
@@ -46,6 +46,8 @@ class Slab(NamedTuple):
 
 @dataclass(eq=False)
 class Pass:
+    """One loop over tiles: its `sinks`, and all `jobs` that a tile runs for them."""
+
     length: int
     """How many rows there are. Each axis that is cut has a multiple of so many elements."""
     region: Region
@@ -60,7 +62,10 @@ class Pass:
 
 
 class Schedule:
-    """Raises `Untileable` for virtual values that turn out to be needed whole."""
+    """The `steps` that run a scope: plain operations and passes, in order.
+
+    Raises `Untileable` for virtual values that turn out to be needed whole.
+    """
 
     def __init__(self, scope: Scope, bounds: Bounds, stored: Collection[Value] = ()) -> None:
         self.scope, self.bounds = scope, bounds
@@ -77,8 +82,11 @@ class Schedule:
         self.tied = {tie.value for tie in ties_of(scope.ops, self.virtual, known)}
         self._region_of = {sink: region for region in self.regions for sink in region.sinks}
         self._tied_cuts: dict[Value, tuple[int | None, int]] = {}
+        """For a tied value, the axis and length of its first pass, which later ones must share."""
         self._blockers: list[Value] = []
+        """The values that have kept a sink from joining a pass."""
         self._missing = {value for op in scope.ops for value in op.results}
+        """The values that no step so far has stored."""
         self.steps = list(self._in_order())
         self._refuse_iterations()
         self._size_tiles()
@@ -150,6 +158,7 @@ class Schedule:
         }
 
     def _best_pass(self, first: Op, done: set[Op]) -> Pass:
+        """Tries each way to cut the sink `first`, with all other sinks that can then join it."""
         region = self._region_of[first]
         others = [sink for sink in region.sinks if sink is not first and sink not in done]
         passes, self._blockers = [], []
@@ -242,6 +251,7 @@ class Schedule:
         return 2 * cost if step.row_bytes > step.tile else cost
 
     def _refuse_iterations(self) -> None:
+        """A kernel matrix that an unrolled solver reads in each step is faster stored."""
         passes = (step for step in self.steps if isinstance(step, Pass))
         uses = Counter(op for step in passes for op in {job.op for job in step.jobs})
         often = {op for op, count in uses.items() if count > MAX_PASSES}

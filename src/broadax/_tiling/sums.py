@@ -15,7 +15,8 @@ _ARITHMETIC = frozenset(
     {"add", "add_any", "sub", "mul", "div", "neg", "square", "integer_pow", "abs", "exp", "log"}
     | {"sqrt", "rsqrt", "tanh", "logistic", "log1p", "sin", "cos", "max", "min"}
 )
-"""Operations that XLA does not simplify until an operand is gone, as it may a `where`."""
+"""XLA keeps all operands of these. It may simplify a `where` to one branch, which could be a
+broadcast."""
 
 
 def _fused_operands(value: Value) -> Iterable[Value]:

@@ -57,7 +57,7 @@ def add_back(x: jax.Array, layout: Layout, base: Shape) -> jax.Array:
 
 
 def _depends_on_platform(plan: ReadPlan, size: int) -> bool:
-    """Any other read is left as `lax` operations, which every interpreter of jaxprs knows."""
+    """Only such a read needs `read_p`. The others stay plain `lax`, which all of JAX knows."""
     return bool(plan.overlaps) or (plan.cuts_rows and type(size) is int and size >= _LARGE)
 
 

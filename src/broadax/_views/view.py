@@ -1,4 +1,4 @@
-"""`View`: an array paired with a layout."""
+"""`View`: an array paired with a layout. Pickles name this module and the slots, so both stay."""
 
 from __future__ import annotations
 
@@ -152,7 +152,7 @@ class View:
         return self._base.dtype
 
     def _moved(self, layout: Layout) -> View:
-        """A move stays in bounds, which with symbolic sizes JAX could not always prove."""
+        """Skips the bounds check: a move stays in bounds, but symbolic sizes may not prove it."""
         return self.tree_unflatten((layout, self._base_shape), [self._base])
 
     def broadcast_to(self, shape: ShapeLike, *, axes: AxesLike = None) -> View:

@@ -43,7 +43,7 @@ class General:
     """A platform overrides the methods that it has a better way for."""
 
     max_waste = 64
-    """As in `plan_read`. Beyond it, the way back is a scatter."""
+    """For `plan_read`. Windows with wider gaps are gathered, and added back by a scatter."""
 
     def read(self, x: jax.Array, plan: ReadPlan) -> jax.Array:
         """From one axis for each group, to the axes that the layout moves along, in its order."""
@@ -102,7 +102,7 @@ class General:
         return then(diagonal_sums(blocks, step.axis, np.zeros((), blocks.dtype), lax.add))
 
     def tries_taps(self, plan: ReadPlan) -> bool:
-        """Along several axes, sums that are taken one after another store their results."""
+        """Adding back along several axes, one after another, would store each axis's result."""
         return len(plan.overlaps) > 1
 
     def add_taps(self, x: jax.Array, taps: TapPlan, dtype: np.dtype) -> jax.Array:
@@ -136,7 +136,8 @@ def _as_blocks(x: jax.Array, axis: int, hop: int) -> jax.Array:
     columns = -(-width // hop)
     block = (hop, *after) if hop != 1 else after  # XLA would copy to add a size-1 axis
     blocks = pad(x, axis + 1, 0, columns * hop - width).reshape(*before, rows, columns, *block)
-    if type(columns) is not int or (type(rows) is int and rows < columns):  # columns cost more
+    # The sums are the same either way round, and are cheaper with fewer columns.
+    if type(columns) is not int or (type(rows) is int and rows < columns):
         return blocks.swapaxes(axis, axis + 1)
     return blocks
 

@@ -1,0 +1,48 @@
+"""Remembering the origins of arrays and tracers while they live, without keeping them alive."""
+
+import weakref
+from typing import Any
+
+import jax
+
+from .._integers.arguments import Shape
+from .._jaxpr.tap import Handover
+from . import provenance
+from .provenance import Origin
+
+_ORIGINS: dict[int, tuple[Any, Origin]] = {}
+"""By the `id` of an array or a tracer, with a weak reference that removes the entry."""
+
+
+def recall(x: Any) -> Origin | None:
+    entry = _ORIGINS.get(id(x))
+    return entry[1] if entry else None
+
+
+def remember(x: Any, origin: Origin) -> None:
+    if isinstance(x, jax.Array):
+        key, forget = id(x), _ORIGINS.pop
+        _ORIGINS[key] = weakref.ref(x, lambda _: forget(key, None)), origin
+
+
+def shape_of(x: Any) -> Shape:
+    return getattr(x, "shape", ())
+
+
+def origin_of(x: Any) -> Origin:
+    """An array keeps the family that it is given here, so that its next use is related to this."""
+    old = recall(x) or provenance.of_input(shape_of(x))
+    new = provenance.founded(old, shape_of(x))
+    if new != old:
+        remember(x, new)
+    return new
+
+
+def follow(old: Any) -> Handover:
+    origin, shape = origin_of(old), shape_of(old)
+
+    def handover(new: Any) -> None:
+        if origin != Origin() and shape_of(new) == shape:
+            remember(new, origin)
+
+    return handover

@@ -1,0 +1,36 @@
+"""Dropping the equations that repeat an earlier one."""
+
+from collections.abc import Collection, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+from jax.extend import core
+
+from .._compat import open_jaxpr
+from .equations import with_steps, with_variables
+from .parameters import Eqn, name_of
+
+
+def without_duplicates(held: Any, names: Collection[str]) -> Any:
+    """The jaxpr `held`, in which equal equations of these primitives are computed once."""
+    jaxpr = open_jaxpr(held)
+    same: dict[Any, Any] = {}
+    first: dict[Hashable, Eqn] = {}
+    eqns = []
+
+    def renamed(variables: Sequence[Any]) -> list[Any]:
+        return [v if isinstance(v, core.Literal) else same.get(v, v) for v in variables]
+
+    def identity(v: Any) -> Hashable:
+        return (v.aval, np.asarray(v.val).tobytes()) if isinstance(v, core.Literal) else v
+
+    for eqn in jaxpr.eqns:
+        eqn = twin = with_variables(eqn, renamed(eqn.invars), eqn.outvars, eqn.params)
+        if name_of(eqn) in names and not eqn.effects:
+            key = eqn.primitive, *map(identity, eqn.invars), *sorted(eqn.params.items())
+            twin = first.setdefault(key, eqn)
+        if twin is eqn:
+            eqns.append(eqn)
+        else:
+            same.update(zip(eqn.outvars, twin.outvars, strict=True))
+    return with_steps(held, eqns, renamed(jaxpr.outvars))
