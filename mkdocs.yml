@@ -4,6 +4,7 @@ site_description: Broadcasting for JAX, done right.
 theme:
   name: material
   font: false
+  features: [navigation.sections]
   palette:
     - media: "(prefers-color-scheme: light)"
       scheme: default
@@ -11,16 +12,20 @@ theme:
       scheme: slate
 
 nav:
-  - Guide: index.md
-  - Coming from NumPy, PyTorch or JAX: coming-from.md
-  - Broadcasts that are never stored: fast.md
-  - Gradients summed in float32: precise.md
-  - Is my model affected?: measure.md
-  - Catch accidental broadcasts: audit.md
-  - Strided views: views.md
-  - Devices and export: devices.md
-  - Performance: performance.md
-  - Limits: limits.md
+  - Start here: index.md
+  - How to:
+      - Catch accidental broadcasts: audit.md
+      - Keep a large broadcast out of memory: fast.md
+      - Check 16-bit gradients: measure.md
+      - Accumulate gradients in float32: precise.md
+      - Broadcast and sum in your own code: arrays.md
+      - Take windows and strided views: views.md
+      - Run on GPUs, TPUs and meshes: devices.md
+  - Background:
+      - Every broadcast has its sum: idea.md
+      - Performance: performance.md
+      - Limits: limits.md
+      - Compared with other tools: alternatives.md
   - Reference: reference.md
   - Contributing: contributing.md
 

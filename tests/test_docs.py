@@ -22,7 +22,8 @@ EXPECTED_OUTPUT = {
     "kernel_density": r"stock JAX .* loss (\S+)\n +broadax .* loss \1\n.*step 3 .* loss -3\.[34]",
     "pallas_kernel": "elementwise: .* match.*sum_like: .* match",
     "precise_flax": r"layers_0/bias +\d\d\.\d% +0\.\d%",
-    "quickstart": "exact +32768\n +broadax +32768\n +stock JAX +256",
+    "quickstart": r"stock JAX +256\n +broadax +32768.* \d{3} MiB.* is (\S+)\n"
+    r" +bx.fast +\d\d? MiB.* is \1\n.*accidental broadcast at .*x @ weights - y",
     "stft": "bins match.*inverse restores.*derivative.*matches",
     "two_processes": "worker 1.*they match",
 }

@@ -209,6 +209,9 @@ SOUND = {
     "softmax": lambda x: jax.nn.log_softmax(x) * jax.nn.softmax(x),
     "layer norm by hand": layer_norm,
     "square layer norm by hand": lambda square, y: layer_norm(square, y),
+    "a norm over more axes than its scale has": lambda images, bias: (
+        bias * lax.rsqrt(images.var((1, 2, 3), keepdims=True)) * images
+    ),
     "two added axes": lambda y, bias: y[:, None] - bias[None, :],
     "one added axis": lambda y, w: y[:, None] - w,
     "added leading axis": lambda column, y: column - y[None],

@@ -17,6 +17,8 @@ def as_array(x: Operand) -> jax.Array:
         return x
     if x is None or isinstance(x, str | bytes | dict | jax.ShapeDtypeStruct):
         raise TypeError(f"expected an array, a scalar, a nested list or a View, but got {x!r}")
+    if hasattr(x, "todense"):
+        raise TypeError(f"expected a dense array, but got a {type(x).__name__}; call `todense()`")
     return jnp.asarray(x)
 
 

@@ -24,8 +24,8 @@ _TOKENS = itertools.count(1)
 class Statistic(NamedTuple):
     """A reduction, and what is computed from it element by element."""
 
-    terms: Size | None
-    """How many elements were added up, if it is a sum."""
+    summed: Shape
+    """The sizes of the axes that were added up, if it is a sum."""
     rooted: bool = False
     """Whether a root has been taken since."""
     of: Family = frozenset()
@@ -48,7 +48,7 @@ class Lineage(NamedTuple):
         return bool(statistic and statistic.of & (self.family | self.parents))
 
     def families(self) -> tuple[Family, ...]:
-        statistic = self.statistic or Statistic(None)
+        statistic = self.statistic or Statistic(())
         return self.family, self.parents, statistic.of, statistic.name
 
     def renamed(self, names: Callable[[int], Iterable[int]]) -> "Lineage":
@@ -83,13 +83,13 @@ def founded(lineage: Lineage, shape: Shape) -> Lineage:
 
 def _reduced(op: Op, source: Lineage, gone: Sequence[int]) -> Lineage:
     shape = op.operands[0].shape
-    statistic = Statistic(prod(shape[axis] for axis in gone) if op.name == "reduce_sum" else None)
+    statistic = Statistic(tuple(shape[axis] for axis in gone) if op.name == "reduce_sum" else ())
     if source.family:
         axes = tuple(i - len(shape) for i, n in enumerate(shape) if i not in gone and n != 1)
         statistic = Statistic(
-            statistic.terms, False, source.family, axes, source.squared, new_token()
+            statistic.summed, False, source.family, axes, source.squared, new_token()
         )
-    return Lineage(statistic=statistic if statistic.terms or statistic.of else None)
+    return Lineage(statistic=statistic if statistic.summed or statistic.of else None)
 
 
 def _combined(op: Op, whole: Sequence[Lineage], stretched: Sequence[Lineage]) -> Lineage:
@@ -146,7 +146,7 @@ def of_result(
     if statistics:
         statistic = statistics[0]
         if sizes is None and op.name not in ("broadcast_in_dim", "reshape", "squeeze"):
-            statistic = Statistic(statistic.terms)  # its axes may have moved
+            statistic = Statistic(statistic.summed)  # its axes may have moved
         rooted = op.name in ("sqrt", "rsqrt", "pow") or any(s.rooted for s in statistics)
         of_squares = any(s.of_squares for s in statistics)
         result = result._replace(statistic=statistic._replace(rooted=rooted, of_squares=of_squares))

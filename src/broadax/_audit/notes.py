@@ -85,7 +85,8 @@ def as_finding(note: Note, callers: Iterable[Frame]) -> Finding | None:
     rule, library = RULES[note.rule], None
     message = f"{note.problem} {rule.advice}"
     if libraries:
-        library, entry = map(locations.function_name, (libraries[0], libraries[-1]))
+        named = [f for f in libraries if "<locals>" not in f[0].co_qualname]  # not decorators
+        library, entry = map(locations.function_name, (libraries[0], (named or libraries)[-1]))
         by_way_of = f", by way of `{entry}`" * (entry != library)
         message = f"{note.problem} This happens in `{library}`{by_way_of}. {rule.advice_to_callers}"
     place = locations.file_and_line(line)

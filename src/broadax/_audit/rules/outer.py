@@ -1,11 +1,12 @@
 """`"outer"`: two operands stretch each other, along axes that nobody asked for."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from itertools import combinations
 from math import prod
 from typing import NamedTuple
 
-from ..._integers.arguments import Shape
+from ..._integers.arguments import Shape, Size
 from ..._integers.shapes import common_shape
 from ..._jaxpr.graph import Op
 from ..lineage import Statistic
@@ -35,10 +36,14 @@ def _stretched(op: Op, side: _Side, by: Shape, mapped: int) -> bool:
         for i in axes
         if side.shape[i] == 1 and by[i] not in (0, 1) and side.marks[i] not in excused
     ]
-    # A layer norm multiplies each row's standard deviation by a scale for each of its features.
-    statistic = side.statistic
-    normalizes = statistic and statistic.rooted and statistic.terms == prod(sizes)
-    return bool(sizes) and not (normalizes and op.name in ("mul", "div"))
+    return bool(sizes) and not (op.name in ("mul", "div") and _normalizes(side.statistic, sizes))
+
+
+def _normalizes(statistic: Statistic | None, sizes: Sequence[Size]) -> bool:
+    """A layer norm multiplies a standard deviation by a scale along axes that it is taken over."""
+    if not statistic or not statistic.rooted:
+        return False
+    return prod(sizes) == prod(statistic.summed) or Counter(sizes) <= Counter(statistic.summed)
 
 
 def _mutual(op: Op, a: _Side, b: _Side, mapped: int = 0) -> bool:
