@@ -207,6 +207,16 @@ def test_a_finding_in_a_library_names_its_function_and_advises_the_caller():
     assert bx.audit(lambda a, b: a - b, COLUMN, VECTOR).findings[0].library is None
 
 
+def test_a_library_may_broadcast_sizes_that_could_not_have_been_paired():
+    for fn, rules in ((optax.huber_loss, []), (lambda a, b: a - b, ["outer"])):
+        arguments = jnp.ones((4, 1, 2)), jnp.ones((3, 2))
+        assert found(fn, *arguments) == [f.rule for f in bx.audit(fn, *arguments).findings] == rules
+        assert found(fn, jnp.ones((3, 1, 2)), jnp.ones((3, 2))) == ["outer"]
+    dot = optax.losses.cosine_similarity
+    assert found(dot, jnp.ones((4, 1, 2)), jnp.ones((3, 2))) == []
+    assert found(dot, jnp.ones((3, 1, 2)), jnp.ones((3, 2))) == ["outer"]
+
+
 @pytest.mark.parametrize("form", [lambda f: f, jax.jit])
 @pytest.mark.parametrize(
     ("fn", "rules"),

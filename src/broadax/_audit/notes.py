@@ -7,7 +7,7 @@ function can be kept, and placed anew wherever it is called.
 import re
 from collections.abc import Collection, Iterable
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._drawing.words import source_line
 from .._integers.arguments import Shape
@@ -29,9 +29,10 @@ class Note(NamedTuple):
     """The calls that lead to it, innermost first, as far as the program knows them."""
     rule: str = ""
     problem: str = ""
+    holds_in_libraries: bool = True
 
 
-def _note(seen: Sighting, frames: Iterable[Frame], backward: bool, *alarm: str) -> Note:
+def _note(seen: Sighting, frames: Iterable[Frame], backward: bool, *alarm: Any) -> Note:
     return Note(seen.operation, seen.operand_shapes, seen.shape, backward, tuple(frames), *alarm)
 
 
@@ -45,7 +46,7 @@ def broadcasts_in(survey: Survey) -> list[Note]:
 def alarms_in(survey: Survey, rules: Collection[str]) -> list[Note]:
     """The accidents in program order, and then the narrow sums."""
     alarms = [
-        (seen, name, problem)
+        (seen, name, problem, rule.holds_in_libraries(seen))
         for name, rule in RULES.items()
         if name in rules
         for seen, problem in rule.find(survey)
@@ -55,11 +56,13 @@ def alarms_in(survey: Survey, rules: Collection[str]) -> list[Note]:
     )
     # Derivatives repeat an operation's broadcast, so each operation is judged once, going forward.
     forward = {seen.op.user_frame for seen in survey.sightings if not seen.op.backward}
-    first: dict[Frame | None, Note] = {}
-    for seen, *alarm in accidents:
+    first: dict[tuple[Frame | None, bool], Note] = {}
+    for seen, rule, problem, holds in accidents:
         op = seen.op
-        if op.user_frame not in first and not (op.backward and op.user_frame in forward):
-            first[op.user_frame] = _note(seen, op.frames(), op.backward, *alarm)
+        if (op.user_frame, holds) not in first and not (op.backward and op.user_frame in forward):
+            first[op.user_frame, holds] = _note(
+                seen, op.frames(), op.backward, rule, problem, holds
+            )
     sums = (
         _note(a[0], a[0].op.frames(), True, *a[1:]) for a in alarms if a[1] == LOW_PRECISION_SUM
     )
@@ -78,9 +81,10 @@ def as_broadcast(note: Note, callers: Iterable[Frame]) -> Broadcast:
 
 
 def as_finding(note: Note, callers: Iterable[Frame]) -> Finding | None:
-    """`None` if a comment on the line, or in a library on the way, says to ignore it."""
+    """`None` if a comment on the way says to ignore it, or if a library may do what it does."""
     line, libraries = locations.line_and_libraries(chain(note.frames, callers))
-    if any(_is_ignored(note.rule, frame) for frame in (line, *libraries)):
+    ignored = any(_is_ignored(note.rule, frame) for frame in (line, *libraries))
+    if ignored or (libraries and not note.holds_in_libraries):
         return None
     rule, library = RULES[note.rule], None
     message = f"{note.problem} {rule.advice}"

@@ -24,11 +24,14 @@ class _Side(NamedTuple):
     statistic: Statistic | None = None
 
 
+def _could_pair(a: Shape, b: Shape) -> bool:
+    return [n for n in a if n != 1] == [n for n in b if n != 1]
+
+
 def _stretched(op: Op, side: _Side, by: Shape, mapped: int) -> bool:
     """Whether `by` stretches an axis of `side` that has no excuse, behind the `mapped` first."""
     excused = {Mark.ASKED, Mark.OWN}
-    could_pair = [n for n in side.shape if n != 1] == [n for n in by if n != 1]
-    if op.name in _MASKING or not could_pair:
+    if op.name in _MASKING or not _could_pair(side.shape, by):
         excused.add(Mark.LIKELY)
     axes = range(mapped, len(by))
     sizes = [
@@ -111,6 +114,14 @@ def _problem(seen: Sighting) -> str | None:
     return f"{operands} broadcast to {seen.shape}, which is larger than every operand."
 
 
+def _looks_mispaired(seen: Sighting) -> bool:
+    """Libraries broadcast unrelated batch shapes by design, such as `(4, 1, 2)` and `(3, 2)`."""
+    if any(x.passage.squeezed for x in seen.operands):  # a matmul: compare the first batch sizes
+        return len({next((n for n in s if n != 1), 1) for s in seen.operand_shapes}) == 1
+    shapes = [x.passage.aligned[seen.op.context.vmaps :] for x in seen.operands]
+    return any(a != b and _could_pair(a, b) for a, b in combinations(shapes, 2))
+
+
 RULE = Rule(
     at_each_broadcast(_problem),
     "To pair them element by element, give them one shape: `x.squeeze(-1)`, or `y[:, None]`. If "
@@ -118,4 +129,5 @@ RULE = Rule(
     "`bx.broadcast_arrays` first.",
     "To pair them element by element, pass it arrays of one shape: `x.squeeze(-1)`, or "
     "`y[:, None]`. If the outer product is meant, end your line with `# broadax: ignore[outer]`.",
+    _looks_mispaired,
 )

@@ -15,6 +15,7 @@ class Rule(NamedTuple):
     """For whoever wrote the operation."""
     advice_to_callers: str
     """For whoever calls a library that holds it."""
+    holds_in_libraries: Callable[[Sighting], bool] = lambda seen: True
 
 
 def at_each_broadcast(
