@@ -3,6 +3,10 @@
 import chips  # noqa: F401  (before JAX, so that an installed libtpu stays off the network)
 
 # isort: split
+import gc
+import random
+from collections import defaultdict
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,15 +20,45 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_default_matmul_precision", "highest")
 
-settings.register_profile(
-    "seeded",
-    derandomize=True,
-    database=None,
-    deadline=None,
-    max_examples=50,
-    suppress_health_check=[HealthCheck.too_slow],
-)
-settings.load_profile("seeded")
+SAMPLE = 4
+SLOW_FOLDERS = {"arrays", "audit", "measuring", "precision", "tiling", "views"}
+"""Their tests compile a program or more for each case."""
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--all",
+        action="store_true",
+        help=f"run every case of the slow tests, not {SAMPLE} of each, and more random examples",
+    )
+
+
+def pytest_configure(config):
+    settings.register_profile(
+        "seeded",
+        derandomize=True,
+        database=None,
+        deadline=None,
+        max_examples=50 if config.getoption("all") else 10,
+        suppress_health_check=[HealthCheck.too_slow],
+    )
+    settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Each slow test runs on a fixed sample of its cases, unless tests are chosen by name."""
+    gc.freeze()  # or each of JAX's checks for leaks walks all the libraries' objects
+    if config.getoption("all") or config.getoption("keyword") or "::" in "".join(config.args):
+        return
+    cases = defaultdict(list)
+    for item in items:
+        if item.path.parent.name in SLOW_FOLDERS:
+            cases[item.nodeid.partition("[")[0]].append(item)
+    spare = set()
+    for group in cases.values():
+        spare.update(random.Random(0).sample(group, max(len(group) - SAMPLE, 0)))
+    config.hook.pytest_deselected(items=list(spare))
+    items[:] = [item for item in items if item not in spare]
 
 
 @pytest.fixture(autouse=True)

@@ -6,6 +6,7 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+from hypothesis import settings
 from hypothesis import strategies as st
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -49,6 +50,11 @@ def collectives(fn, *args):
     text = jax.jit(fn).lower(*args).compile().as_text()
     names = "all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter"
     return set(re.findall(rf" ({names})(?:-start)?\(", text))
+
+
+def examples(count):
+    """Hypothesis's settings for `count` examples under `--all`, and in proportion without it."""
+    return settings(max_examples=max(count * settings.default.max_examples // 50, 2))
 
 
 shapes = st.lists(st.integers(0, 4), max_size=4).map(tuple)

@@ -31,13 +31,15 @@ EXPECTED_OUTPUT = {
 
 @pytest.mark.usefixtures("default_promotion")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_page(page):
+def test_page(page, tmp_path):
     names = {}
-    for language, code in BLOCK.findall(page.read_text()):
+    for number, (language, code) in enumerate(BLOCK.findall(page.read_text())):
         if "import nnx" in code:
             pytest.importorskip("flax.nnx", exc_type=ImportError)
         if language == "python":
-            exec(compile(code, page.name, "exec"), names)
+            file = tmp_path / f"block_{number}.py"  # the audit reads comments from the source
+            file.write_text(code)
+            exec(compile(code, file, "exec"), names)
         else:
             example = doctest.DocTestParser().get_doctest(code, names, page.name, str(page), 0)
             runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)

@@ -12,8 +12,9 @@ from broadax._audit.rules import RULES
 
 
 @pytest.fixture
-def python(tmp_path):
+def python(tmp_path, monkeypatch):
     """Writes the files, and runs Python beside them."""
+    monkeypatch.delenv("PYTEST_ADDOPTS", raising=False)
 
     def run(arguments, **files):
         for name, text in files.items():
@@ -126,7 +127,7 @@ CONFTEST = "import os; os.environ['JAX_ENABLE_X64'] = '1'"
 def test_the_plugin(python, options, status, summary, findings):
     result = python(f"-m pytest {options} test_it.py", test_it=TESTS, conftest=CONFTEST)
     assert result.returncode == status
-    for phrase in (f"= {summary} in", f"broadax: {findings} finding", "test_it.py:2: outer"):
+    for phrase in (f"{summary} in", f"broadax: {findings} finding", "test_it.py:2: outer"):
         assert phrase in result.stdout
     assert ("test_it.py:9: misaligned" in result.stdout) == (findings == 2)
 

@@ -4,13 +4,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import broadax as bx
 from broadax._cpu.sum_plan import Cut, Loop, Reduce
 from broadax._cpu.sums import plan_for
-from tests.oracles import BF16, assert_rounded_once, exact_sum, normal
+from tests.oracles import BF16, assert_rounded_once, exact_sum, examples, normal
 
 n = st.integers
 primes = st.sampled_from([4099, 5003, 7919])
@@ -53,7 +53,7 @@ def check(shape, axes, dtype):
 
 
 @pytest.mark.parametrize("name", STRATEGIES)
-@settings(max_examples=5)
+@examples(5)
 @given(data=st.data(), dtype=st.sampled_from([jnp.float32, BF16]))
 def test_each_strategy(name, data, dtype):
     sizes, axes, reached = STRATEGIES[name]

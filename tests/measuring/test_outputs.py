@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from jax import lax
 from jax.experimental import io_callback
 
 import broadax as bx
-from tests.oracles import BF16, error, normal, wide
+from tests.oracles import BF16, error, examples, normal, wide
 from tests.precision.cases import BIAS, TERMS, add, rows, through
 from tests.precision.zoo import MODELS
 
@@ -34,7 +34,7 @@ def only(measurement):
     return output
 
 
-@settings(max_examples=8)
+@examples(8)
 @given(
     st.sampled_from([BF16, jnp.float16]),
     st.lists(st.integers(1, 20), min_size=1, max_size=3).map(tuple),

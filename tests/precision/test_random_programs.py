@@ -4,13 +4,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import assume, given, settings
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from jax import lax
 
 import broadax as bx
 from broadax._precision.kinds import KINDS
-from tests.oracles import normal, wide
+from tests.oracles import examples, normal, wide
 
 pytestmark = pytest.mark.usefixtures("default_promotion")
 
@@ -106,7 +106,7 @@ TREES = st.recursive(
 )
 
 
-@settings(max_examples=25)
+@examples(25)
 @given(
     TREES,
     st.sampled_from(sorted(STEPS)),

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import example, given, settings
+from hypothesis import example, given
 from hypothesis import strategies as st
 from jax import export
 from jax.sharding import PartitionSpec as P
@@ -18,7 +18,7 @@ from broadax._views.lowering import doubling, tpu
 from broadax._views.lowering.cpu import Cpu
 from broadax._views.lowering.general import General
 from broadax._views.primitives import add_on, read_on
-from tests.oracles import BF16, EXPLICIT, assert_rounded_once, normal, put, wide
+from tests.oracles import BF16, EXPLICIT, assert_rounded_once, examples, normal, put, wide
 
 PLATFORMS = {"cpu": Cpu(), "gpu": General(), "tpu": tpu.Tpu(), "tpu in pieces": tpu.Tpu()}
 
@@ -74,7 +74,7 @@ def strided(draw):
     return layout, (stop // prod(trailing) + 1, *trailing)
 
 
-@settings(max_examples=60)
+@examples(60)
 @given(windows() | strided(), st.sampled_from([jnp.float32, BF16]))
 @example((bx.Layout((3, 50, 4), (0, 3, 1)), (151,)), BF16)
 @example((bx.Layout((), ()), ()), BF16)

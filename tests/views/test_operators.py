@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import broadax as bx
-from tests.oracles import BF16, assert_rounded_once, exact_sum, normal, pullback, wide
+from tests.oracles import BF16, assert_rounded_once, exact_sum, examples, normal, pullback, wide
 
 pytestmark = pytest.mark.usefixtures("default_promotion")
 
@@ -89,7 +89,7 @@ def base_of(dtype):
 stored = st.tuples(st.sampled_from([*DTYPES, None]).map(base_of), st.sampled_from(LAYOUTS))
 
 
-@settings(max_examples=150)
+@examples(150)
 @given(st.sampled_from(BINARY), stored, st.sampled_from(OTHERS), st.booleans())
 def test_with_anything_else(name, x, other, reflected):
     def op(a):
@@ -99,7 +99,7 @@ def test_with_anything_else(name, x, other, reflected):
         assert_same(outcome(op, as_view(*x)), outcome(op, as_array(*x)))
 
 
-@settings(max_examples=80)
+@examples(80)
 @given(st.sampled_from(BINARY), stored, stored, st.sampled_from([as_view, as_array]))
 def test_with_a_view_or_an_array(name, x, y, make):
     op = getattr(operator, name)
@@ -112,7 +112,7 @@ def test_alone(name, x):
     assert_same(outcome(op, as_view(*x)), outcome(op, as_array(*x)))
 
 
-@settings(max_examples=30)
+@examples(30)
 @given(
     st.sampled_from(SMOOTH),
     st.sampled_from(LAYOUTS),

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from jax.sharding import PartitionSpec as P
 
@@ -20,6 +20,7 @@ from tests.oracles import (
     assert_rounded_once,
     assert_sharded,
     collectives,
+    examples,
     normal,
     pullback,
     put,
@@ -39,7 +40,7 @@ def check_against_indices(read, shape, indices, dtype=jnp.float32):
         assert_rounded_once(gradient, expected)
 
 
-@settings(max_examples=120)
+@examples(120)
 @given(chains())
 def test_chains_of_moves_against_numpy(chain):
     shape, moves = chain
@@ -56,7 +57,7 @@ def test_chains_of_moves_against_numpy(chain):
     check_against_indices(read, shape, indices)
 
 
-@settings(max_examples=120)
+@examples(120)
 @given(
     st.lists(st.tuples(st.integers(1, 5), st.integers(-30, 30) | st.integers(-3, 3)), max_size=4),
     st.integers(0, 4),
@@ -294,7 +295,7 @@ def test_common_slices_of_symbolic_sizes(spec, key):
     check_symbolic_indexing(spec, key)
 
 
-@settings(max_examples=25)
+@examples(25)
 @given(st.sampled_from(["n, 5", "4, m", "n, m"]), st.lists(st.tuples(slices, slices), max_size=2))
 def test_any_slices_of_symbolic_sizes(spec, keys):
     check_symbolic_indexing(spec, *keys)

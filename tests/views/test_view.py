@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 
 import broadax as bx
 from tests.moves import chains
-from tests.oracles import BF16, normal, wide
+from tests.oracles import BF16, examples, normal, wide
 
 
 def test_a_huge_view_costs_its_base():
@@ -25,7 +25,7 @@ def test_a_huge_view_costs_its_base():
     assert bx.view(np.asarray(v)).base.size == 4
 
 
-@settings(max_examples=60)
+@examples(60)
 @given(chains())
 def test_arithmetic_sums_and_numpy_views_against_numpy(chain):
     shape, moves = chain
