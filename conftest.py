@@ -3,7 +3,6 @@
 import chips  # noqa: F401  (before JAX, so that an installed libtpu stays off the network)
 
 # isort: split
-import gc
 import random
 from collections import defaultdict
 
@@ -20,9 +19,9 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_default_matmul_precision", "highest")
 
-SAMPLE = 4
+SAMPLE = 2
 SLOW_FOLDERS = {"arrays", "audit", "measuring", "precision", "tiling", "views"}
-"""Their tests compile a program or more for each case."""
+"""Their tests compile a program or more for each case, as each of the examples does."""
 
 
 def pytest_addoption(parser):
@@ -47,12 +46,11 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(config, items):
     """Each slow test runs on a fixed sample of its cases, unless tests are chosen by name."""
-    gc.freeze()  # or each of JAX's checks for leaks walks all the libraries' objects
     if config.getoption("all") or config.getoption("keyword") or "::" in "".join(config.args):
         return
     cases = defaultdict(list)
     for item in items:
-        if item.path.parent.name in SLOW_FOLDERS:
+        if item.path.parent.name in SLOW_FOLDERS or item.name.startswith("test_example["):
             cases[item.nodeid.partition("[")[0]].append(item)
     spare = set()
     for group in cases.values():

@@ -120,8 +120,8 @@ def main():
             show(f"faster than {labels.get(rival, rival)}", mean_ratio(rows, rival, "fast"))
         show("worst time over stock's", f"{max(r['fast'] / r['stock'] for r in rows):.2f}")
         show("most scratch", f"{max(row['scratch'] for row in rows):.0f} MiB")
-        show("worst tracing and compiling over stock's", f" {max(r['build'] for r in rows):.1f}")
-    show("\nmost scratch at ten times the pairs", f" {max(ten_times):.0f} MiB")
+        show("worst tracing and compiling over stock's", f"{max(r['build'] for r in rows):.1f}")
+    show("\nmost scratch at ten times the pairs", f"{max(ten_times):.0f} MiB")
     if options.json:
         options.json.write_text(json.dumps({"jax": jax.__version__, "rows": large}))
 

@@ -1,4 +1,4 @@
-"""Draw one of the manual's plots, from the file that `fast` or `sums` writes with `--json`."""
+"""Draw a plot, as the manual's of `fast`, from the file that `fast` or `sums` writes with `--json`."""
 
 import argparse
 import json
