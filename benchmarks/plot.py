@@ -1,4 +1,4 @@
-"""Draw a plot, as the manual's of `fast`, from the file that `fast` or `sums` writes with `--json`."""
+"""Draw a plot from the file that `fast` or `sums` writes with `--json`."""
 
 import argparse
 import json
