@@ -39,7 +39,7 @@ EXCEPTIONS = {
     ("entropy", "shows the accident"),  # of `poisson`, whose `loc` only stretches the result
     ("take_along_axis", "keeps the mark"),  # its index needs the axis, so that is no mark
     *((name, "adds no mark") for name in ("exp1", "expn")),  # they add the axis after a loop
-    ("polar", "keeps the mark"),  # nor is the axis of a column that is used as a matrix
+    ("polar", "keeps the mark"),  # it multiplies by the column, so the axis is needed
     # They do not read their argument, so its marks are not known.
     *((name, "adds no mark") for name in ("zeros_like", "ones_like", "empty_like")),
     *((name, "adds no mark") for name in ("imag", "isreal", "iscomplex")),
