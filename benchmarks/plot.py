@@ -1,4 +1,4 @@
-"""Draw a plot from the file that `fast` or `sums` writes with `--json`."""
+"""Draw the manual's plot from the file that `benchmarks.fast` writes with `--json`."""
 
 import argparse
 import json
@@ -7,13 +7,10 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 from matplotlib.ticker import FuncFormatter
 
-OURS = {"fast": "bx.fast", "broadax": "broadax"}
 RIVALS = {
     "stock": ("stock JAX", "x"),
     "library off": ("JAX, kernel library off", "s"),
-    "jnp.sum": ("jnp.sum", "s"),
     "torch.compile": ("torch.compile", "+"),
-    "torch": ("PyTorch", "+"),
     "KeOps": ("KeOps", "^"),
 }
 
@@ -24,8 +21,7 @@ def draw(axes, rows):
         if own:
             axes.scatter([1e3 * row[key] for row in own], [row["name"] for row in own], **style)
 
-    for key, label in OURS.items():
-        scatter(key, label=label, s=48, zorder=3)
+    scatter("fast", label="bx.fast", s=48, zorder=3)
     for key, (label, marker) in RIVALS.items():
         scatter(key, label=label, s=24, marker=marker)
     axes.set(xscale="log", xlabel="milliseconds, on a log scale", ylim=(len(rows) - 0.4, -0.6))

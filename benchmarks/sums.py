@@ -1,9 +1,7 @@
 """The gradient of `broadcast_to` on shapes from real models, and the cost of a tiny call."""
 
 import argparse
-import json
 from functools import partial
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -73,9 +71,7 @@ def tiny_calls():
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--json", type=Path, help="also write each case's figures to this file")
-    path = parser.parse_args().json
+    argparse.ArgumentParser(description=__doc__).parse_args()
     describe_machine()
     rows = []
     for name, (large, small) in CASES.items():
@@ -92,8 +88,6 @@ def main():
     show("compile times over 3 times stock's", "; ".join(slow) or "none")
     accuracy()
     tiny_calls()
-    if path:
-        path.write_text(json.dumps({"jax": jax.__version__, "rows": rows}))
 
 
 if __name__ == "__main__":

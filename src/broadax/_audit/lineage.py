@@ -44,9 +44,6 @@ class Lineage(NamedTuple):
     parents: Family = frozenset()
     """The families that it has left, when another vector was stretched over it or it was turned."""
 
-    def is_reduced_to(self, statistic: Statistic | None) -> bool:
-        return bool(statistic and statistic.of & (self.family | self.parents))
-
     def families(self) -> tuple[Family, ...]:
         statistic = self.statistic or Statistic(())
         return self.family, self.parents, statistic.of, statistic.name

@@ -7,7 +7,7 @@ function can be kept, and placed anew wherever it is called.
 import re
 from collections.abc import Collection, Iterable
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .._drawing.words import source_line
 from .._integers.arguments import Shape
@@ -32,8 +32,8 @@ class Note(NamedTuple):
     holds_in_libraries: bool = True
 
 
-def _note(seen: Sighting, frames: Iterable[Frame], backward: bool, *alarm: Any) -> Note:
-    return Note(seen.operation, seen.operand_shapes, seen.shape, backward, tuple(frames), *alarm)
+def _note(seen: Sighting, frames: Iterable[Frame], backward: bool) -> Note:
+    return Note(seen.operation, seen.operand_shapes, seen.shape, backward, tuple(frames))
 
 
 def broadcasts_in(survey: Survey) -> list[Note]:
@@ -45,27 +45,23 @@ def broadcasts_in(survey: Survey) -> list[Note]:
 
 def alarms_in(survey: Survey, rules: Collection[str]) -> list[Note]:
     """The accidents in program order, and then the narrow sums."""
-    alarms = [
-        (seen, name, problem, rule.holds_in_libraries(seen))
-        for name, rule in RULES.items()
-        if name in rules
-        for seen, problem in rule.find(survey)
-    ]
-    accidents = sorted(
-        (a for a in alarms if a[1] != LOW_PRECISION_SUM), key=lambda a: a[0].op.number
-    )
+    accidents, sums = [], []
+    for name in filter(rules.__contains__, RULES):
+        rule, is_sum = RULES[name], name == LOW_PRECISION_SUM
+        for seen, problem in rule.find(survey):
+            note = _note(seen, seen.op.frames(), is_sum or seen.op.backward)._replace(
+                rule=name, problem=problem, holds_in_libraries=rule.holds_in_libraries(seen)
+            )
+            if is_sum:
+                sums.append(note)
+            else:
+                accidents.append((seen.op, note))
     # Derivatives repeat an operation's broadcast, so each operation is judged once, going forward.
     forward = {seen.op.user_frame for seen in survey.sightings if not seen.op.backward}
     first: dict[tuple[Frame | None, bool], Note] = {}
-    for seen, rule, problem, holds in accidents:
-        op = seen.op
-        if (op.user_frame, holds) not in first and not (op.backward and op.user_frame in forward):
-            first[op.user_frame, holds] = _note(
-                seen, op.frames(), op.backward, rule, problem, holds
-            )
-    sums = (
-        _note(a[0], a[0].op.frames(), True, *a[1:]) for a in alarms if a[1] == LOW_PRECISION_SUM
-    )
+    for op, note in sorted(accidents, key=lambda accident: accident[0].number):
+        if not (op.backward and op.user_frame in forward):
+            first.setdefault((op.user_frame, note.holds_in_libraries), note)
     return [*first.values(), *sums]
 
 

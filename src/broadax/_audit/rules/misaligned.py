@@ -24,13 +24,10 @@ def meetings(seen: Sighting) -> Iterator[_Meeting]:
     """Each operand that is a statistic of another."""
     for small, large in permutations(seen.operands, 2):
         statistic, shape = small.lineage.statistic, small.passage.aligned
-        axes = tuple(i - len(shape) for i, size in enumerate(shape) if size != 1)
-        if (
-            statistic
-            and large.lineage.is_reduced_to(statistic)
-            and len(axes) == len(statistic.axes)
-        ):
-            yield _Meeting(seen, small, large, statistic, axes)
+        if statistic and statistic.of & (large.lineage.family | large.lineage.parents):
+            axes = tuple(i - len(shape) for i, size in enumerate(shape) if size != 1)
+            if len(axes) == len(statistic.axes):
+                yield _Meeting(seen, small, large, statistic, axes)
 
 
 def _on_wrong_axes(survey: Survey) -> Iterator[Alarm]:
