@@ -31,7 +31,7 @@ def verdicts(name, fn):
         findings = bx.audit(form, *corpus.arguments(fn)).findings
         yield [finding for finding in findings if finding.rule != "low-precision-sum"]
     values = corpus.values(fn)
-    for form in (fn, *forms[3:]):
+    for form in (fn, jax.jit(fn).lower, *forms[3:]):
         with bx.watch("record") as report:
             form(*values)
         yield report.findings

@@ -105,6 +105,38 @@ def test_a_function_compiled_earlier_is_read_once_for_all_watches(monkeypatch):
     assert len(readings) == 1
 
 
+AHEAD_OF_TIME = {
+    "lower": lambda step, *args: step.lower(*args).compile()(*args),
+    "trace": lambda step, *args: step.trace(*args).lower(),
+    "export": lambda step, *args: jax.export.export(step)(*args),
+    "shapes": lambda step, *args: step.lower(*jax.eval_shape(lambda: args)),
+}
+
+
+@pytest.mark.parametrize("way", AHEAD_OF_TIME)
+def test_a_function_compiled_ahead_of_time_is_read_by_each_watch(way):
+    step = jax.jit(lambda state, b: (state["a"] - b).sum())
+    line = here(-1)
+    with bx.watch("record") as outer, bx.watch("record") as inner:
+        AHEAD_OF_TIME[way](step, {"a": VECTOR}, VECTOR)
+        assert outer.findings == []
+        AHEAD_OF_TIME[way](step, {"a": COLUMN}, VECTOR)
+    assert places(outer) == places(inner) == [line]
+    with bx.watch("raise"), pytest.raises(bx.BroadcastError, match="outer"):
+        AHEAD_OF_TIME[way](step, {"a": COLUMN}, VECTOR)
+    AHEAD_OF_TIME[way](step, {"a": COLUMN}, VECTOR)
+
+
+def test_lowering_is_read_with_refs_keys_static_and_symbolic_sizes():
+    def step(total, key, a, power):
+        total[...] += (a - jax.random.normal(key, a.shape[:1])).sum() ** power
+
+    lower = jax.jit(step, static_argnums=3).lower
+    assert found(lower, jax.new_ref(jnp.zeros(())), jax.random.key(0), COLUMN, 2) == ["outer"]
+    column = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 1"), "float32")
+    assert found(jax.export.export(jax.jit(lambda a: a - a[:, 0])), column) == ["outer"]
+
+
 def test_a_jitted_function_is_judged_by_what_each_call_passes():
     difference = jax.jit(lambda a, b: a - b)
     assert found(lambda: difference(VECTOR[:, None], VECTOR)) == []

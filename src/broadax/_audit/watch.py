@@ -89,7 +89,8 @@ def watch(
 
     The code inside runs once, as it would without it: eagerly or under any transform, with the same
     values and the same compiled programs. A jitted function is read before its first call there,
-    also if it was compiled earlier. Only the thread that enters the context is watched.
+    also if it was compiled earlier, or when it is lowered ahead of time. Only the thread that
+    enters the context is watched.
 
     The context gives a `Report`, which fills as the code runs. A line is reported once for each
     rule, and not at all if it ends in `# broadax: ignore` or `# broadax: ignore[rule]`.

@@ -23,7 +23,7 @@ source_info_util.register_exclusion(__file__)  # or JAX would place each equatio
 
 
 class Event:
-    """A primitive that is about to be applied."""
+    """A primitive that is about to be applied. Ahead of time, its operands are only types."""
 
     def __init__(self, primitive: Any, operands: Sequence[Any], params: Any, outside: Any) -> None:
         self.primitive, self.operands, self.params = primitive, operands, params
@@ -49,7 +49,9 @@ class Event:
 
     def program(self, located: bool) -> Program | None:
         """A program of this one equation, or `None` if its results have no type."""
-        types = list(map(jax.typeof, self.operands))
+        types = [
+            x if isinstance(x, jax.core.AbstractValue) else jax.typeof(x) for x in self.operands
+        ]
         try:
             results, _ = self.primitive.abstract_eval(*types, **self.params)
         except Exception:  # applying it will raise JAX's own error, if there is one
@@ -121,11 +123,13 @@ class _Tap(jax.core.Trace):
         _hand_over(handovers, [staged])
         return staged
 
+    def tell(self, primitive: Any, operands: Any, params: Any) -> Callable[[Sequence[Any]], None]:
+        if self.line.listener is None:
+            return lambda results: None
+        return self.line.listener.hear(Event(primitive, operands, params, self.line.outside))
+
     def process_primitive(self, primitive: Any, operands: Any, params: Any, /) -> Any:
-        listener = self.line.listener
-        if listener is None:
-            return self.parent_trace.process_primitive(primitive, operands, params)
-        then = listener.hear(Event(primitive, operands, params, self.line.outside))
+        then = self.tell(primitive, operands, params)
         results = self.parent_trace.process_primitive(primitive, operands, params)
         then(results if primitive.multiple_results else [results])
         return results
@@ -212,10 +216,33 @@ def _let_meshes_be_set() -> None:
     jax.sharding.get_mesh = beneath(jax.sharding.get_mesh)
 
 
+_lowered_p = core.Primitive("closed_call")
+"""Stands for the call that a lowered function will get. It is only heard, and never applied."""
+_lowered_p.multiple_results = True
+_lowered_p.def_abstract_eval(lambda *_, jaxpr: jaxpr.out_avals)
+
+
+@functools.cache
+def _hear_of_lowering() -> None:
+    """What is compiled ahead of time runs past all traces, so it is heard as it is lowered."""
+    lower = jax.stages.Traced.lower
+
+    @functools.wraps(lower)
+    def wrapper(traced: Any, *args: Any, **kwargs: Any) -> Any:
+        trace = _current()
+        while isinstance(trace, _Tap):
+            trace.tell(_lowered_p, traced.jaxpr.in_avals, {"jaxpr": traced.jaxpr})
+            trace = trace.parent_trace
+        return lower(traced, *args, **kwargs)
+
+    jax.stages.Traced.lower = wrapper  # type: ignore[assignment, method-assign]
+
+
 @contextmanager
 def tapped(listener: Listener) -> Iterator[None]:
     """Tells `listener` of this thread's operations. Rules that JAX runs later are not heard."""
     _let_meshes_be_set()
+    _hear_of_lowering()
     line = _Line(listener)
     try:
         with _tapping(line):
