@@ -21,7 +21,8 @@ jax.config.update("jax_default_matmul_precision", "highest")
 
 SAMPLE = 2
 SLOW_FOLDERS = {"arrays", "audit", "measuring", "precision", "tiling", "views"}
-"""Their tests compile a program or more for each case, as each of the examples does."""
+"""Their tests compile a program or more for each case, as each example does. The
+quickstart is never left out, since it is what a new user runs first."""
 
 
 def pytest_addoption(parser):
@@ -50,7 +51,8 @@ def pytest_collection_modifyitems(config, items):
         return
     cases = defaultdict(list)
     for item in items:
-        if item.path.parent.name in SLOW_FOLDERS or item.name.startswith("test_example["):
+        example = item.name.startswith("test_example[") and "quickstart" not in item.name
+        if example or item.path.parent.name in SLOW_FOLDERS:
             cases[item.nodeid.partition("[")[0]].append(item)
     spare = set()
     for group in cases.values():

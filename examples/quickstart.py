@@ -28,12 +28,13 @@ def density(x, y):
     return jax.nn.logsumexp(-((x[:, None] - y) ** 2).sum(-1), axis=1).mean()
 
 
-points, step = jax.random.normal(jax.random.key(0), (6000, 3)), jax.grad(density)
+points, step = jax.random.normal(jax.random.key(0), (6000, 3)), jax.value_and_grad(density)
 # On a GPU or TPU, the default bound would leave so small a program alone.
 for name, fn in {"stock JAX": step, "bx.fast": bx.fast(step, max_bytes=2**24)}.items():
     program = jax.jit(fn).lower(points, points).compile()
     scratch = program.memory_analysis().temp_size_in_bytes / 2**20
-    norm = jnp.linalg.norm(program(points, points))
+    _, gradient = program(points, points)
+    norm = jnp.linalg.norm(gradient)
     print(f"     {name:10} {scratch:4.0f} MiB of scratch memory; the gradient's norm is {norm:.4f}")
 
 
