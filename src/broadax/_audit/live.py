@@ -20,7 +20,9 @@ MAX_RELATED = 4
 """A call with more operands is told their marks, but not how they are related. That is enough for
 `jnp` functions, and keeps a training step's many arrays cheap to look up."""
 
-_REUSED = frozenset({"jit", "scan", "while", "cond", "remat2", "closed_call", "broadax_fast"})
+_REUSED = frozenset(
+    {"jit", "scan", "while", "cond", "remat2", "closed_call", "eval_jaxpr", "broadax_fast"}
+)
 """Their jaxprs fix their shapes, and JAX hands out the same ones again."""
 
 

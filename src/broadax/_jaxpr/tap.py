@@ -216,22 +216,17 @@ def _let_meshes_be_set() -> None:
     jax.sharding.get_mesh = beneath(jax.sharding.get_mesh)
 
 
-_lowered_p = core.Primitive("closed_call")
-"""Stands for the call that a lowered function will get. It is only heard, and never applied."""
-_lowered_p.multiple_results = True
-_lowered_p.def_abstract_eval(lambda *_, jaxpr: jaxpr.out_avals)
-
-
 @functools.cache
 def _hear_of_lowering() -> None:
-    """What is compiled ahead of time runs past all traces, so it is heard as it is lowered."""
+    """What is compiled ahead of time runs past all traces, so its lowering is heard as a call."""
     lower = jax.stages.Traced.lower
 
     @functools.wraps(lower)
     def wrapper(traced: Any, *args: Any, **kwargs: Any) -> Any:
         trace = _current()
         while isinstance(trace, _Tap):
-            trace.tell(_lowered_p, traced.jaxpr.in_avals, {"jaxpr": traced.jaxpr})
+            jaxpr = traced.jaxpr
+            trace.tell(core.primitives.closed_call_p, jaxpr.in_avals, {"call_jaxpr": jaxpr})
             trace = trace.parent_trace
         return lower(traced, *args, **kwargs)
 
