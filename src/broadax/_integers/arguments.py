@@ -145,7 +145,10 @@ def chosen_names(names: Collection[str], known: Collection[str], noun: str) -> f
     """`names`, each of which must be `known`. `noun` says what one is."""
     if isinstance(names, str):
         raise TypeError(f"{noun}s must be a collection of names, such as [{names!r}], not a string")
-    chosen = frozenset(names)
+    try:
+        chosen = frozenset(names)
+    except TypeError:
+        raise TypeError(f"{noun}s must be a collection of names, but got {names!r}") from None
     if unknown := sorted(map(repr, chosen.difference(known))):
         raise ValueError(
             f"unknown {noun} {', '.join(unknown)}; the {noun}s are {', '.join(map(repr, known))}"
