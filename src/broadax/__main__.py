@@ -5,12 +5,14 @@ until the script has.
 """
 
 import argparse
-import importlib
+import importlib.util
 import os
-import runpy
+import pkgutil
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
+from importlib.machinery import ModuleSpec
+from types import CodeType, ModuleType
 from typing import Any
 
 RULES = "outer", "misaligned", "ambiguous", "low-precision-sum"
@@ -25,7 +27,7 @@ def _rules(text: str) -> list[str]:
     return names
 
 
-def _options() -> argparse.Namespace:
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m broadax",
         usage="%(prog)s [-h] [--rules RULES] (script.py | -m module) [args ...]",
@@ -40,12 +42,7 @@ def _options() -> argparse.Namespace:
     )
     parser.add_argument("-m", nargs=argparse.REMAINDER, help="a module, and its arguments")
     parser.add_argument("script", nargs=argparse.REMAINDER, help="a script, and its arguments")
-    options = parser.parse_args()
-    if not (options.m or options.script):
-        parser.error("give a script, or -m and a module")
-    if not options.m and not os.path.exists(options.script[0]):
-        parser.error(f"cannot open {options.script[0]}")
-    return options
+    return parser
 
 
 class _AfterImport:
@@ -71,19 +68,54 @@ class _AfterImport:
         return spec
 
 
-def _run(options: argparse.Namespace) -> None:
+def _spec_of(name: str) -> ModuleSpec | None:
+    """As for `python -m`: the packages around it are imported, and a package is its `__main__`."""
+    try:
+        spec = importlib.util.find_spec(name) if name[:1] not in "." else None
+    except ModuleNotFoundError as error:
+        if f"{name}.".startswith(f"{error.name}."):
+            return None
+        raise  # by a package's own code
+    is_package = spec and spec.submodule_search_locations is not None
+    return _spec_of(f"{name}.__main__") if is_package else spec
+
+
+def _load(options: argparse.Namespace) -> tuple[CodeType, ModuleType]:
+    """The program and its empty module. Sets `sys.argv` and `sys.path` as Python would."""
+    spec: Any
     if options.m:
-        sys.argv = [*options.m, *options.script]  # argparse ends the first at a `--`
-        runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+        name = options.m[0]
+        sys.argv = ["-m", *options.m[1:], *options.script]  # argparse ends the first at a `--`
+        spec = _spec_of(name)
+        if spec is None or spec.loader.get_code(spec.name) is None:
+            _parser().error(f"No module named {name}, or none that can be run")
+        sys.argv[0] = spec.origin
     else:
-        sys.argv = options.script
-        if not sys.flags.safe_path:
-            sys.path[0] = os.path.dirname(os.path.realpath(sys.argv[0]))
-        runpy.run_path(os.path.abspath(sys.argv[0]), run_name="__main__")
+        sys.argv = options.script[options.script[:1] == ["--"] :]
+        if not sys.argv:
+            _parser().error("give a script, or -m and a module")
+        path = os.path.abspath(sys.argv[0])
+        folder = pkgutil.get_importer(path)  # or a zip file
+        spec = folder.find_spec("__main__") if folder else None
+        if not spec and (folder or not os.access(path, os.R_OK)):
+            _parser().error(f"cannot open {sys.argv[0]}")
+        if folder or not sys.flags.safe_path:
+            sys.path[: not sys.flags.safe_path] = [
+                path if folder else os.path.dirname(os.path.realpath(path))
+            ]
+        if not spec:
+            module = ModuleType("__main__")
+            module.__file__ = path
+            with open(path, "rb") as file:
+                code = pkgutil.read_code(file) if path.endswith(".pyc") else None
+                return code or compile(file.read(), path, "exec", dont_inherit=True), module
+    module = importlib.util.module_from_spec(spec)
+    module.__name__ = "__main__"
+    return spec.loader.get_code(spec.name), module
 
 
 def main() -> None:
-    options, watching, reports = _options(), ExitStack(), []
+    options, watching, reports = _parser().parse_args(), ExitStack(), []
 
     def start() -> None:
         watch = importlib.import_module("broadax").watch
@@ -94,10 +126,13 @@ def main() -> None:
     else:
         del sys.modules["broadax"]  # its `__init__` has left it empty
         sys.meta_path.insert(0, _AfterImport(start))
+    code, module = _load(options)
+    # It stays after the program has ended, as it would not under `runpy`: `atexit` may pickle.
+    sys.modules["__main__"] = module
     ending = SystemExit()
     try:
         with watching:
-            _run(options)
+            exec(code, vars(module))
     except SystemExit as error:
         ending = error
     finally:

@@ -84,7 +84,7 @@ def test_an_exception_passes_through_after_the_report(python):
         ("--help", 0, "--rules"),
         ("", 2, "give a script"),
         ("absent.py", 2, "cannot open absent.py"),
-        ("-m absent", 1, "No module named absent"),
+        ("-m absent", 2, "No module named absent"),
         ("--rules inner s.py", 2, "unknown rule 'inner'"),
         ("s.py", 0, "JAX was not imported"),
     ],
