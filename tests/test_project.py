@@ -13,6 +13,7 @@ ROOT = Path(__file__).parents[1]
 SOURCES = sorted((ROOT / "src" / "broadax").rglob("*.py"))
 LAYERS = [
     "_compat",
+    "_internals",
     "_drawing",
     "_integers",
     "_cpu",

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import hijax
 from jax.extend import core
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
@@ -77,6 +78,10 @@ def written_out(x: jax.Array) -> jax.Array:
     """
     x, always = lax.optimization_barrier((x, True))
     return jnp.where(always, x, jnp.zeros_like(x))
+
+
+HIGH_LEVEL_PRIMITIVE: type = vars(hijax).get("HiPrim") or vars(hijax)["VJPHiPrimitive"]
+"""The base class of high-level primitives."""
 
 
 def primitive_name(primitive: core.Primitive) -> str:

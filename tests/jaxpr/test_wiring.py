@@ -1,7 +1,6 @@
 """What broadax assumes of JAX's primitives. These fail when a release changes that."""
 
 import dataclasses
-import gc
 import warnings
 
 import jax
@@ -14,10 +13,8 @@ from jax.interpreters import mlir
 from jax.sharding import PartitionSpec as P
 
 import broadax as bx
-from broadax._compat import primitive_name
 from broadax._jaxpr.calls import read_call
 from broadax._jaxpr.graph import Link
-from broadax._precision import flow
 from tests.oracles import AUTO, error, wide
 from tests.precision.cases import BIAS, TERMS, add, rows, through
 
@@ -113,11 +110,6 @@ def test_loops_know_their_carries_and_steps():
     ops = read_call(lambda *args: (by_scan(*args), by_while(*args)), ARGUMENTS, {}).ops
     loops = [(op.wiring.carried, op.wiring.steps) for op in ops if op.wiring.carried]
     assert loops == [(range(2, 3), 2), (range(2, 4), None)]
-
-
-def test_the_flow_of_gradients_names_primitives_that_exist():
-    known = {primitive_name(x) for x in gc.get_objects() if issubclass(type(x), core.Primitive)}
-    assert (flow._KEEP_GRADIENTS | flow.MATMULS | flow._PAIRWISE) - known == set()
 
 
 @pytest.mark.parametrize(

@@ -2,17 +2,21 @@
 
 from collections.abc import Callable
 from math import prod
+from typing import Any
+
+from jax import lax
 
 from .._integers.arguments import Shape, Size
 from .._integers.errors import stretches_to
 from .._jaxpr.graph import Op
+from .._jaxpr.primitives import primitive, primitives
 
 Sources = list[list[tuple[int, int]]]
 """For each axis of a result, pairs of an operand's number and one of its axes."""
 
-REDUCTIONS = frozenset(
-    {"argmax", "argmin", "reduce", "reduce_and", "reduce_max", "reduce_min"}
-    | {"reduce_or", "reduce_prod", "reduce_sum", "reduce_xor"}
+REDUCTIONS = primitives(
+    "argmax argmin reduce reduce_and reduce_max reduce_min "
+    "reduce_or reduce_prod reduce_sum reduce_xor"
 )
 
 
@@ -105,30 +109,30 @@ def _in_place(op: Op, out: Shape) -> Sources:
     ]
 
 
-_TABLE: dict[str, Callable[[Op, Shape], Sources]] = {
-    "broadcast_in_dim": _placed,
-    "transpose": _permuted,
-    "reshape": _reshaped,
-    "stack": _stacked,
-    "unstack": _unstacked,
-    "dot_general": _contracted,
-    "conv_general_dilated": _convolved,
-    "gather": _gathered,
-    "concatenate": _in_place,
-    **dict.fromkeys((*REDUCTIONS, "squeeze"), _remaining),
-    **dict.fromkeys(("scatter", "scatter-add", "scatter-sub", "scatter-mul"), _of_the_first),
-    **dict.fromkeys(("scatter-min", "scatter-max", "dynamic_update_slice"), _of_the_first),
+_TABLE: dict[Any, Callable[[Op, Shape], Sources]] = {
+    lax.broadcast_in_dim_p: _placed,
+    lax.transpose_p: _permuted,
+    lax.reshape_p: _reshaped,
+    primitive("stack"): _stacked,
+    primitive("unstack"): _unstacked,
+    lax.dot_general_p: _contracted,
+    lax.conv_general_dilated_p: _convolved,
+    lax.gather_p: _gathered,
+    lax.concatenate_p: _in_place,
+    **dict.fromkeys((*REDUCTIONS, lax.squeeze_p), _remaining),
+    **dict.fromkeys(primitives("scatter scatter-add scatter-sub scatter-mul"), _of_the_first),
+    **dict.fromkeys(primitives("scatter-min scatter-max dynamic_update_slice"), _of_the_first),
 }
 
 
 def sources(op: Op, out: Shape) -> Sources:
     """For the result of `op` that has the shape `out`."""
-    return _TABLE.get(op.name, _in_place)(op, out)
+    return _TABLE.get(op.primitive, _in_place)(op, out)
 
 
 def is_elementwise(op: Op) -> bool:
     """Judged by the shapes alone, so that other libraries' primitives and JAX's next ones count."""
-    if op.name in _TABLE or op.bodies or not op.results:
+    if op.primitive in _TABLE or op.bodies or not op.results:
         return False
     out, shapes = op.results[0].shape, [x.shape for x in op.operands if x.shape]
     return (

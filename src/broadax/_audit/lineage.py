@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterable, Sequence
 from math import prod
 from typing import NamedTuple
 
+from jax import lax
+
 from .._integers.arguments import Shape, Size
 from .._jaxpr.graph import Op
 from .axes import REDUCTIONS, reduced_axes
@@ -80,7 +82,9 @@ def founded(lineage: Lineage, shape: Shape) -> Lineage:
 
 def _reduced(op: Op, source: Lineage, gone: Sequence[int]) -> Lineage:
     shape = op.operands[0].shape
-    statistic = Statistic(tuple(shape[axis] for axis in gone) if op.name == "reduce_sum" else ())
+    statistic = Statistic(
+        tuple(shape[axis] for axis in gone) if op.primitive is lax.reduce_sum_p else ()
+    )
     if source.family:
         axes = tuple(i - len(shape) for i, n in enumerate(shape) if i not in gone and n != 1)
         statistic = Statistic(
@@ -100,8 +104,10 @@ def _combined(op: Op, whole: Sequence[Lineage], stretched: Sequence[Lineage]) ->
     statistics = [x.statistic for x in stretched if x.statistic and x.statistic.of & family]
     if len(statistics) < len(stretched):
         return Lineage(parents=_newest(parents | family))
-    times_itself = op.name in ("mul", "dot_general") and len(whole) == 2 and whole[0] == whole[1]
-    squares = times_itself or op.name in ("square", "integer_pow", "pow")
+    times_itself = (
+        op.primitive in (lax.mul_p, lax.dot_general_p) and len(whole) == 2 and whole[0] == whole[1]
+    )
+    squares = times_itself or op.primitive in (lax.square_p, lax.integer_pow_p, lax.pow_p)
     squared = squares or any(lineage.squared for lineage in whole)
     family = _newest(family.union(*(statistic.name for statistic in statistics)))
     return Lineage(family, squared and bool(family), None, parents)
@@ -117,17 +123,17 @@ def of_result(
             stretched; 1 for a constant.
         ranked: Whether the first operand has been sorted in this call, as for a median.
     """
-    if op.name in REDUCTIONS:
+    if op.primitive in REDUCTIONS:
         return founded(_reduced(op, lineages[0], reduced_axes(op)), out)
-    if op.name == "gather" and ranked and len(op.operands[1].shape) == 1:
+    if op.primitive is lax.gather_p and ranked and len(op.operands[1].shape) == 1:
         gone = op.eqn.params["dimension_numbers"].collapsed_slice_dims
         return founded(_reduced(op, lineages[0], gone), out)
-    if op.name == "dot_general":
+    if op.primitive is lax.dot_general_p:
         (gone, _), (batch, _) = op.eqn.params["dimension_numbers"]
         if len(batch) == len(out) and list(batch) == sorted(batch):  # `vecdot(a, b)`
             return founded(_reduced(op, _combined(op, lineages, ()), gone), out)
     size, result = prod(out), Lineage()
-    if op.name == "transpose" and _is_column_or_row(out):
+    if op.primitive is lax.transpose_p and _is_column_or_row(out):
         result = Lineage(parents=lineages[0].family)
     if sizes is not None:
         pairs = list(zip(lineages, sizes, strict=True))
@@ -138,13 +144,20 @@ def of_result(
         for lineage, x, n in zip(
             lineages, op.operands, sizes or itertools.repeat(size), strict=False
         )
-        if lineage.statistic and (op.name == "broadcast_in_dim" or prod(x.shape) == size == n)
+        if lineage.statistic
+        and (op.primitive is lax.broadcast_in_dim_p or prod(x.shape) == size == n)
     ]
     if statistics:
         statistic = statistics[0]
-        if sizes is None and op.name not in ("broadcast_in_dim", "reshape", "squeeze"):
+        if sizes is None and op.primitive not in (
+            lax.broadcast_in_dim_p,
+            lax.reshape_p,
+            lax.squeeze_p,
+        ):
             statistic = Statistic(statistic.summed)  # its axes may have moved
-        rooted = op.name in ("sqrt", "rsqrt", "pow") or any(s.rooted for s in statistics)
+        rooted = op.primitive in (lax.sqrt_p, lax.rsqrt_p, lax.pow_p) or any(
+            s.rooted for s in statistics
+        )
         of_squares = any(s.of_squares for s in statistics)
         result = result._replace(statistic=statistic._replace(rooted=rooted, of_squares=of_squares))
     return founded(result, out)

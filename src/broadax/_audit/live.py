@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._jaxpr.parameters import jaxprs_in
+from .._jaxpr.primitives import primitives, run_p
 from .._jaxpr.tap import Event
 from . import provenance
 from .lineage import Family, Lineage, new_token
@@ -20,9 +21,7 @@ MAX_RELATED = 4
 """A call with more operands is told their marks, but not how they are related. That is enough for
 `jnp` functions, and keeps a training step's many arrays cheap to look up."""
 
-_REUSED = frozenset(
-    {"jit", "scan", "while", "cond", "remat2", "closed_call", "eval_jaxpr", "broadax_fast"}
-)
+_REUSED = primitives("jit scan while cond remat2 closed_call eval_jaxpr") | {run_p}
 """Their jaxprs fix their shapes, and JAX hands out the same ones again."""
 
 
@@ -60,13 +59,20 @@ def _read(
 
 def read(event: Event, rules: frozenset[str]) -> tuple[Reading, dict[int, Origin]]:
     """What the rules make of an operation, and the origins of its results."""
-    if event.name not in _REUSED:
+    if event.primitive not in _REUSED:
         reading = _read(event, list(map(origin_of, event.operands)), rules, located=True)
         return reading, reading.results
     inputs, tokens = _in_general(event)
     params = event.params
     first, *more = [params["jaxpr"]] if "jaxpr" in params else (j for _, j in jaxprs_in(params))
-    key = event.name, *map(weakref.ref, more), params.get("length"), inputs, event.context, rules
+    key = (
+        event.primitive,
+        *map(weakref.ref, more),
+        params.get("length"),
+        inputs,
+        event.name_stack,
+        rules,
+    )
     readings = _READINGS.setdefault(first, {})
     if key not in readings:
         readings[key] = _read(event, inputs, rules, located=False)

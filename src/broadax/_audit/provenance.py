@@ -10,18 +10,21 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
+from .._arrays.primitives import broadcast_p
 from .._integers.arguments import Shape
 from .._integers.shapes import common_shape
 from .._jaxpr import locations
 from .._jaxpr.graph import Op, Value
+from .._jaxpr.primitives import primitives
 from . import axes, lineage, marks
 from .lineage import Lineage
 from .marks import Mark, Marks
 
-_ADDS_AXES = frozenset({"reshape", "stack", "iota", "broadax_broadcast"})
+_ADDS_AXES = primitives("reshape stack iota") | {broadcast_p}
 _TAKES_A_SHAPE = frozenset({"zeros", "ones", "full", "empty"})
-_COMPUTES_WITH_WEIGHTS = frozenset({"dot_general", "conv_general_dilated", "gather"})
+_COMPUTES_WITH_WEIGHTS = primitives("dot_general conv_general_dilated gather")
 
 
 class Given(NamedTuple):
@@ -110,7 +113,7 @@ def passed(origins: Sequence[Origin], sources: Sequence[Value], value: Value) ->
 
 def _aligned(op: Op, out: Shape, operands: Sequence[Operand], elementwise: bool) -> Shape:
     shapes = [x.passage.aligned for x in operands]
-    if op.name == "broadcast_in_dim":
+    if op.primitive is lax.broadcast_in_dim_p:
         sizes = dict(zip(op.eqn.params["broadcast_dimensions"], shapes[0], strict=True))
         return tuple(sizes.get(i, 1) for i in range(len(out)))
     return (common_shape(shapes) or out) if elementwise else out
@@ -123,31 +126,35 @@ def _is_key(value: Value) -> bool:
 def _passage(op: Op, out: Shape, operands: Sequence[Operand], elementwise: bool) -> Passage:
     passages = [x.passage for x in operands]
     aligned, given, squeezed = _aligned(op, out, operands, elementwise), None, False
-    if elementwise or op.name in ("broadcast_in_dim", "squeeze"):
+    if elementwise or op.primitive in (lax.broadcast_in_dim_p, lax.squeeze_p):
         carriers = [p for p in passages if p.given and p.given.shape]
         if carriers and all(p.given == carriers[0].given for p in carriers):
             given = carriers[0].given
-            squeezed = op.name == "squeeze" or any(p.squeezed for p in carriers)
+            squeezed = op.primitive is lax.squeeze_p or any(p.squeezed for p in carriers)
         elif carriers:
             given = Given(aligned, ())
-    reduced = op.name in axes.REDUCTIONS or op.name == "sort" or any(p.reduced for p in passages)
+    reduced = (
+        op.primitive in axes.REDUCTIONS
+        or op.primitive is lax.sort_p
+        or any(p.reduced for p in passages)
+    )
     drawn = any(map(_is_key, op.operands)) or any(p.drawn for p in passages)
     entered = frozenset().union(*(p.entered for p in passages))
     return Passage(op.call_site, aligned, given, entered, squeezed, reduced, drawn)
 
 
-def _new_mark(op: Op, axis: int, passage: Passage) -> Mark:
+def _new_mark(op: Op, out: Shape, axis: int, passage: Passage) -> Mark:
     """The mark of a size-1 axis that `op` makes."""
-    if op.name == "gather":
+    if op.primitive is lax.gather_p:
         return Mark.PLAIN
     if passage.reduced or passage.drawn:
         return Mark.OWN
-    if op.name in _ADDS_AXES:
+    if op.primitive in _ADDS_AXES:
         return Mark.ASKED
     if not any(x.shape for x in op.operands):  # `zeros_like` does not read what it is like
         typed = locations.jax_function(op.eqn.source_info.traceback) in _TAKES_A_SHAPE
-        return Mark.OWN if typed or op.results[0].shape[axis] != 1 else Mark.PROMOTED
-    if op.name != "broadcast_in_dim":
+        return Mark.OWN if typed or out[axis] != 1 else Mark.PROMOTED
+    if op.primitive is not lax.broadcast_in_dim_p:
         return Mark.OWN
     positions = op.eqn.params["broadcast_dimensions"]
     # Promotion adds axes in front, but behind those that `vmap` maps.
@@ -161,12 +168,16 @@ def _marks(
     aligned = passage.aligned
     if 1 not in aligned:
         return ()
-    stays_in_front = elementwise or op.name == "broadcast_in_dim"
+    stays_in_front = elementwise or op.primitive is lax.broadcast_in_dim_p
 
     def carried(mark: Mark, is_column: bool) -> Mark:
-        if mark is Mark.ASKED and is_column and op.name in ("dot_general", "triangular_solve"):
+        if (
+            mark is Mark.ASKED
+            and is_column
+            and op.primitive in primitives("dot_general triangular_solve")
+        ):
             return Mark.LIKELY
-        if mark is Mark.LIKELY and op.name in _COMPUTES_WITH_WEIGHTS:
+        if mark is Mark.LIKELY and op.primitive in _COMPUTES_WITH_WEIGHTS:
             return Mark.PLAIN
         return Mark.ASKED if mark is Mark.PROMOTED and not stays_in_front else mark
 
@@ -180,7 +191,9 @@ def _marks(
                 is_column = number == 1 and source == len(x.marks) - 1
                 (deciding if decides else others).append(carried(x.marks[source], is_column))
         return (
-            marks.agreed(deciding, others) if deciding or others else _new_mark(op, axis, passage)
+            marks.agreed(deciding, others)
+            if deciding or others
+            else _new_mark(op, out, axis, passage)
         )
 
     return marks.fitted(map(mark, range(len(out)), axes.sources(op, out)), aligned)
@@ -189,7 +202,7 @@ def _marks(
 def of_result(op: Op, out: Shape, operands: Sequence[Operand], elementwise: bool) -> Origin:
     """The origin of the result of `op` that has the shape `out`."""
     passage = _passage(op, out, operands, elementwise)
-    constant = (elementwise or op.name in ("broadcast_in_dim", "reshape")) and all(
+    constant = (elementwise or op.primitive in (lax.broadcast_in_dim_p, lax.reshape_p)) and all(
         x.constant for x in operands
     )
     sizes = [prod(x.passage.aligned) for x in operands] if elementwise else None

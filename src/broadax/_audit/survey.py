@@ -4,6 +4,9 @@ from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
+from jax import lax
+
+from .._arrays.primitives import broadcast_p
 from .._integers.arguments import Shape
 from .._integers.shapes import common_shape
 from .._jaxpr.graph import Link, Op, Program, Value, flood
@@ -84,11 +87,11 @@ def _stands_alone(op: Op) -> bool:
         passed = (r for node in value.readers if isinstance(node, Link) for r in node.results)
         return [result for result in passed if result.depth > value.depth]
 
-    if op.name != "broadcast_in_dim":
-        return op.name == "broadax_broadcast"
+    if op.primitive is not lax.broadcast_in_dim_p:
+        return op.primitive is broadcast_p
     readers = (node for value in flood(op.results, inward) for node in value.readers)
     return not any(
-        is_elementwise(reader) or reader.name in ("broadcast_in_dim", "concatenate")
+        is_elementwise(reader) or reader.primitive in (lax.broadcast_in_dim_p, lax.concatenate_p)
         for reader in readers
         if isinstance(reader, Op) and reader.call_site == op.call_site
     )
@@ -96,8 +99,10 @@ def _stands_alone(op: Op) -> bool:
 
 def _sighting(op: Op, operands: Sequence[Operand], elementwise: bool) -> Sighting | None:
     pairs = list(zip(op.operands, operands, strict=True))
-    indexes = op.name == "concatenate" and any(x.passage.aligned != v.shape for v, x in pairs)
-    batches = op.name == "dot_general" and any(x.passage.squeezed for x in operands)
+    indexes = op.primitive is lax.concatenate_p and any(
+        x.passage.aligned != v.shape for v, x in pairs
+    )
+    batches = op.primitive is lax.dot_general_p and any(x.passage.squeezed for x in operands)
     meets = indexes or batches or (elementwise and len(operands) > 1)
     if not (meets or _stands_alone(op)):
         return None
@@ -108,9 +113,9 @@ def _sighting(op: Op, operands: Sequence[Operand], elementwise: bool) -> Sightin
         out = common_shape(shapes) or out
     if all(prod(shape) == prod(out) for shape in shapes) and not batches:
         return None
-    names = {"select_n": "where", "concatenate": "index", "dot_general": "matmul"}
+    names = {lax.select_n_p: "where", lax.concatenate_p: "index", lax.dot_general_p: "matmul"}
     if meets:
-        return Sighting(op, names.get(op.name, op.name), shapes, out, operands)
+        return Sighting(op, names.get(op.primitive, op.name), shapes, out, operands)
     return Sighting(op, "broadcast", shapes, out, ())
 
 

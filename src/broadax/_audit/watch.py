@@ -3,9 +3,10 @@
 import functools
 import warnings
 import weakref
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Collection, Hashable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
+from traceback import extract_tb
 from typing import Any, ParamSpec, TypeVar
 
 from .._drawing.words import source_line
@@ -16,6 +17,7 @@ from .._integers.shapes import common_shape
 from .._jaxpr.tap import Event, Handover, tapped
 from . import live, memory
 from .notes import as_broadcast, as_finding
+from .provenance import Origin
 from .report import Finding, Report
 from .rules import LOW_PRECISION_SUM, checked
 
@@ -35,38 +37,85 @@ def _described(finding: Finding) -> str:
     return replace(diagram, headline=headline, remarks=(*diagram.remarks, finding.message)).text()
 
 
+class _Guard:
+    """A block that a fault of the audit's own cannot leave. The first one becomes a warning."""
+
+    has_warned = False
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> bool:
+        if not isinstance(error, Exception):
+            return False
+        if not self.has_warned:
+            self.has_warned = True
+            frame = extract_tb(traceback)[-1]
+            warnings.warn(
+                f"broadax could not audit an operation, so it may miss accidents. The program is "
+                f"not affected. This is a bug in broadax: {error!r} at {frame.filename}:"
+                f"{frame.lineno}",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+        return True
+
+
 class _Watcher:
     """A `Listener`. Without a report, it only acts."""
 
-    def __init__(self, action: str, rules: frozenset[str], report: Report | None) -> None:
-        self.action, self.rules, self.report = action, rules, report
+    def __init__(
+        self, action: str, rules: frozenset[str], report: Report | None, guard: _Guard
+    ) -> None:
+        self.action, self.rules, self.report, self.guard = action, rules, report, guard
         self.lines: set[Hashable] = set()
         self.heard: weakref.WeakKeyDictionary[live.Reading, set[Any]] = weakref.WeakKeyDictionary()
         """The lines that each reading has been placed from."""
 
     def hear(self, event: Event) -> Callable[[Sequence[Any]], None]:
-        reading, origins = live.read(event, self.rules)
-        if reading.alarms or (reading.broadcasts and self.report):
-            heard = self.heard.setdefault(reading, set())
-            if event.user_frame not in heard:
-                self.place(reading, event)
-                heard.add(event.user_frame)
+        origins: dict[int, Origin] = {}
+        new: list[Finding] = []
+        refusal = ""
+        with self.guard:
+            reading, origins = live.read(event, self.rules)
+            if reading.alarms or (reading.broadcasts and self.report):
+                heard = self.heard.setdefault(reading, set())
+                if event.user_frame not in heard:
+                    new, refusal = self.place(reading, event)
+                    if not refusal:
+                        heard.add(event.user_frame)
+        if refusal:
+            raise BroadcastError(refusal)
+        for finding in new if self.action == "warn" else ():
+            message = f"[{finding.rule}] {finding.message}"
+            warnings.warn_explicit(message, BroadcastWarning, finding.filename, finding.lineno)
 
         def remember(results: Sequence[Any]) -> None:
-            for i, origin in origins.items():
-                memory.remember(results[i], origin)
+            with self.guard:
+                for i, origin in origins.items():
+                    memory.remember(results[i], origin)
 
         return remember
 
     def follow(self, value: Any) -> Handover:
-        return memory.follow(value)
+        handover = None
+        with self.guard:
+            handover = memory.follow(value)
+
+        def guarded(new: Any) -> None:
+            with self.guard:
+                if handover:
+                    handover(new)
+
+        return guarded
 
     def is_new(self, *line: Hashable) -> bool:
         known = line in self.lines
         self.lines.add(line)
         return not known
 
-    def place(self, reading: live.Reading, event: Event) -> None:
+    def place(self, reading: live.Reading, event: Event) -> tuple[list[Finding], str]:
+        """Fills the report. Gives the new findings, and the message to raise, if there is one."""
         callers = event.callers()
         findings = list(filter(None, (as_finding(note, callers) for note in reading.alarms)))
         new = [f for f in findings if self.is_new(f.filename, f.lineno, f.rule)]
@@ -75,11 +124,7 @@ class _Watcher:
             for entry in (as_broadcast(note, callers) for note in reading.broadcasts):
                 if self.is_new(entry.filename, entry.lineno, entry.operation, entry.backward):
                     self.report.broadcasts.append(entry)
-        if self.action == "raise" and findings:
-            raise BroadcastError("\n\n".join(map(_described, findings)))
-        for finding in new if self.action == "warn" else ():
-            message = f"[{finding.rule}] {finding.message}"
-            warnings.warn_explicit(message, BroadcastWarning, finding.filename, finding.lineno)
+        return new, "\n\n".join(map(_described, findings)) if self.action == "raise" else ""
 
 
 def watch(
@@ -93,7 +138,9 @@ def watch(
     enters the context is watched.
 
     The context gives a `Report`, which fills as the code runs. A line is reported once for each
-    rule, and not at all if it ends in `# broadax: ignore` or `# broadax: ignore[rule]`.
+    rule, and not at all if it ends in `# broadax: ignore` or `# broadax: ignore[rule]`. Once it has
+    ended it can be entered again, for a new report. If the audit itself fails on an operation, that
+    gives one `RuntimeWarning`, and the code goes on.
 
     Args:
         action: What a finding does besides joining the report: `"record"` nothing, `"warn"` a
@@ -104,6 +151,7 @@ def watch(
 
     Raises:
         ValueError: For an unknown action or rule.
+        TypeError: If `rules` is no collection of names.
 
     Examples:
         >>> scores = jnp.ones((3, 3))
@@ -116,14 +164,36 @@ def watch(
         raise ValueError(
             f"unknown action {action!r}; the actions are {', '.join(map(repr, ACTIONS))}"
         )
-    return _watching(action, checked(rules))
+    return _Watch(action, checked(rules))
 
 
-@contextmanager
-def _watching(action: str, rules: frozenset[str]) -> Iterator[Report]:
-    report = Report([], [])
-    with tapped(_Watcher(action, rules, report)):
-        yield report
+class _Watch(AbstractContextManager[Report]):
+    def __init__(self, action: str, rules: frozenset[str]) -> None:
+        self.action, self.rules, self.guard = action, rules, _Guard()
+        self.running: AbstractContextManager[None] | None = None
+
+    def __enter__(self) -> Report:
+        if self.running:
+            raise RuntimeError("this watch is running already. To nest two, call `watch` again.")
+        report = Report([], [])
+        self.running = tapped(_Watcher(self.action, self.rules, report, self.guard))
+        self.running.__enter__()
+        return report
+
+    def __exit__(self, *error: Any) -> None:
+        running, self.running = self.running, None
+        if running:
+            running.__exit__(None, None, None)
+
+    def __call__(self, fn: Callable[Params, Result]) -> Callable[Params, Result]:
+        """As a decorator. Nobody could read a report."""
+
+        @functools.wraps(fn, updated=())
+        def wrapper(*args: Params.args, **kwargs: Params.kwargs) -> Result:
+            with tapped(_Watcher(self.action, self.rules, None, self.guard)):
+                return fn(*args, **kwargs)
+
+        return wrapper
 
 
 def strict(
@@ -148,11 +218,4 @@ def strict(
         (3, 4)
     """
     check_callable(fn, "strict")
-    chosen = checked(rules)
-
-    @functools.wraps(fn, updated=())
-    def wrapper(*args: Params.args, **kwargs: Params.kwargs) -> Result:
-        with tapped(_Watcher("raise", chosen, None)):
-            return fn(*args, **kwargs)
-
-    return wrapper
+    return _Watch("raise", checked(rules))(fn)

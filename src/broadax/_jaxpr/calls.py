@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend import core
 from jax.interpreters.partial_eval import DynamicJaxprTracer
 
 from .._compat import open_jaxpr
+from .._internals import current_trace, trace_of
 from .graph import Program
 from .parameters import hidden_in
 from .skeletons import Skeleton, keeping_identity, objects_in, split
@@ -63,8 +63,7 @@ def _trace(fn: Callable[..., Any], arrays: Sequence[Any], call: Skeleton, linked
 
 
 def _holds_own_tracer(value: Any) -> bool:
-    with core.take_current_trace() as trace:
-        return any(x._trace is trace for x in hidden_in(value, jax.core.Tracer, depth=8))
+    return current_trace() in map(trace_of, hidden_in(value, jax.core.Tracer, depth=8))
 
 
 def read_call(fn: Callable[..., Any], args: Any, kwargs: Any) -> Program:

@@ -8,10 +8,10 @@ from jax.extend import core
 
 from .._compat import open_jaxpr
 from .equations import with_steps, with_variables
-from .parameters import Eqn, name_of
+from .parameters import Eqn
 
 
-def without_duplicates(held: Any, names: Collection[str]) -> Any:
+def without_duplicates(held: Any, primitives: Collection[Any]) -> Any:
     """The jaxpr `held`, in which equal equations of these primitives are computed once."""
     jaxpr = open_jaxpr(held)
     same: dict[Any, Any] = {}
@@ -26,8 +26,8 @@ def without_duplicates(held: Any, names: Collection[str]) -> Any:
 
     for eqn in jaxpr.eqns:
         eqn = twin = with_variables(eqn, renamed(eqn.invars), eqn.outvars, eqn.params)
-        if name_of(eqn) in names and not eqn.effects:
-            key = eqn.primitive, *map(identity, eqn.invars), *sorted(eqn.params.items())
+        if eqn.primitive in primitives and not eqn.effects:
+            key = eqn.primitive, eqn.ctx, *map(identity, eqn.invars), *sorted(eqn.params.items())
             twin = first.setdefault(key, eqn)
         if twin is eqn:
             eqns.append(eqn)

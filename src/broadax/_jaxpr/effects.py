@@ -6,15 +6,18 @@ from typing import Any
 from .._compat import open_jaxpr
 from .equations import with_steps
 from .graph import Op, Program
-from .parameters import jaxprs_in, name_of, replaced
+from .parameters import jaxprs_in, replaced
+from .primitives import primitive, primitives
 
-DEBUGGING = frozenset({"debug_print", "debug_callback", "inspect_sharding"})
+DEBUGGING = primitives("debug_print debug_callback inspect_sharding")
 
 
 def outside_effects(program: Program) -> list[Op]:
     """The operations that act on the world, other than for debugging."""
     return [
-        op for op in program.ops if op.name == "io_callback" or op.eqn.params.get("has_side_effect")
+        op
+        for op in program.ops
+        if op.primitive is primitive("io_callback") or op.eqn.params.get("has_side_effect")
     ]
 
 
@@ -27,7 +30,7 @@ def without_debugging(closed: Any) -> Any:
             return held
         eqns = []
         for eqn in open_jaxpr(held).eqns:
-            if name_of(eqn) not in DEBUGGING:
+            if eqn.primitive not in DEBUGGING:
                 params = eqn.params
                 for path, inner in jaxprs_in(params):
                     params = replaced(params, path, silenced(inner))

@@ -18,10 +18,12 @@ from jax.extend import core
 
 from .._compat import open_jaxpr
 from .._integers.arguments import Shape
+from .._internals import HIGH_LEVEL
 from . import locations
-from .parameters import JAXPRS, Eqn, hidden_in, name_of
+from .parameters import JAXPRS, Eqn, hidden_in, name_of, primitive_of
 from .passes import Context
-from .wiring import KERNELS, WIRINGS, Body, Wiring, unwired
+from .primitives import primitive
+from .wiring import Body, Wiring, is_kernel, unwired, wiring_of
 
 Item = TypeVar("Item")
 
@@ -77,7 +79,7 @@ class Link:
     carries: bool = False
     operands: list[Value] = field(default_factory=list)
     results: list[Value] = field(default_factory=list)
-    name = "link"
+    primitive = None
 
     @property
     def retypes(self) -> bool:
@@ -94,7 +96,8 @@ class Op:
     """One equation, at one place where its jaxpr is called."""
 
     eqn: Eqn
-    name: str
+    primitive: Any
+    """As `primitive_of` gives it."""
     number: int
     """Its place in the program: after its owner, and before what its own bodies hold."""
     owner: Op | None
@@ -107,6 +110,10 @@ class Op:
     entries: list[Node] = field(default_factory=list)
     """For each operand, the link that takes it into a body, or else this operation."""
     bodies: list[Scope] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return name_of(self.eqn)
 
     @property
     def depth(self) -> int:
@@ -218,7 +225,8 @@ class Program:
             operands = list(map(value_of, eqn.invars))
             results = [Value(var, depth) for var in eqn.outvars]
             context = (owner.context if owner else Context()).enter(eqn)
-            op = Op(eqn, name_of(eqn), len(self.ops), owner, context, Wiring(), operands, results)
+            number = len(self.ops)
+            op = Op(eqn, primitive_of(eqn), number, owner, context, Wiring(), operands, results)
             op.backward = self._is_backward(op)
             self.ops.append(op)
             scope.ops.append(op)
@@ -238,9 +246,9 @@ class Program:
         """
         transposes, jvps, _, repeats = op.context
         # The cotangents of a value that is returned twice are added before any scope is entered.
-        if transposes > repeats or (op.name == "add_any" and not jvps):
+        if transposes > repeats or (op.primitive is primitive("add_any") and not jvps):
             return True
-        alike = self._forward[op.name, *(value.shape for value in op.operands)]
+        alike = self._forward[op.primitive, *(value.shape for value in op.operands)]
         if not transposes:
             alike.append(op)
             return False
@@ -248,7 +256,7 @@ class Program:
 
     def _connect(self, op: Op) -> None:
         if not self._shallow:
-            op.wiring = WIRINGS[op.name](op.eqn) if op.name in WIRINGS else self._unknown(op)
+            op.wiring = wiring_of(op.eqn) or self._unknown(op)
         op.bodies = [self._scope(body, op) for body in op.wiring.bodies]
         carries = [Link(op, carries=True) for _ in op.wiring.carried]
         entries = defaultdict(lambda: Link(op), zip(op.wiring.carried, carries, strict=True))
@@ -273,11 +281,11 @@ class Program:
     def _unknown(self, op: Op) -> Wiring:
         """The wiring of a primitive that is not in the table. Most hold no jaxpr at all."""
         params = op.eqn.params
-        kind = op.name, *map(type, params.values())
+        kind = op.primitive, *map(type, params.values())
         if kind in self._plain or not hidden_in(params, JAXPRS):
             self._plain.add(kind)
             return Wiring()
-        wiring = Wiring() if op.name in KERNELS or "_prim" in params else unwired(op.eqn)
+        wiring = Wiring() if is_kernel(op.eqn) or HIGH_LEVEL in params else unwired(op.eqn)
         if not self._warns:
             return wiring
         problem = "follow values into or out of" if wiring.bodies else "read the program inside"

@@ -13,13 +13,14 @@ from jax.interpreters import mlir
 from .._compat import open_jaxpr
 from . import locations
 from .equations import equation, with_steps, with_variables
-from .parameters import Eqn, jaxprs_in, name_of
+from .parameters import Eqn, jaxprs_in
+from .primitives import primitive, primitives
 
 
 def is_plain_call(eqn: Eqn) -> bool:
     """Whether it is a call that asks for nothing: no sharding, layout or compiler option."""
-    if name_of(eqn) != "jit":
-        return name_of(eqn) in ("call", "closed_call", "eval_jaxpr")
+    if eqn.primitive is not primitive("jit"):
+        return eqn.primitive in primitives("call closed_call eval_jaxpr")
     params = eqn.params
     shardings = *params["in_shardings"], *params["out_shardings"]
     return not (

@@ -17,9 +17,12 @@ Frame = tuple[CodeType, int]
 """A code object and an instruction in it, which tells apart the operations on one line."""
 
 _JAX = Path(jax.__file__).parent
-_BETWEEN = Path(__file__).with_name("tap.py"), Path(contextlib.__file__), Path(functools.__file__)
-"""Files that run in the middle of JAX's own code."""
 _OURS = Path(__file__).parents[1]
+_BETWEEN = (
+    *(_OURS / name for name in ("_jaxpr/tap.py", "_internals.py")),
+    *(Path(str(module.__file__)) for module in (contextlib, functools)),
+)
+"""Files that run in the middle of JAX's own code."""
 _PYTHON = [Path(sysconfig.get_path(name)) for name in ("stdlib", "scripts")]
 _PACKAGES = "site-packages", "dist-packages"
 

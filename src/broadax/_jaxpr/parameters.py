@@ -1,7 +1,6 @@
 """The jaxprs in an equation's parameters: finding them, and putting others in their place.
 
-JAX's upgrade flags turn `checkpoint` and custom derivatives into *high-level* primitives. These all
-share one equation type, whose one parameter is an object that has parameters of its own.
+A high-level primitive is an object among them, which has parameters of its own.
 """
 
 import copy
@@ -14,6 +13,7 @@ import jax
 from jax.extend import core
 
 from .._compat import primitive_name
+from .._internals import HIGH_LEVEL, with_other_jaxpr
 
 Eqn: TypeAlias = Any
 """A jaxpr equation. JAX's own annotations hide the shapes and dtypes of its variables."""
@@ -23,10 +23,16 @@ Path: TypeAlias = tuple[str | int, ...]
 JAXPRS = core.Jaxpr, core.ClosedJaxpr
 
 
+def primitive_of(eqn: Eqn) -> Any:
+    """What tables of rules know it by: its primitive, or the class of a high-level one."""
+    high = eqn.params.get(HIGH_LEVEL)
+    return eqn.primitive if high is None else type(high)
+
+
 def name_of(eqn: Eqn) -> str:
-    """The primitive's name, or the class of a high-level one."""
-    high = eqn.params.get("_prim")
-    return primitive_name(eqn.primitive) if high is None else type(high).__name__
+    """For messages."""
+    primitive = primitive_of(eqn)
+    return primitive.__name__ if isinstance(primitive, type) else primitive_name(primitive)
 
 
 def jaxprs_in(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
@@ -41,7 +47,7 @@ def jaxprs_in(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     elif isinstance(value, tuple | list):
         for i, item in enumerate(value):
             yield from jaxprs_in(item, (*path, i))
-    elif path[-1] in ("_prim", "prim") and hasattr(value, "params"):
+    elif path[-1] in (HIGH_LEVEL, "prim") and hasattr(value, "params"):
         yield from jaxprs_in(value.params, path)
 
 
@@ -50,10 +56,7 @@ def replaced(value: Any, path: Path, jaxpr: Any) -> Any:
     if isinstance(value, JAXPRS):
         return jaxpr
     if isinstance(value, jax.stages.Traced):
-        traced: Any = copy.copy(value)
-        traced._params = traced._params | {"jaxpr": jaxpr}
-        traced._lojax = None  # a cache
-        return traced
+        return with_other_jaxpr(value, jaxpr)
     key: Any = path[0]
     if isinstance(value, dict):
         return value | {key: replaced(value[key], path[1:], jaxpr)}

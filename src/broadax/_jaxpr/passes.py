@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from .._internals import REPEATED_PASS, entries_of
 from .parameters import Eqn
 
 
@@ -15,11 +16,11 @@ class Context(NamedTuple):
     def enter(self, eqn: Eqn) -> "Context":
         """The context of `eqn`, given that of its jaxpr."""
         transposes, jvps, vmaps, repeats = self
-        for entry in eqn.source_info.name_stack.stack:
-            if type(entry).__name__ == "Transform":
-                transposes += entry.name == "transpose"
-                jvps += entry.name == "jvp"
-                vmaps += entry.name == "vmap"
+        for name, is_transform in entries_of(eqn.source_info.name_stack):
+            if is_transform:
+                transposes += name == "transpose"
+                jvps += name == "jvp"
+                vmaps += name == "vmap"
             else:
-                repeats += entry.name == "rematted_computation"
+                repeats += name == REPEATED_PASS
         return Context(transposes, jvps, vmaps, repeats)

@@ -11,7 +11,8 @@ from jax.sharding import PartitionSpec
 from .._compat import open_jaxpr, scan_counts, scan_layout
 from .equations import equation, with_equations
 from .parameters import Eqn, replaced
-from .wiring import WIRINGS
+from .primitives import primitive
+from .wiring import bodies_of
 
 
 class Port(NamedTuple):
@@ -27,19 +28,20 @@ class Port(NamedTuple):
 class Ports:
     """An equation of one of those, taken apart. Change its lists, then call `equation`."""
 
-    def __init__(self, eqn: Eqn, name: str, bodies: Sequence[Any]) -> None:
+    def __init__(self, eqn: Eqn, bodies: Sequence[Any]) -> None:
         """`bodies` stand in for those of `eqn`, and take and give the same."""
-        self.eqn, self.name, self.held = eqn, name, bodies
+        self.eqn, self.primitive, self.held = eqn, eqn.primitive, bodies
         jaxprs = list(map(open_jaxpr, bodies))
         self.eqns = [list(jaxpr.eqns) for jaxpr in jaxprs]
-        self.index, operands = eqn.invars[: name == "cond"], eqn.invars[name == "cond" :]
+        is_cond, is_scan = eqn.primitive is lax.cond_p, eqn.primitive is lax.scan_p
+        self.index, operands = eqn.invars[:is_cond], eqn.invars[is_cond:]
         ins, outs = (eqn.params.get(key, ()) for key in ("in_specs", "out_specs"))
-        if name == "scan":
+        if is_scan:
             constants, carries = scan_counts(eqn.params)
             ins, outs = ["constant"] * constants + ["carry"] * carries, ["carry"] * carries
 
         def ports(outer: Sequence[Any], inner: Sequence[Any], roles: Sequence[Any]) -> list[Port]:
-            rest = ["stacked" if name == "scan" else None] * (len(outer) - len(roles))
+            rest = ["stacked" if is_scan else None] * (len(outer) - len(roles))
             return list(map(Port, outer, zip(*inner, strict=True), [*roles, *rest]))
 
         self.inputs = ports(operands, [jaxpr.invars for jaxpr in jaxprs], ins)
@@ -48,10 +50,10 @@ class Ports:
     def give(self, inner: Sequence[Any]) -> Port:
         """Adds an output, in a form that `take` of an equation like this one turns back."""
         aval = inner[0].aval
-        if self.name == "scan":
+        if self.primitive is lax.scan_p:
             stacked = core.unmapped_aval(self.eqn.params["length"], 0, aval)
             port = Port(core.Var(stacked), inner, "stacked")
-        elif self.name == "shard_map":
+        elif self.primitive is primitive("shard_map"):
             port = self._give_each_device_its_own(*inner)
         else:
             port = Port(core.Var(aval), inner)
@@ -80,22 +82,22 @@ class Ports:
         """Adds an input. Gives its variable in each body, and the equations that define that."""
         inner = [core.Var(given.inner[0].aval) for _ in self.eqns]
         self.inputs.append(given._replace(inner=inner))
-        if self.name != "shard_map":
+        if self.primitive is not primitive("shard_map"):
             return inner, []
         x = core.Var(core.mapped_aval(1, 0, inner[0].aval))
         return [x], [equation(self.eqns[0][0], lax.squeeze_p, inner[0], x, dimensions=(0,))]
 
     def equation(self) -> Eqn:
         params, inputs, outputs = self.eqn.params, self.inputs, self.outputs
-        if self.name == "scan":
+        if self.primitive is lax.scan_p:
             roles = "constant", "carry", "stacked"
             inputs = sorted(inputs, key=lambda port: roles.index(port.role))
             counts = [sum(port.role == role for port in inputs) for role in roles]
             params = params | scan_layout(counts[0], counts[1], counts[2], len(outputs) - counts[1])
-        elif self.name == "shard_map":
+        elif self.primitive is primitive("shard_map"):
             specs = (tuple(port.role for port in ports) for ports in (inputs, outputs))
             params = params | dict(zip(("in_specs", "out_specs"), specs, strict=True))
-        for i, body in enumerate(WIRINGS[self.name](self.eqn).bodies):
+        for i, body in enumerate(bodies_of(self.eqn)):
             ins, outs = ([port.inner[i] for port in ports] for ports in (inputs, outputs))
             new = with_equations(self.held[i], ins, self.eqns[i], outs)
             params = replaced(params, body.path, new)

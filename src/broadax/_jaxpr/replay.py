@@ -19,6 +19,7 @@ from .._integers.arguments import Shape
 from .equations import assembled
 from .graph import Op, Program, Scope, Value, flood
 from .parameters import Eqn
+from .primitives import primitive, run_p
 
 Readings = dict[int, jax.Array]
 """By the number of the operation."""
@@ -49,9 +50,8 @@ class Gauge(Protocol):
 
 
 def bind(eqn: Eqn, operands: Sequence[Any], params: dict[str, Any]) -> list[Any]:
-    primitive = eqn.primitive
-    results = primitive.bind(*operands, **primitive.get_bind_params(params))
-    return list(results) if primitive.multiple_results else [results]
+    results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(params))
+    return list(results) if eqn.primitive.multiple_results else [results]
 
 
 def is_reachable(op: Op) -> bool:
@@ -95,14 +95,14 @@ class _Player:
             for owner in _with_owners([op]) - {op}:
                 self.inside[owner].append(op)
         self.entered = _with_owners(list(filter(is_reachable, (*gauge.shapes, *gauge.follows))))
-        self.rules: dict[str, Callable[[Op, list[Cell]], Outcome]] = {
-            "scan": self.scan,
-            "while": self.while_loop,
-            "cond": self.cond,
-            "shard_map": self.shard_map,
-            "jit": self.jit,
-            "remat2": self.checkpoint,
-            "broadax_fast": self.fast,
+        self.rules: dict[Any, Callable[[Op, list[Cell]], Outcome]] = {
+            lax.scan_p: self.scan,
+            lax.while_p: self.while_loop,
+            lax.cond_p: self.cond,
+            primitive("shard_map"): self.shard_map,
+            primitive("jit"): self.jit,
+            primitive("remat2"): self.checkpoint,
+            run_p: self.fast,
         }
 
     def scope(self, scope: Scope, inputs: Sequence[Cell]) -> Outcome:
@@ -118,7 +118,7 @@ class _Player:
             eqn, operands = op.eqn, cells_of(op.operands)
             with eqn.ctx.manager:
                 if op.bodies and op in self.entered:
-                    results, inner = self.rules.get(op.name, self.call)(op, operands)
+                    results, inner = self.rules.get(op.primitive, self.call)(op, operands)
                     results = self.adopted(op.results, results)
                     readings |= inner
                 else:

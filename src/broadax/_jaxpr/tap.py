@@ -5,16 +5,15 @@ trace that was current before. A jitted function arrives as one primitive, with 
 """
 
 import functools
-import sys
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, Protocol
 
 import jax
 from jax.extend import core, linear_util, source_info_util
 
-from .._compat import primitive_name
+from .._internals import HiddenTrace, call_before_lowering, current_trace
 from . import locations
 from .equations import assembled
 from .graph import Program
@@ -27,12 +26,13 @@ class Event:
 
     def __init__(self, primitive: Any, operands: Sequence[Any], params: Any, outside: Any) -> None:
         self.primitive, self.operands, self.params = primitive, operands, params
-        self.name = primitive_name(primitive)
-        self._source = source_info_util.current()
-        stack = self._source.name_stack
-        self._stack = stack[len(outside) :] if stack[: len(outside)] == outside else stack
+        self._source, self._outside = source_info_util.current(), outside
+
+    @functools.cached_property
+    def name_stack(self) -> Any:
         """Without the transforms around the tap: inside a `vmap`, it sees unbatched shapes."""
-        self.context = tuple(self._stack.stack)
+        stack, count = self._source.name_stack, len(self._outside)
+        return stack[count:] if stack[:count] == self._outside else stack
 
     @functools.cached_property
     def call_site(self) -> locations.Frame | None:
@@ -59,7 +59,7 @@ class Event:
         inputs = list(map(core.Var, types))
         outputs = list(map(core.Var, results if self.primitive.multiple_results else [results]))
         source = source_info_util.SourceInfo(
-            self._source.traceback if located else None, self._stack
+            self._source.traceback if located else None, self.name_stack
         )
         eqn = core.new_jaxpr_eqn(
             inputs, outputs, self.primitive, self.params, core.no_effects, source
@@ -82,15 +82,24 @@ class Listener(Protocol):
         """For a value that is about to cross into or out of a custom rule or a `shard_map`."""
 
 
-class _Line:
-    """What the taps of one `tapped` block share."""
+class _Block:
+    """The state of one `with tapped():` block."""
 
     def __init__(self, listener: Listener) -> None:
         self.listener: Listener | None = listener
+        """`None` once the block has ended."""
         self.outside = source_info_util.current_name_stack()
+
+    def is_concerned(self) -> bool:
+        """A thread's asyncio tasks share its traces. One inside other blocks is left to those."""
+        around = [block for block in _ENTERED.get() if block.listener]
+        return self in around or not around
 
     def follow(self, values: Sequence[Any]) -> list[Handover]:
         return list(map(self.listener.follow, values)) if self.listener else []
+
+
+_ENTERED: ContextVar[frozenset[_Block]] = ContextVar("broadax", default=frozenset())
 
 
 def _hand_over(handovers: Sequence[Handover], values: Sequence[Any]) -> None:
@@ -98,35 +107,20 @@ def _hand_over(handovers: Sequence[Handover], values: Sequence[Any]) -> None:
         handover(value)
 
 
-class _Tap(jax.core.Trace):
-    def __init__(self, parent: Any, line: _Line) -> None:
-        self.parent_trace, self.line = parent, line
-        self.requires_low = parent.requires_low
-
-    @property
-    def _weakref(self) -> Any:  # type: ignore[override]
-        """JAX identifies a trace by this, for two readers.
-
-        Flax and Haiku refuse to change state under another trace than the one that made it, so they
-        must see the parent. `jit` must not, or it would take its shortcut past all traces.
-        """
-        asks = sys._getframe(1).f_code
-        if asks is not core.get_opaque_trace_state.__code__:
-            return _ANY_TAP
-        return _untapped(self)._weakref
-
-    def is_valid(self) -> bool:
-        return True
+class _Tap(HiddenTrace):
+    def __init__(self, block: _Block) -> None:
+        super().__init__(current_trace())
+        self.block = block
 
     def stage_value(self, value: Any) -> Any:
-        handovers, staged = self.line.follow([value]), self.parent_trace.stage_value(value)
+        handovers, staged = self.block.follow([value]), self.parent_trace.stage_value(value)
         _hand_over(handovers, [staged])
         return staged
 
     def tell(self, primitive: Any, operands: Any, params: Any) -> Callable[[Sequence[Any]], None]:
-        if self.line.listener is None:
+        if self.block.listener is None or not self.block.is_concerned():
             return lambda results: None
-        return self.line.listener.hear(Event(primitive, operands, params, self.line.outside))
+        return self.block.listener.hear(Event(primitive, operands, params, self.block.outside))
 
     def process_primitive(self, primitive: Any, operands: Any, params: Any, /) -> Any:
         then = self.tell(primitive, operands, params)
@@ -146,13 +140,13 @@ class _Tap(jax.core.Trace):
         The operands are its first arguments. The results are the first that it returns, or the
         `last`, behind the residuals of a `custom_vjp`.
         """
-        line, going_in, coming_out = self.line, self.line.follow(operands), list[Handover]()
+        block, going_in, coming_out = self.block, self.block.follow(operands), list[Handover]()
 
         def run(function: Any, *args: Any) -> Any:
             _hand_over(going_in, [x for x in args if not isinstance(x, bool)])
-            with _tapping(line):
+            with core.set_current_trace(_Tap(block)):
                 results = function(*args)
-            coming_out[:] = line.follow(results)
+            coming_out[:] = block.follow(results)
             return results
 
         def wrapped(function: Any) -> Any:
@@ -182,65 +176,32 @@ class _Tap(jax.core.Trace):
         return self._around(lambda f: self.parent_trace.process_call(p, f, xs, params), [fun], xs)
 
 
-_ANY_TAP = weakref.ref(_Tap)
-
-
-def _untapped(trace: Any) -> Any:
+def _hear_of_lowering(traced: jax.stages.Traced) -> None:
+    """A function that is compiled ahead of time is heard as a call."""
+    trace = current_trace()
     while isinstance(trace, _Tap):
+        jaxpr = traced.jaxpr
+        trace.tell(core.primitives.closed_call_p, jaxpr.in_avals, {"call_jaxpr": jaxpr})
         trace = trace.parent_trace
-    return trace
-
-
-def _current() -> Any:
-    with core.take_current_trace() as trace:
-        return trace
-
-
-def _tapping(line: _Line) -> Any:
-    return core.set_current_trace(_Tap(_current(), line))
-
-
-@functools.cache
-def _let_meshes_be_set() -> None:
-    """`set_mesh` and `get_mesh` refuse to run under any trace, so they are run beneath the taps."""
-
-    def beneath(function: Any) -> Any:
-        @functools.wraps(function)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            with core.set_current_trace(_untapped(_current())):
-                return function(*args, **kwargs)
-
-        return wrapper
-
-    jax.set_mesh.__init__ = beneath(jax.set_mesh.__init__)  # type: ignore[method-assign]
-    jax.sharding.get_mesh = beneath(jax.sharding.get_mesh)
-
-
-@functools.cache
-def _hear_of_lowering() -> None:
-    """What is compiled ahead of time runs past all traces, so its lowering is heard as a call."""
-    lower = jax.stages.Traced.lower
-
-    @functools.wraps(lower)
-    def wrapper(traced: Any, *args: Any, **kwargs: Any) -> Any:
-        trace = _current()
-        while isinstance(trace, _Tap):
-            jaxpr = traced.jaxpr
-            trace.tell(core.primitives.closed_call_p, jaxpr.in_avals, {"call_jaxpr": jaxpr})
-            trace = trace.parent_trace
-        return lower(traced, *args, **kwargs)
-
-    jax.stages.Traced.lower = wrapper  # type: ignore[assignment, method-assign]
 
 
 @contextmanager
 def tapped(listener: Listener) -> Iterator[None]:
-    """Tells `listener` of this thread's operations. Rules that JAX runs later are not heard."""
-    _let_meshes_be_set()
-    _hear_of_lowering()
-    line = _Line(listener)
+    """Tells `listener` of this thread's operations. Rules that JAX runs later are not heard.
+
+    In generators and asyncio tasks, blocks can end in any order. So one does not put back the trace
+    that it found: it removes the taps that have ended, down to the first that has not.
+    """
+    call_before_lowering(_hear_of_lowering)
+    block = _Block(listener)
+    _ENTERED.set(_ENTERED.get() | {block})
+    core.set_current_trace(_Tap(block)).__enter__()
     try:
-        with _tapping(line):
-            yield
+        yield
     finally:
-        line.listener = None
+        block.listener = None
+        _ENTERED.set(_ENTERED.get() - {block})
+        trace = current_trace()
+        while isinstance(trace, _Tap) and trace.block.listener is None:
+            trace = trace.parent_trace
+        core.set_current_trace(trace).__enter__()

@@ -5,9 +5,13 @@ from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
+from jax import lax
+
 from .._compat import open_jaxpr, scan_counts
 from .._integers.arguments import Size
-from .parameters import Eqn, Path, jaxprs_in
+from .._internals import HIGH_LEVEL
+from .parameters import Eqn, Path, jaxprs_in, name_of, primitive_of
+from .primitives import primitive, primitives, run_p
 
 
 class Body(NamedTuple):
@@ -77,19 +81,19 @@ def _high_level_call(eqn: Eqn) -> Wiring:
     return wiring if lines_up else unwired(eqn)
 
 
-def _rows(wiring: Callable[[Eqn], Wiring], names: str) -> dict[str, Callable[[Eqn], Wiring]]:
-    return dict.fromkeys(names.split(), wiring)
+def _rows(wiring: Callable[[Eqn], Wiring], names: str) -> dict[Any, Callable[[Eqn], Wiring]]:
+    return dict.fromkeys(primitives(names), wiring)
 
 
-WIRINGS: dict[str, Callable[[Eqn], Wiring]] = {
-    "scan": _scan,
-    "while": _while,
-    "cond": partial(_call, retypes=True, skipped=1),
-    "custom_linear_solve": _linear_solve,
-    "run_state": unwired,
-    "Scan3": lambda eqn: _call(eqn)._replace(steps=eqn.params["_prim"].length),
+WIRINGS: dict[Any, Callable[[Eqn], Wiring]] = {
+    lax.scan_p: _scan,
+    lax.while_p: _while,
+    lax.cond_p: partial(_call, retypes=True, skipped=1),
+    lax.linear_solve_p: _linear_solve,
+    primitive("run_state"): unwired,
+    primitive("Scan3"): lambda eqn: _call(eqn)._replace(steps=eqn.params[HIGH_LEVEL].length),
     **_rows(partial(_call, retypes=True), "jit remat2 shard_map call closed_call eval_jaxpr"),
-    "broadax_fast": partial(_call, retypes=True),
+    run_p: partial(_call, retypes=True),
     # These have rules, or a placement, that were written for the dtypes as they are.
     **_rows(_call, "custom_jvp_call custom_vjp_call custom_vmap_call linear_call remat_opt"),
     **_rows(_call, "compute_on xla_metadata_call custom_partitioning"),
@@ -99,5 +103,19 @@ WIRINGS: dict[str, Callable[[Eqn], Wiring]] = {
     **_rows(lambda eqn: Wiring(), "scatter-sub scatter-mul scatter-min scatter-max"),
 }
 
-KERNELS = {"pallas_call", "core_map", "mpmd_map"}
-"""A kernel is compiled by its own backend, which does not know our primitives."""
+
+def wiring_of(eqn: Eqn) -> Wiring | None:
+    rule = WIRINGS.get(primitive_of(eqn))
+    return rule(eqn) if rule else None
+
+
+def bodies_of(eqn: Eqn) -> Sequence[Body]:
+    return (wiring_of(eqn) or Wiring()).bodies
+
+
+def is_kernel(eqn: Eqn) -> bool:
+    """A kernel is compiled by its own backend, which does not know our primitives.
+
+    Pallas is slow to import, so this goes by name. All that follows from it is to keep out.
+    """
+    return name_of(eqn) in ("pallas_call", "core_map", "mpmd_map")

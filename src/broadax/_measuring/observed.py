@@ -8,9 +8,11 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from .._compat import open_jaxpr
+from .._internals import HIGH_LEVEL
 from .._jaxpr.calls import trace_whole
 from .._jaxpr.equations import with_steps
 from .._jaxpr.graph import Op, Program
+from .._jaxpr.primitives import primitive
 from .._jaxpr.skeletons import is_array, leaves_with_paths, split
 
 
@@ -113,7 +115,7 @@ def _on_copies(closed: Any, arrays: Sequence[Any], count: int) -> tuple[Any, lis
         if value.is_ref
         and jnp.issubdtype(value.dtype, jnp.inexact)
         and any(
-            isinstance(node, Op) and node.name != "get"
+            isinstance(node, Op) and node.primitive is not primitive("get")
             for alias in value.aliases()
             for node in alias.readers
         )
@@ -134,7 +136,7 @@ def _on_copies(closed: Any, arrays: Sequence[Any], count: int) -> tuple[Any, lis
 def lowered(program: Program, arrays: Sequence[Any]) -> Program:
     """`program` without high-level primitives, whose types cannot be rewritten."""
     closed = program.top.body.held
-    if not any("_prim" in op.eqn.params for op in program.ops):
+    if not any(HIGH_LEVEL in op.eqn.params for op in program.ops):
         return program
     plain = jax.jit(core.jaxpr_as_fun(closed)).trace(*arrays).lojax.jaxpr
     before, after = ([a.shape for a in (*c.in_avals, *c.out_avals)] for c in (closed, plain))

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from .._arrays.primitives import as_sum_to_shape, sum_p
 from .._integers.arguments import Shape
@@ -27,12 +28,12 @@ def _sums_cast_down(program: Program) -> Iterator[Site]:
         return value.maker.operands if value.maker and only_moves(value.maker) else []
 
     for op in program.ops:
-        if op.name != "convert_element_type" or narrow(op.operands[0]):
+        if op.primitive is not lax.convert_element_type_p or narrow(op.operands[0]):
             continue
         if narrow(total := op.results[0]) and overflows_early(total.dtype):
             makers = (value.maker for value in flood(op.operands, before))
             for maker in makers:
-                if isinstance(maker, Op) and maker.name == "reduce_sum":
+                if isinstance(maker, Op) and maker.primitive is lax.reduce_sum_p:
                     terms, term = sum_terms(maker), maker.operands[0]
                     yield Site(
                         "sum", "a sum", maker, terms, op.backward, term, total, [op], (), False

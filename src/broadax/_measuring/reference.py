@@ -10,28 +10,24 @@ from jax.extend import core
 
 from .._arrays.operands import is_narrow
 from .._arrays.primitives import as_sum_to_shape, sum_p
-from .._compat import LIBRARY_FUSES_WRONGLY, open_jaxpr, primitive_name
+from .._compat import LIBRARY_FUSES_WRONGLY, Primitive, open_jaxpr
 from .._jaxpr.equations import conversion, equation, retyped, with_equations, with_variables
+from .._jaxpr.inlining import constant_p
 from .._jaxpr.locations import call_site
-from .._jaxpr.parameters import Eqn, jaxprs_in, name_of, replaced
+from .._jaxpr.parameters import Eqn, jaxprs_in, name_of, primitive_of, replaced
+from .._jaxpr.primitives import EXPORTED, primitive, primitives
 from .._jaxpr.wiring import WIRINGS
 from .._precision.flow import COLLECTIVES, MATMULS
 from .._precision.widening import FLOAT32, wide_parameters
 
 _UNEXPORTED = """
-    addupdate all_gather_invariant all_gather_reduced composite empty empty2 empty_ref free_ref
-    freeze get layout_constraint new_ref one_minus_square pvary reduced_vary_cast reshard swap
-    vary_unreduced_cast
+    addupdate all_gather_invariant all_gather_reduced composite empty_ref free_ref freeze
+    layout_constraint new_ref pvary reduced_vary_cast reshard vary_unreduced_cast
 """
-_ANY_FLOAT = frozenset().union(
-    (
-        primitive_name(value)
-        for module in (lax, lax.linalg, core.primitives)
-        for value in vars(module).values()
-        if isinstance(value, core.Primitive)
-    ),
-    *(WIRINGS, COLLECTIVES, MATMULS, _UNEXPORTED.split()),
-) - {"bitcast_convert_type", "custom_partitioning"}
+_ANY_FLOAT = frozenset({constant_p, jax.make_jaxpr(lambda: lax.empty((), int))().eqns[0].primitive})
+_ANY_FLOAT = _ANY_FLOAT.union(
+    EXPORTED.values(), WIRINGS, COLLECTIVES, MATMULS, primitives(_UNEXPORTED)
+) - primitives("bitcast_convert_type custom_partitioning")
 """The primitives that mean the same in any float dtype. A kernel or a callback may not."""
 
 
@@ -48,7 +44,7 @@ def _draws(eqn: Eqn) -> bool:
 
     dtypes = (getattr(var.aval, "dtype", bool) for var in eqn.invars)
     keyed = any(jnp.issubdtype(dtype, jax.dtypes.prng_key) for dtype in dtypes)
-    return name_of(eqn) == "jit" and keyed and is_jax_alone(eqn)
+    return eqn.primitive is primitive("jit") and keyed and is_jax_alone(eqn)
 
 
 class Reference:
@@ -116,27 +112,27 @@ class _Writer:
         return var
 
     def write(self, eqn: Eqn) -> None:
-        name, narrow = name_of(eqn), any(map(_is_narrow, (*eqn.invars, *eqn.outvars)))
-        known = name in _ANY_FLOAT or name.startswith("broadax_")
+        kind, narrow = primitive_of(eqn), any(map(_is_narrow, (*eqn.invars, *eqn.outvars)))
+        known = kind in _ANY_FLOAT or isinstance(kind, Primitive)
         if not known or _draws(eqn):
-            if narrow and not known and name != "bitcast_convert_type":
-                self.reference.opaque.add(name)
+            if narrow and not known and kind is not lax.bitcast_convert_type_p:
+                self.reference.opaque.add(name_of(eqn))
             self.keep(eqn)
             return
-        primitive, params = eqn.primitive, wide_parameters(eqn) if narrow else eqn.params
+        applied, params = eqn.primitive, wide_parameters(eqn) if narrow else eqn.params
         for path, held in jaxprs_in(eqn.params):
             params = replaced(params, path, self.reference.body(held, eqn))
-        if narrow and name in MATMULS:  # or a GPU and a TPU would round the operands again
+        if narrow and kind in MATMULS:  # or a GPU and a TPU would round the operands again
             params["precision"] = (lax.Precision.HIGHEST,) * 2
-        elif narrow and name == "reduce_precision":
+        elif narrow and kind is lax.reduce_precision_p:
             limits = jnp.finfo(eqn.invars[0].aval.dtype)
             if params["exponent_bits"] >= limits.nexp and params["mantissa_bits"] >= limits.nmant:
                 params = {"exponent_bits": 8, "mantissa_bits": 23}  # `checkpoint` adds these
         elif narrow and LIBRARY_FUSES_WRONGLY and (own := as_sum_to_shape(eqn)) is not None:
-            primitive, params = sum_p, own | {"dtype": self.define(eqn.outvars[0]).aval.dtype}
+            applied, params = sum_p, own | {"dtype": self.define(eqn.outvars[0]).aval.dtype}
         invars = [self.read(var, eqn) for var in eqn.invars]
         new = with_variables(eqn, invars, list(map(self.define, eqn.outvars)), params)
-        self.eqns.append(new.replace(primitive=primitive))
+        self.eqns.append(new.replace(primitive=applied))
 
     def keep(self, eqn: Eqn) -> None:
         """Its results are rounded explicitly, since XLA may skip the rounding between two casts."""

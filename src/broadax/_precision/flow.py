@@ -4,30 +4,33 @@ from collections.abc import Iterable
 from math import prod
 
 import jax.numpy as jnp
+from jax import lax
 
 from .._arrays.operands import is_narrow
+from .._arrays.primitives import sum_p
+from .._arrays.rounding import round_p
+from .._arrays.scatter import scatter_sum_p
 from .._jaxpr.graph import Link, Node, Op, Program, Value, flood
+from .._jaxpr.primitives import primitives
 
-ADDITIONS = frozenset({"add", "add_any", "sub"})
-COLLECTIVES = frozenset(
-    {"psum", "psum_invariant", "reduce_scatter", "unreduced_psum", "unreduced_reduce_scatter"}
+ADDITIONS = primitives("add add_any sub")
+COLLECTIVES = primitives(
+    "psum psum_invariant reduce_scatter unreduced_psum unreduced_reduce_scatter"
 )
-MATMULS = frozenset({"dot_general", "ragged_dot_general", "conv_general_dilated"})
+MATMULS = primitives("dot_general ragged_dot_general conv_general_dilated")
 
-_SCALINGS = frozenset({"mul", "div", "neg", "select_n"})
-_RESHAPES = frozenset({"reshape", "squeeze", "transpose", "rev", "copy", "name", "stop_gradient"})
-_PLACEMENTS = frozenset(
-    {"sharding_constraint", "reshard", "pvary", "vary_unreduced_cast", "reduced_vary_cast"}
-)
-_PIECES = frozenset({"slice", "split", "concatenate", "pad", "stack", "unstack"})
-_SUMS = frozenset({"reduce_sum", "broadax_sum"})
-_PAIRWISE = frozenset({"optimization_barrier", "device_put"})
+_SCALINGS = primitives("mul div neg select_n")
+_RESHAPES = primitives("reshape squeeze transpose rev copy name stop_gradient")
+_PLACEMENTS = primitives("sharding_constraint reshard pvary vary_unreduced_cast reduced_vary_cast")
+_PIECES = primitives("slice split concatenate pad stack unstack")
+_SUMS = frozenset({lax.reduce_sum_p, sum_p})
+_PAIRWISE = primitives("optimization_barrier device_put")
 """Each result is the operand in the same place."""
-_KEEP_GRADIENTS = frozenset().union(
+_KEEP_GRADIENTS = frozenset({round_p, scatter_sum_p}).union(
     *(ADDITIONS, COLLECTIVES, _SCALINGS, _RESHAPES, _PLACEMENTS, _PIECES, _SUMS),
-    {"convert_element_type", "broadax_round", "reduce_precision", "clamp", "min", "max"},
-    {"dynamic_slice", "dynamic_update_slice", "gather", "scatter-add", "broadax_scatter_sum"},
-    {"cumsum", "all_gather", "ppermute", "new_ref", "get", "freeze"},
+    primitives("convert_element_type reduce_precision clamp min max"),
+    primitives("dynamic_slice dynamic_update_slice gather scatter-add"),
+    primitives("cumsum all_gather ppermute new_ref get freeze"),
 )
 
 
@@ -47,27 +50,30 @@ def only_moves(node: Node) -> bool:
     """Whether its result is all of an operand and no more, in another shape or place."""
     if isinstance(node, Link):
         return node.retypes and not node.stacks
-    if node.name in _SUMS or node.name in ("broadcast_in_dim", "convert_element_type"):
+    if node.primitive in _SUMS or node.primitive in (
+        lax.broadcast_in_dim_p,
+        lax.convert_element_type_p,
+    ):
         return _same_size(node.operands[0], node.results[0]) and _keeps_dtype(node)
-    return node.name in _RESHAPES or node.name in _PLACEMENTS
+    return node.primitive in _RESHAPES or node.primitive in _PLACEMENTS
 
 
 def rearranges(node: Node) -> bool:
     """Whether it computes nothing. A loop's carry is left out: its rounding is part of the loop."""
     if isinstance(node, Link):
         return node.retypes and not (node.carries and node.op and node.op.wiring.steps != 1)
-    return node.name in _PIECES or only_moves(node)
+    return node.primitive in _PIECES or only_moves(node)
 
 
 def scales_or_adds(node: Node) -> bool:
-    arithmetic = node.name in ADDITIONS or node.name in _SCALINGS
+    arithmetic = node.primitive in ADDITIONS or node.primitive in _SCALINGS
     return isinstance(node, Op) and arithmetic and _keeps_dtype(node)
 
 
 def casts_up(node: Node) -> bool:
     """Whether it casts a narrow float to float32 or wider."""
     return (
-        node.name == "convert_element_type"
+        node.primitive is lax.convert_element_type_p
         and narrow(node.operands[0])
         and jnp.issubdtype(node.results[0].dtype, jnp.floating)
         and not narrow(node.results[0])
@@ -76,22 +82,22 @@ def casts_up(node: Node) -> bool:
 
 def passed_on(value: Value, node: Node) -> Iterable[Value]:
     """The results of `node`, a reader of `value`, that are gradients if `value` is one."""
-    name, operands, results = node.name, node.operands, node.results
+    kind, operands, results = node.primitive, node.operands, node.results
     if isinstance(node, Link):
         return results
-    if name in _PAIRWISE:
+    if kind in _PAIRWISE:
         return [result for x, result in zip(operands, results, strict=True) if x is value]
-    if name in ("addupdate", "swap"):
+    if kind in primitives("addupdate swap"):
         return operands[0].sources()
-    if name == "broadcast_in_dim" or name in ADDITIONS or name in _SCALINGS:
-        square = name == "mul" and operands[0] is operands[1]
-        divisor = name == "div" and value is not operands[0]
+    if kind is lax.broadcast_in_dim_p or kind in ADDITIONS or kind in _SCALINGS:
+        square = kind is lax.mul_p and operands[0] is operands[1]
+        divisor = kind is lax.div_p and value is not operands[0]
         return results if _same_size(value, results[0]) and not (square or divisor) else ()
-    return results if name in _KEEP_GRADIENTS else ()
+    return results if kind in _KEEP_GRADIENTS else ()
 
 
 def _computes_backward(op: Op) -> bool:
-    return op.backward and not op.bodies and op.name not in _PAIRWISE
+    return op.backward and not op.bodies and op.primitive not in _PAIRWISE
 
 
 def gradients(program: Program) -> set[Value]:
@@ -111,7 +117,7 @@ def passed_back(program: Program) -> set[Value]:
 
     def finishes(op: Op) -> bool:
         """Whether a weight's gradient could pass through it on its way out."""
-        spreads = op.name in ("scatter-add", "gather", "cumsum")
+        spreads = op.primitive in (lax.scatter_add_p, lax.gather_p, lax.cumsum_p)
         return not spreads and any(passed_on(x, op) for x in op.operands)
 
     users = (op for op in program.ops if _computes_backward(op) and not finishes(op))

@@ -5,6 +5,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 import numpy as np
+from jax import lax
 
 from .._compat import open_jaxpr
 from .._integers.arguments import check_callable, chosen_names
@@ -27,7 +28,7 @@ def rewrite(program: Program, forward: bool = False, kinds: Collection[str] = DE
     choice = choice_for(program, forward, kinds)
     if not jax.config.values["jax_allow_f16_reductions"]:  # which tracing has set aside
         for op in program.ops:
-            if op.name == "reduce_sum" and op not in choice.nodes:
+            if op.primitive is lax.reduce_sum_p and op not in choice.nodes:
                 op.eqn.primitive.abstract_eval(*(v.aval for v in op.eqn.invars), **op.eqn.params)
     return widened(program, choice)
 
@@ -71,7 +72,8 @@ def precise(
 
     Raises:
         ValueError: For an unknown kind. When called, if a write by `fn` would be lost.
-        TypeError: When called, if `fn` returns arrays inside an object that is no pytree.
+        TypeError: If `forward` is no truth value, or `kinds` no collection of names. When called,
+            if `fn` returns arrays inside an object that is no pytree.
 
     Examples:
         >>> x = jnp.ones((1000, 2), jnp.bfloat16)
@@ -80,6 +82,10 @@ def precise(
         Array([1000, 1000], dtype=bfloat16)
     """
     check_callable(fn, "precise")
+    if not (
+        forward is None or (isinstance(forward, int | np.bool_ | np.integer) and forward in (0, 1))
+    ):
+        raise TypeError(f"forward must be True or False, but got {forward!r}")
     chosen = DEFAULT_KINDS if kinds is None else chosen_names(kinds, KINDS, "kind")
 
     def run(program: Program, arrays: Sequence[Any]) -> Sequence[Any]:

@@ -4,8 +4,12 @@ from collections.abc import Callable, Iterator
 from math import prod
 from typing import Any
 
+from jax import lax
+
+from .._arrays.primitives import sum_p
 from .._integers.arguments import Size
-from .._jaxpr.graph import Op, Program, Value, flood
+from .._jaxpr.graph import Link, Op, Program, Value, flood
+from .._jaxpr.primitives import primitive
 from .flow import COLLECTIVES, MATMULS, narrow, passed_back, rearranges
 from .site import Site
 
@@ -13,13 +17,13 @@ Terms = Callable[[Op], Size | None]
 
 
 def _sites(
-    program: Program, gradients: set[Value], terms_by_name: dict[str, Terms], kind: str, what: str
+    program: Program, gradients: set[Value], terms_of: dict[Any, Terms], kind: str, what: str
 ) -> Iterator[Site]:
     for op in program.ops:
-        if op.name in terms_by_name and any(map(narrow, op.results)):
-            terms = terms_by_name[op.name](op)
+        if op.primitive in terms_of and any(map(narrow, op.results)):
+            terms = terms_of[op.primitive](op)
             if terms not in (0, 1):
-                added = op.operands[2:] if op.name == "scatter-add" else op.operands
+                added = op.operands[2:] if op.primitive is lax.scatter_add_p else op.operands
                 backward = op.backward or not gradients.isdisjoint(op.operands)
                 term, total = next(p for p in zip(added, op.results, strict=False) if narrow(p[1]))
                 yield Site(kind, what, op, terms, backward, term, total, [op])
@@ -36,26 +40,31 @@ def sum_terms(op: Op) -> Size:
 def _dividers_by_ties(op: Op) -> list[Op]:
     """If `op` counts the ties of a `max` or a `min`, the divisions that share out its gradient."""
 
-    def makers(ops: list[Op], *names: str) -> list[Op]:
+    def makers(ops: list[Op], *wanted: Any) -> list[Op]:
         def before(value: Value) -> list[Value]:
             node = value.maker
-            moved = node and (node.name in ("link", "broadcast_in_dim") or rearranges(node))
+            moved = node and (
+                isinstance(node, Link)
+                or node.primitive is lax.broadcast_in_dim_p
+                or rearranges(node)
+            )
             return node.operands if node and moved else []
 
         values = flood((value for op in ops for value in op.operands), before)
-        return [v.maker for v in values if isinstance(v.maker, Op) and v.maker.name in names]
+        return [v.maker for v in values if isinstance(v.maker, Op) and v.maker.primitive in wanted]
 
-    if not makers(makers(makers([op], "convert_element_type"), "eq"), "reduce_max", "reduce_min"):
+    tests = makers(makers([op], lax.convert_element_type_p), lax.eq_p)
+    if not makers(tests, lax.reduce_max_p, lax.reduce_min_p):
         return []
     counts = flood(
         op.results,
-        lambda v: (r for n in v.readers if n.name == "link" or rearranges(n) for r in n.results),
+        lambda v: (r for n in v.readers if isinstance(n, Link) or rearranges(n) for r in n.results),
     )
-    return [n for v in counts for n in v.readers if isinstance(n, Op) and n.name == "div"]
+    return [n for v in counts for n in v.readers if isinstance(n, Op) and n.primitive is lax.div_p]
 
 
 def sums(program: Program, gradients: set[Value]) -> Iterator[Site]:
-    for site in _sites(program, gradients, {"reduce_sum": sum_terms}, "sum", "a sum"):
+    for site in _sites(program, gradients, {lax.reduce_sum_p: sum_terms}, "sum", "a sum"):
         dividers = _dividers_by_ties(site.op)
         # Forward mode divides a narrow sum by the same count, and their errors cancel.
         if dividers and all(op.backward for op in dividers):
@@ -66,7 +75,7 @@ def sums(program: Program, gradients: set[Value]) -> Iterator[Site]:
         size = prod(op.results[0].shape)
         return prod(op.operands[0].shape) // size if size != 0 else 0
 
-    for site in _sites(program, gradients, {"broadax_sum": own_terms}, "sum", "a sum"):
+    for site in _sites(program, gradients, {sum_p: own_terms}, "sum", "a sum"):
         yield site._replace(narrow=False)
 
 
@@ -78,7 +87,7 @@ def scatters(program: Program, gradients: set[Value]) -> Iterator[Site]:
         axes = [axis for axis in range(len(indices.shape) - 1) if axis not in batch]
         return 1 if params["unique_indices"] else _sizes(indices, axes)
 
-    return _sites(program, gradients, {"scatter-add": terms}, "scatter", "a gather's gradient")
+    return _sites(program, gradients, {lax.scatter_add_p: terms}, "scatter", "a gather's gradient")
 
 
 def windows(program: Program, gradients: set[Value]) -> Iterator[Site]:
@@ -90,10 +99,12 @@ def windows(program: Program, gradients: set[Value]) -> Iterator[Site]:
 
         return terms
 
-    running: dict[str, Terms] = {"cumsum": lambda op: op.operands[0].shape[op.eqn.params["axis"]]}
+    running: dict[Any, Terms] = {
+        lax.cumsum_p: lambda op: op.operands[0].shape[op.eqn.params["axis"]]
+    }
     pooling = {
-        "reduce_window_sum": overlap("base_dilation"),
-        "select_and_scatter_add": overlap("window_strides"),
+        lax.reduce_window_sum_p: overlap("base_dilation"),
+        lax.select_and_scatter_add_p: overlap("window_strides"),
     }
     yield from _sites(program, gradients, running, "window", "a running sum")
     yield from _sites(program, gradients, pooling, "window", "a pooling gradient")
@@ -114,21 +125,21 @@ def collectives(program: Program, gradients: set[Value]) -> Iterator[Site]:
         before, after = (v.var.aval.sharding.spec.unreduced for v in (*op.operands, *op.results))
         return devices(op, before - after) if before - after else 1
 
-    terms: dict[str, Terms] = {**dict.fromkeys(COLLECTIVES, named), "reshard": resharded}
+    terms: dict[Any, Terms] = {**dict.fromkeys(COLLECTIVES, named), primitive("reshard"): resharded}
     return _sites(program, gradients, terms, "collective", "a sum across devices")
 
 
 def matmuls(program: Program, gradients: set[Value]) -> Iterator[Site]:
     def terms(op: Op) -> Size | None:
         params, (left, right, *_) = op.eqn.params, op.operands
-        if op.name == "dot_general":
+        if op.primitive is lax.dot_general_p:
             return _sizes(left, params["dimension_numbers"][0][0])
-        if op.name == "conv_general_dilated":
+        if op.primitive is lax.conv_general_dilated_p:
             return _sizes(right, params["dimension_numbers"].rhs_spec[1:])
         return None
 
     activations = passed_back(program)
-    names: dict[str, Terms] = dict.fromkeys(MATMULS, terms)
-    for site in _sites(program, gradients, names, "matmul", "a weight's gradient"):
+    terms_of: dict[Any, Terms] = dict.fromkeys(MATMULS, terms)
+    for site in _sites(program, gradients, terms_of, "matmul", "a weight's gradient"):
         if site.op.backward and site.total not in activations:
             yield site

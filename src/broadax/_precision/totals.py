@@ -5,8 +5,11 @@ from collections.abc import Collection, Iterable, Iterator
 from math import prod
 from typing import Any
 
+from jax import lax
+
 from .._integers.arguments import Size
 from .._jaxpr.graph import Link, Node, Op, Program, Value, flood
+from .._jaxpr.primitives import primitive, primitives
 from .flow import ADDITIONS, narrow, only_moves
 from .site import Site
 
@@ -16,13 +19,13 @@ MIN_CHAIN = 6
 
 def _addends(node: Node) -> list[Value]:
     """The operands that `node` adds up: both of `a + b`; a scatter's table and its updates."""
-    if node.name == "scatter-add":
+    if node.primitive is lax.scatter_add_p:
         return node.operands[::2]
-    return node.operands if node.name in ADDITIONS else []
+    return node.operands if node.primitive in ADDITIONS else []
 
 
 def _adds_to(node: Node, value: Value) -> bool:
-    totals = _addends(node)[: 1 if node.name in ("sub", "scatter-add") else 2]
+    totals = _addends(node)[: 1 if node.primitive in (lax.sub_p, lax.scatter_add_p) else 2]
     return value in totals and value.shape == node.results[0].shape
 
 
@@ -42,7 +45,7 @@ def _carry(link: Link, loop: Op, gradients: set[Value]) -> Site | None:
     """The site of a carry that is only added to. It may pass through calls, branches and loops."""
 
     def continues(node: Node, value: Value) -> bool:
-        return only_moves(node) or node.name == "select_n" or _adds_to(node, value)
+        return only_moves(node) or node.primitive is lax.select_n_p or _adds_to(node, value)
 
     def onward(value: Value) -> Iterable[Value]:
         nodes = (node for node in value.readers if node is not link and continues(node, value))
@@ -62,17 +65,19 @@ def _carry(link: Link, loop: Op, gradients: set[Value]) -> Site | None:
     if link not in nodes or terms in (0, 1):
         return None
     backward = _of_gradients(additions, gradients)
-    inside = loop.name == "scan" and loop.backward
+    inside = loop.primitive is lax.scan_p and loop.backward
     what = "the gradient of a constant in a scan" if inside else "a loop's running total"
     return Site("carry", what, loop, terms, backward, link.operands[0], total, nodes, partials)
 
 
 def _update(read: Op, refs: Collection[Value]) -> list[Op]:
     """The three operations of `ref[...] += x`, if `read` is the first."""
-    match read.results[0].readers if read.name == "get" else []:
+    match read.results[0].readers if read.primitive is primitive("get") else []:
         case [Op() as add] if _adds_to(add, read.results[0]):
             match add.results[0].readers:
-                case [Op(name="swap") as write] if write.operands[0] in refs:
+                case [Op() as write] if (
+                    write.primitive is primitive("swap") and write.operands[0] in refs
+                ):
                     return [read, add, write]
     return []
 
@@ -83,11 +88,13 @@ def _ref(ref: Value, gradients: set[Value]) -> Site | None:
     nodes = {node for value in refs for node in value.readers}
     ops = sorted((node for node in nodes if isinstance(node, Op)), key=lambda op: op.number)
     if not all(node.retypes for node in nodes if isinstance(node, Link)) or not all(
-        op.name in ("get", "swap", "addupdate", "freeze") for op in ops
+        op.primitive in primitives("get swap addupdate freeze") for op in ops
     ):
         return None
     updates = [update for op in ops if (update := _update(op, refs))]
-    additions = [op for op in ops if op.name == "addupdate"] + [add for _, add, _ in updates]
+    additions = [op for op in ops if op.primitive is primitive("addupdate")] + [
+        add for _, add, _ in updates
+    ]
     updating = {op for update in updates for op in update}
     maker = ref.maker if isinstance(ref.maker, Op) else None
     outside = maker.loops if maker else frozenset()
@@ -110,7 +117,7 @@ def _ref(ref: Value, gradients: set[Value]) -> Site | None:
 def carries(program: Program, gradients: set[Value]) -> Iterator[Site]:
     outer = (*program.top.constants, *program.top.inputs)
     refs = [value for value in outer if value.is_ref]
-    refs += [op.results[0] for op in program.ops if op.name == "new_ref"]
+    refs += [op.results[0] for op in program.ops if op.primitive is primitive("new_ref")]
     found = [_ref(ref, gradients) for ref in refs if narrow(ref)]
     for op in program.ops:
         links = (op.entries[i] for i in op.wiring.carried if narrow(op.operands[i]))
@@ -124,7 +131,7 @@ def _path_to_next_addition(value: Value) -> list[Node]:
     while len(value.readers) == 1:
         (node,) = value.readers
         path.append(node)
-        if node.name in ADDITIONS and _adds_to(node, value):
+        if node.primitive in ADDITIONS and _adds_to(node, value):
             return path
         if not (only_moves(node) and len(node.operands) == len(node.results) == 1):
             break
@@ -136,7 +143,7 @@ def chains(program: Program, gradients: set[Value]) -> Iterator[Site]:
     # For an addition that is still to come, the nodes of the chain that leads to it.
     pending: defaultdict[Node, list[Node]] = defaultdict(list)
     for op in program.ops:
-        if op.name not in ADDITIONS or not narrow(op.results[0]):
+        if op.primitive not in ADDITIONS or not narrow(op.results[0]):
             continue
         nodes, (total,) = pending.pop(op, []), op.results
         nodes.append(op)
@@ -146,7 +153,7 @@ def chains(program: Program, gradients: set[Value]) -> Iterator[Site]:
             nodes += pending[path[-1]]
             pending[path[-1]] = nodes
             continue
-        additions = [node for node in nodes if isinstance(node, Op) and node.name in ADDITIONS]
+        additions = [node for node in nodes if isinstance(node, Op) and node.primitive in ADDITIONS]
         if (terms := len(additions) + 1) >= MIN_CHAIN:
             partials = {value for node in nodes if node is not op for value in node.results}
             backward = _of_gradients(additions, gradients)

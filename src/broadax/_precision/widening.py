@@ -119,12 +119,16 @@ class _Writer:
         eqn, unrounded = op.eqn, self.choice.unrounded
         wide_result = not unrounded.isdisjoint(op.results)
         primitive = eqn.primitive
-        if op.name in MATMULS:
+        if op.primitive in MATMULS:
             params, wide_result = eqn.params | {"preferred_element_type": FLOAT32}, True
         elif (params := as_sum_to_shape(eqn)) is not None:
             primitive = sum_p
             params |= {"dtype": FLOAT32 if wide_result else op.results[0].dtype}
-        elif op.name == "scatter-add" and not wide_result and unrounded.isdisjoint(op.operands):
+        elif (
+            op.primitive is lax.scatter_add_p
+            and not wide_result
+            and unrounded.isdisjoint(op.operands)
+        ):
             primitive = scatter_sum_p
             params = {key: value for key, value in eqn.params.items() if key != "update_jaxpr"}
         else:

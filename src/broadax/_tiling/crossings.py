@@ -12,15 +12,18 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from jax import lax
 from jax.extend import core
 
 from .._jaxpr.equations import assembled, with_steps
 from .._jaxpr.graph import Op, Scope, Value, top_of
 from .._jaxpr.inlining import constant, spliced
 from .._jaxpr.ports import Port, Ports
+from .._jaxpr.primitives import primitive
+from .._jaxpr.wiring import bodies_of
 from .bounds import MAX_PASSES, Bounds
 from .regions import bytes_of, readers_of
-from .repeats import Recipe, bodies_of, recipe_for, repeated_in, takes_arrays
+from .repeats import Recipe, recipe_for, repeated_in, takes_arrays
 
 Flatten = Callable[[Any], Any]
 
@@ -37,15 +40,15 @@ def without_large_crossings(held: Any, flatten: Flatten, bounds: Bounds) -> Any:
 def _has_ports(op: Op) -> bool:
     """Whether `Ports` can change what `op` takes and gives."""
     params = op.eqn.params
-    if op.name == "shard_map":
+    if op.primitive is primitive("shard_map"):
         known = set(params["newly_manual_axes"]) == set(params["mesh"].axis_names)
     else:
-        known = op.name in ("scan", "cond") and "branches_platforms" not in params
+        known = op.primitive in (lax.scan_p, lax.cond_p) and "branches_platforms" not in params
     return known and takes_arrays(op)
 
 
 def _ports_of(op: Op, flatten: Flatten) -> Ports:
-    return Ports(op.eqn, op.name, [flatten(body.held) for body in bodies_of(op)])
+    return Ports(op.eqn, [flatten(body.held) for body in bodies_of(op.eqn)])
 
 
 def _with_ports(scope: Scope, changed: dict[Op, Ports]) -> Any:
@@ -82,8 +85,8 @@ def _entering(scope: Scope, flatten: Flatten, bounds: Bounds) -> dict[Op, Ports]
     """
     spared: dict[Op, list[Value]] = {}
     for op in scope.ops:
-        if _has_ports(op) and op.name != "shard_map":
-            inputs = Ports(op.eqn, op.name, [body.held for body in bodies_of(op)]).inputs
+        if _has_ports(op) and op.primitive is not primitive("shard_map"):
+            inputs = Ports(op.eqn, [body.held for body in bodies_of(op.eqn)]).inputs
             others = {id(port.outer) for port in inputs if port.role in ("carry", "stacked")}
             seldom = op.eqn.params.get("length", 1) <= MAX_PASSES
             spared[op] = [
@@ -102,7 +105,10 @@ def _entering(scope: Scope, flatten: Flatten, bounds: Bounds) -> dict[Op, Ports]
     for op, values in spared.items():
         if values := [value for value in values if value in repeated]:
             ports = changed[op] = _ports_of(op, flatten)
-            recipe, role = recipe_for(values, repeated), "constant" if op.name == "scan" else None
+            recipe, role = (
+                recipe_for(values, repeated),
+                "constant" if op.primitive is lax.scan_p else None,
+            )
             given = [Port(value.var, [value.var], role) for value in recipe.inputs]
             count = len(ports.eqns)
             _compute_inside(ports, [x.var for x in values], [recipe] * count, [given] * count)
@@ -110,7 +116,7 @@ def _entering(scope: Scope, flatten: Flatten, bounds: Bounds) -> dict[Op, Ports]
 
 
 def _is_broadcast(value: Value) -> bool:
-    return value.maker is not None and value.maker.name == "broadcast_in_dim"
+    return value.maker is not None and value.maker.primitive is lax.broadcast_in_dim_p
 
 
 def _second_half(first: Op, value: Value, port: Port, ports: Callable[[Op], Ports]) -> Op | None:
@@ -122,15 +128,15 @@ def _second_half(first: Op, value: Value, port: Port, ports: Callable[[Op], Port
     second, *others = readers_of(value) or [first]
     if second is first or len(value.readers) != 1 + others.count(second):
         return None
-    if second.name != first.name or not _has_ports(second) or port.role == "carry":
+    if second.primitive is not first.primitive or not _has_ports(second) or port.role == "carry":
         return None
     if any(
         first.eqn.params.get(key) != second.eqn.params.get(key) for key in ("mesh", "check_vma")
     ):
         return None
-    if first.name == "cond" and (
+    if first.primitive is lax.cond_p and (
         first.operands[0] is not second.operands[0]
-        or len(bodies_of(first)) != len(bodies_of(second))
+        or len(bodies_of(first.eqn)) != len(bodies_of(second.eqn))
     ):
         return None
     roles = [each.role for each in ports(second).inputs if each.outer is value.var]

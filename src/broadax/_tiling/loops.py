@@ -146,7 +146,7 @@ class Loop:
         return structured(flat)
 
     def _total(self, slab: Slab) -> Total:
-        return Total(COMBINES[self.makers[slab].op.name], self.count)
+        return Total(COMBINES[self.makers[slab].op.primitive], self.count)
 
     def _empty(self, slab: Slab, piece: Any) -> Any:
         if slab.axis is None:

@@ -19,7 +19,7 @@ from .._jaxpr.duplicates import without_duplicates
 from .._jaxpr.equations import assembled
 from .._jaxpr.graph import Op, Scope, Value, top_of
 from .._jaxpr.inlining import inlined, is_plain_call
-from .._jaxpr.parameters import Eqn, name_of
+from .._jaxpr.parameters import Eqn
 from . import log
 from .blocks import Reduce, Style, plain_reduce
 from .bounds import Bounds, bounds_for
@@ -52,7 +52,7 @@ def lower(
     """One rule for all platforms: JAX cannot export several rules that it may not cache."""
 
     def opens(eqn: Eqn) -> bool:
-        return is_plain_call(eqn) or name_of(eqn) in CUSTOM_CALLS or is_run(eqn, max_bytes)
+        return is_plain_call(eqn) or eqn.primitive in CUSTOM_CALLS or is_run(eqn, max_bytes)
 
     def run(style: Style, *arguments: Any) -> Sequence[Any]:
         flat, bounds = inlined(jaxpr, opens), bounds_for(max_bytes, style is CPU)

@@ -58,21 +58,21 @@ class Operation:
         return self.cut.start * (self.sizes[self.label] // self.cut.rows)
 
     def run(self, operands: Sequence[Block]) -> list[Block]:
-        name = self.op.name
-        if not (self.signature.moves or name in (*COMBINES, "iota") or name in ELEMENTWISE):
+        kind = self.op.primitive
+        if not (self.signature.moves or kind in (*COMBINES, lax.iota_p) or kind in ELEMENTWISE):
             return self._on_arrays(operands, self.op.eqn.params)
         blocks = [b.renamed(x) for b, x in zip(operands, self.signature.operands, strict=True)]
         if self.totals and self.cut.fresh is not None:
             blocks = list(map(self._only_fresh, blocks, self.op.operands))
         if self.signature.moves:
             (result,) = blocks
-        elif name == "iota":
+        elif kind is lax.iota_p:
             result = self._iota()
-        elif name in ELEMENTWISE:
+        elif kind in ELEMENTWISE:
             result = elementwise(self._bind, blocks, self.sizes, self.style)
-        elif name.startswith("arg") and self.totals:
+        elif kind in (lax.argmax_p, lax.argmin_p) and self.totals:
             result = self._best(*blocks)
-        elif name != "dot_general":
+        elif kind is not lax.dot_general_p:
             result = self._reduce(*blocks)
         elif self._is_thin(blocks):
             wide = [block.map(self._widened) for block in blocks]
@@ -92,7 +92,7 @@ class Operation:
         size = self.sizes[self.label]
         fresh = lax.iota(self.cut.fresh.dtype, size) < self.cut.fresh * (size // self.cut.rows)
         mask = block_of(fresh, self.style, 0).renamed([self.label])
-        nothing = neutral(COMBINES[self.op.name].removeprefix("arg"), value.dtype)
+        nothing = neutral(COMBINES[self.op.primitive].removeprefix("arg"), value.dtype)
         return elementwise(
             lambda x, keep: jnp.where(keep, x, nothing), [block, mask], self.sizes, self.style
         )
@@ -111,7 +111,7 @@ class Operation:
         return cast(x, dtype=accumulator(*dtypes))
 
     def _reduce(self, block: Block) -> Block:
-        name, dtype = COMBINES[self.op.name], self.op.results[0].dtype
+        name, dtype = COMBINES[self.op.primitive], self.op.results[0].dtype
         over = [label for label in self.sizes if label not in self.signature.results[0]]
         if name in ("argmin", "argmax") and all(self.sizes[label] == 1 for label in over):
             return block.map(lambda x: jnp.zeros_like(x, dtype))
@@ -124,7 +124,13 @@ class Operation:
         assert self.label is not None
         dtype, offset = self.op.results[0].dtype, self._offset()
         places = self._reduce(block).map(lambda x: cast(x, dtype=dtype) + offset.astype(dtype))
-        best = reduced(self.op.name[3:], block, [self.label], self.sizes, self.style)
+        best = reduced(
+            COMBINES[self.op.primitive].removeprefix("arg"),
+            block,
+            [self.label],
+            self.sizes,
+            self.style,
+        )
         return replace(best, parts={at: (x, places.parts[at]) for at, x in best.parts.items()})
 
     def _is_thin(self, blocks: Sequence[Block]) -> bool:
@@ -156,7 +162,9 @@ class Operation:
             block.whole(self.shape(value.shape, labels))
             for block, value, labels in zip(operands, op.operands, signature.operands, strict=True)
         ]
-        if op.name != "gather":  # whose slices have one element along each axis that can be cut
+        if (
+            op.primitive is not lax.gather_p
+        ):  # whose slices have one element along each axis that can be cut
             for key in params.keys() & _SIZE_PARAMETERS:
                 params = params | {key: self.shape(params[key], signature.results[0])}
         results = op.eqn.primitive.bind(*arrays, **params)

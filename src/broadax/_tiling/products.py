@@ -26,7 +26,7 @@ def with_matmuls(held: Any, least: int) -> Any:
     eqns: list[Eqn] = []
     replaced: set[Any] = set()
     for op in reversed(top_of(held).ops):
-        if op.name == "reduce_sum" and (matmul := _as_matmul(op, least)):
+        if op.primitive is lax.reduce_sum_p and (matmul := _as_matmul(op, least)):
             replaced.add(op.operands[0].maker)
             eqns += reversed(matmul)
         elif op not in replaced:
@@ -37,14 +37,16 @@ def with_matmuls(held: Any, least: int) -> Any:
 def _unstretched(value: Value) -> tuple[Value, list[int]]:
     """The array that `value` repeats, and where in `value` its long axes lie."""
     places: Sequence[int] = range(len(value.shape))
-    if isinstance(op := value.maker, Op) and op.name == "broadcast_in_dim":
+    if isinstance(op := value.maker, Op) and op.primitive is lax.broadcast_in_dim_p:
         value, places = op.operands[0], op.eqn.params["broadcast_dimensions"]
     return value, [place for place, n in zip(places, value.shape, strict=True) if n != 1]
 
 
 def _as_matmul(total: Op, least: int) -> list[Eqn] | None:
     (x,), summed = total.operands, set(total.eqn.params["axes"])
-    if not (x.maker and x.maker.name == "mul" and x.readers == [total] and bytes_of(x) > least):
+    if not (
+        x.maker and x.maker.primitive is lax.mul_p and x.readers == [total] and bytes_of(x) > least
+    ):
         return None
     (a, left), (b, right) = map(_unstretched, x.maker.operands)
     kept = [axis for axis, n in enumerate(x.shape) if axis not in summed and n != 1]

@@ -9,6 +9,9 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from math import prod
 from typing import NamedTuple
 
+from jax import lax
+
+from .._arrays.primitives import broadcast_p
 from .._cpu.tiles import LONG_ROW, MAX_SPLIT, MIN_ROWS
 from .._jaxpr.graph import Node, Op, Value, flood
 from .bounds import Bounds
@@ -19,8 +22,8 @@ GROWTH = 2
 MINOR = 16
 """A value that is this many times under the bound is simply stored."""
 
-_BROADCASTS = frozenset({"broadcast_in_dim", "broadax_broadcast", "iota"})
-_KEEP_VIEWS = ELEMENTWISE | {"transpose", "squeeze"}
+_BROADCASTS = frozenset({lax.broadcast_in_dim_p, broadcast_p, lax.iota_p})
+_KEEP_VIEWS = ELEMENTWISE | {lax.transpose_p, lax.squeeze_p}
 
 
 def size_of(value: Value) -> int:
@@ -55,10 +58,10 @@ def growth(
         source = max((sources.get(value, size_of(value)) for value in arrays), default=1)
         size = max(map(size_of, op.results), default=0)
         inherited = [size_of(value) for value in arrays if value in found.virtual]
-        repeats = op.name in _KEEP_VIEWS and len(arrays) == 1 and arrays[0] in found.views
-        if op.name == "iota":
+        repeats = op.primitive in _KEEP_VIEWS and len(arrays) == 1 and arrays[0] in found.views
+        if op.primitive is lax.iota_p:
             source = op.results[0].shape[op.eqn.params["dimension"]]
-        if (op.name in _BROADCASTS and not inherited) or (repeats and size >= GROWTH * source):
+        if (op.primitive in _BROADCASTS and not inherited) or (repeats and size >= GROWTH * source):
             found.views.update(op.results)
         elif any(bytes_of(v) * MINOR > bound for v in op.results) and not any(
             v in stored for v in op.results
@@ -134,7 +137,7 @@ def _row_of(value: Value) -> int:
 
 def _is_deep_product(value: Value) -> bool:
     op = value.maker
-    if not isinstance(op, Op) or op.name != "dot_general":
+    if not isinstance(op, Op) or op.primitive is not lax.dot_general_p:
         return False
     (summed, _), _ = op.eqn.params["dimension_numbers"]
     return prod(op.operands[0].shape[axis] for axis in summed) > MAX_SPLIT

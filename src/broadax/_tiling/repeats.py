@@ -3,18 +3,21 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+import jax
+
+from .._internals import HIGH_LEVEL
 from .._jaxpr.graph import Node, Op, Scope, Value, flood, top_of
 from .._jaxpr.inlining import constant_p, is_plain_call
 from .._jaxpr.parameters import jaxprs_in
-from .._jaxpr.wiring import WIRINGS, Body
+from .._jaxpr.primitives import primitive, primitives, run_p
+from .._jaxpr.wiring import WIRINGS, bodies_of
 from . import log
 from .bounds import Bounds
 from .regions import growth, needed_whole, regions_of, with_their_makings
 from .signatures import signature_of
 from .ties import ties_of
 
-RUN = "broadax_fast"
-CUSTOM_CALLS = frozenset({"custom_jvp_call", "custom_vjp_call"})
+CUSTOM_CALLS = primitives("custom_jvp_call custom_vjp_call")
 """These stay whole until the lowering, since a derivative may still need their rules."""
 
 
@@ -28,26 +31,22 @@ def obstacle(op: Op) -> str | None:
     return None
 
 
-def bodies_of(op: Op) -> Sequence[Body]:
-    return WIRINGS[op.name](op.eqn).bodies if op.name in WIRINGS else ()
-
-
 def fits_a_run(op: Op) -> bool:
     """Whether `op` may go inside `run_p`: it has no effect, and is no loop or branch."""
-    calls = op.name in CUSTOM_CALLS
-    plain = calls or not (bodies_of(op) or "_prim" in op.eqn.params)
-    plain &= op.name in WIRINGS or not any(jaxprs_in(op.eqn.params))
+    calls = op.primitive in CUSTOM_CALLS
+    plain = calls or not (bodies_of(op.eqn) or HIGH_LEVEL in op.eqn.params)
+    plain &= op.primitive in WIRINGS or not any(jaxprs_in(op.eqn.params))
     return plain and takes_arrays(op) and not op.eqn.effects and not obstacle(op)
 
 
 def _may_repeat(op: Op) -> bool:
-    if op.name in (*CUSTOM_CALLS, RUN) or is_plain_call(op.eqn):
-        return not op.eqn.effects and all(map(_may_repeat, top_of(bodies_of(op)[0].held).ops))
-    return op.name in ("custom_lin", constant_p.name) or signature_of(op) is not None
+    if op.primitive in (*CUSTOM_CALLS, run_p) or is_plain_call(op.eqn):
+        return not op.eqn.effects and all(map(_may_repeat, top_of(bodies_of(op.eqn)[0].held).ops))
+    return op.primitive in (primitive("custom_lin"), constant_p) or signature_of(op) is not None
 
 
 def takes_arrays(op: Op) -> bool:
-    return all(type(v.var.aval).__name__ == "ShapedArray" for v in (*op.operands, *op.results))
+    return all(type(v.var.aval) is jax.core.ShapedArray for v in (*op.operands, *op.results))
 
 
 def repeated_in(

@@ -16,8 +16,9 @@ from .._compat import as_dce_rule, open_jaxpr
 from .._jaxpr.equations import with_steps
 from .._jaxpr.graph import top_of
 from .._jaxpr.inlining import inlined, is_plain_call
+from .._jaxpr.primitives import run_p
 from .lowering import lower
-from .runs import depending_on, run_p, wrapped
+from .runs import depending_on, wrapped
 
 
 def evaluate(

@@ -15,16 +15,14 @@ from .._jaxpr.equations import assembled, with_steps
 from .._jaxpr.graph import Op, Value, flood, top_of
 from .._jaxpr.inlining import inlined, is_plain_call
 from .._jaxpr.parameters import Eqn, replaced
+from .._jaxpr.primitives import run_p
+from .._jaxpr.wiring import bodies_of
 from . import log
 from .bounds import bounds_for
 from .crossings import without_large_crossings
 from .regions import readers_of
-from .repeats import RUN, bodies_of, fits_a_run, obstacle, recipe_for, repeated_in
+from .repeats import fits_a_run, obstacle, recipe_for, repeated_in
 from .signatures import COMBINES
-
-run_p = core.Primitive(RUN)
-"""Calls `jaxpr`, which has no effects, with `max_bytes` as its bound."""
-run_p.multiple_results = True
 
 
 def is_run(eqn: Eqn, max_bytes: int | None) -> bool:
@@ -69,7 +67,7 @@ def wrapped(held: Any, max_bytes: int | None, late: Sequence[bool] = ()) -> Any:
             if group.eqn.effects or not wanted.isdisjoint(group.results):
                 wanted.update(group.operands)
                 eqns.append(_with_wrapped_bodies(group, max_bytes))
-                if group.name in COMBINES and (reason := obstacle(group)):
+                if group.primitive in COMBINES and (reason := obstacle(group)):
                     log.left_alone(group.operands[0], reason)
         elif outputs := [value for op in group for value in op.results if value in wanted]:
             inputs, eqn = _run(group, outputs, repeated, max_bytes)
@@ -81,7 +79,7 @@ def wrapped(held: Any, max_bytes: int | None, late: Sequence[bool] = ()) -> Any:
 def _with_wrapped_bodies(op: Op, max_bytes: int | None) -> Eqn:
     params = op.eqn.params
     if op.eqn.primitive is not run_p:
-        for body in bodies_of(op):
+        for body in bodies_of(op.eqn):
             params = replaced(params, body.path, wrapped(body.held, max_bytes))
     return op.eqn.replace(params=params)
 

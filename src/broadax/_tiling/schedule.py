@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 from math import gcd
 from typing import NamedTuple
 
+from jax import lax
+
 from .._jaxpr.graph import Op, Scope, Value, flood
 from .bounds import MAX_PASSES, Bounds
 from .regions import (
@@ -154,7 +156,7 @@ class Schedule:
             if value in self.virtual
             for label, length in zip(labels, value.shape, strict=True)
             if label is not None
-            and (sink.name in COMBINES or all(label in result for result in signature.results))
+            and (sink.primitive in COMBINES or all(label in result for result in signature.results))
         }
 
     def _best_pass(self, first: Op, done: set[Op]) -> Pass:
@@ -225,7 +227,11 @@ class Schedule:
             return job.label is not None or small
         if job.label is None:
             return False
-        return job in within.sinks if job.op in self._region_of else job.op.name != "dot_general"
+        return (
+            job in within.sinks
+            if job.op in self._region_of
+            else job.op.primitive is not lax.dot_general_p
+        )
 
     def _measure(self, step: Pass) -> None:
         """Sets the most bytes that a row has alive, in program order, and the rows that fit."""

@@ -9,8 +9,12 @@ from math import prod
 from typing import Any, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
+from jax import lax
 
+from .._arrays.primitives import broadcast_p, sum_p
+from .._arrays.rounding import round_p
 from .._jaxpr.graph import Op, Value
+from .._jaxpr.primitives import primitive, primitives
 
 Labels: TypeAlias = tuple[int | None, ...]
 """One for each axis. `None` marks an axis that cannot be cut, or that has one element."""
@@ -20,7 +24,7 @@ MAX_DEPTH = 128
 
 _ELEMENTWISE = """
 abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e
-bessel_i1e broadax_round cbrt ceil clamp clz complex conj convert_element_type copy cos cosh cospi
+bessel_i1e cbrt ceil clamp clz complex conj convert_element_type copy cos cosh cospi
 digamma div eq eq_to erf erf_inv erfc exp exp2 exp2m1 expm1 floor fma fmuladd ge gt igamma
 igamma_grad_a igammac imag integer_pow is_finite le le_to lgamma log log1p log2 log2p1 logistic lt
 lt_to max min mul name ne neg nextafter not one_minus_square or polygamma polynomial
@@ -28,11 +32,12 @@ population_count pow pvary real reduce_precision regularized_incomplete_beta rem
 select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt square
 stop_gradient sub tan tanh tanpi xor zeta
 """
-ELEMENTWISE = frozenset(_ELEMENTWISE.split())
+ELEMENTWISE = primitives(_ELEMENTWISE) | {round_p}
 COMBINES = {
-    **dict.fromkeys(("reduce_sum", "broadax_sum", "dot_general"), "sum"),
-    **{f"reduce_{name}": name for name in ("max", "min", "prod", "and", "or")},
-    **{name: name for name in ("argmax", "argmin")},
+    **dict.fromkeys((lax.reduce_sum_p, sum_p, lax.dot_general_p), "sum"),
+    **{primitive(f"reduce_{name}"): name for name in ("max", "min", "prod", "and", "or")},
+    lax.argmax_p: "argmax",
+    lax.argmin_p: "argmin",
 }
 
 
@@ -81,7 +86,7 @@ def _resized(op: Op) -> list[int]:
 
 def _reshape(op: Op) -> Signature | None:
     """Axes that start at the same place match: a cut of `(n, m)` along n is one of `(n * m,)`."""
-    if op.eqn.params.get("dimensions") is not None and op.name == "reshape":
+    if op.eqn.params.get("dimensions") is not None and op.primitive is lax.reshape_p:
         return None
     old, new = (
         [prod(v.shape[:i]) if n > 1 else None for i, n in enumerate(v.shape)]
@@ -100,7 +105,7 @@ def _tile(op: Op) -> Signature:
 def _stacking(op: Op) -> Signature:
     axis = op.eqn.params["axis"]
     stack, *pieces = (
-        (*op.results, *op.operands) if op.name == "stack" else (*op.operands, *op.results)
+        (*op.results, *op.operands) if op.primitive is lax.stack_p else (*op.operands, *op.results)
     )
     piece = _own(pieces[0])
     sides = [piece] * len(pieces), [(*piece[:axis], None, *piece[axis:])]
@@ -172,25 +177,25 @@ def _transpose(op: Op) -> Signature:
     return _from_result(op, map(permutation.index, range(len(permutation))))
 
 
-SIGNATURES: dict[str, Callable[[Op], Signature | None]] = {
+SIGNATURES: dict[Any, Callable[[Op], Signature | None]] = {
     **dict.fromkeys(ELEMENTWISE, _elementwise),
     **dict.fromkeys(COMBINES, _reduce),
-    **dict.fromkeys(("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"), _along("axis")),
-    **dict.fromkeys(("split", "top_k"), _along("axis")),
-    **dict.fromkeys(("concatenate", "sort"), _along("dimension")),
-    **dict.fromkeys(("slice", "dynamic_slice"), lambda op: _except(op, _resized(op))),
-    **dict.fromkeys(("reshape", "squeeze"), _reshape),
-    **dict.fromkeys(("stack", "unstack"), _stacking),
-    **dict.fromkeys(("gather", "scatter-add", "scatter"), _indexing),
-    "broadcast_in_dim": lambda op: _from_result(op, op.eqn.params["broadcast_dimensions"]),
-    "broadax_broadcast": lambda op: _from_result(op, op.eqn.params["positions"]),
-    "dot_general": _dot,
-    "iota": _elementwise,
-    "pad": _pad,
-    "rev": lambda op: _except(op, op.eqn.params["dimensions"]),
-    "tile": _tile,
-    "transpose": _transpose,
-    "triangular_solve": _triangular_solve,
+    **dict.fromkeys(primitives("cumsum cumprod cummax cummin cumlogsumexp"), _along("axis")),
+    **dict.fromkeys(primitives("split top_k"), _along("axis")),
+    **dict.fromkeys(primitives("concatenate sort"), _along("dimension")),
+    **dict.fromkeys(primitives("slice dynamic_slice"), lambda op: _except(op, _resized(op))),
+    **dict.fromkeys(primitives("reshape squeeze"), _reshape),
+    **dict.fromkeys(primitives("stack unstack"), _stacking),
+    **dict.fromkeys(primitives("gather scatter-add scatter"), _indexing),
+    lax.broadcast_in_dim_p: lambda op: _from_result(op, op.eqn.params["broadcast_dimensions"]),
+    broadcast_p: lambda op: _from_result(op, op.eqn.params["positions"]),
+    lax.dot_general_p: _dot,
+    lax.iota_p: _elementwise,
+    lax.pad_p: _pad,
+    lax.rev_p: lambda op: _except(op, op.eqn.params["dimensions"]),
+    primitive("tile"): _tile,
+    lax.transpose_p: _transpose,
+    lax.linalg.triangular_solve_p: _triangular_solve,
 }
 
 
@@ -203,8 +208,10 @@ def _holds_numbers(value: Value) -> bool:
 def signature_of(op: Op) -> Signature | None:
     """`None` if `op` can only run on whole arrays."""
     ordered = op.eqn.params.get("reduction_order") is not None
-    if op.name not in SIGNATURES or ordered or op.eqn.effects:
+    if op.primitive not in SIGNATURES or ordered or op.eqn.effects:
         return None
     return (
-        SIGNATURES[op.name](op) if all(map(_holds_numbers, (*op.operands, *op.results))) else None
+        SIGNATURES[op.primitive](op)
+        if all(map(_holds_numbers, (*op.operands, *op.results)))
+        else None
     )

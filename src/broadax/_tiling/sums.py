@@ -3,25 +3,31 @@
 from collections.abc import Collection, Iterable, Iterator
 
 import jax.numpy as jnp
+from jax import lax
 
 from .._arrays.primitives import as_sum_to_shape, lowered_sum_p
 from .._compat import LIBRARY_FUSES_WRONGLY
 from .._cpu.sum_plan import MIN_RUN
 from .._jaxpr.graph import Op, Value, flood
 from .._jaxpr.parameters import Eqn
+from .._jaxpr.primitives import primitives
 from .signatures import ELEMENTWISE
 
-_ARITHMETIC = frozenset(
-    {"add", "add_any", "sub", "mul", "div", "neg", "square", "integer_pow", "abs", "exp", "log"}
-    | {"sqrt", "rsqrt", "tanh", "logistic", "log1p", "sin", "cos", "max", "min"}
+_ARITHMETIC = primitives(
+    "add add_any sub mul div neg square integer_pow abs exp log "
+    "sqrt rsqrt tanh logistic log1p sin cos max min"
 )
 """XLA keeps all operands of these. It may simplify a `where` to one branch, which could be a
 broadcast."""
+_REDUCES = primitives(
+    "reduce_sum reduce_prod reduce_max reduce_min reduce_and reduce_or reduce_xor "
+    "reduce_window reduce_window_sum reduce_window_max reduce_window_min"
+)
 
 
 def _fused_operands(value: Value) -> Iterable[Value]:
     op = value.maker
-    return op.operands if isinstance(op, Op) and not op.name.startswith("reduce_") else ()
+    return op.operands if isinstance(op, Op) and op.primitive not in _REDUCES else ()
 
 
 def _places(axis: tuple[Value, int]) -> Iterator[tuple[Value, int]]:
@@ -29,7 +35,7 @@ def _places(axis: tuple[Value, int]) -> Iterator[tuple[Value, int]]:
     value, place = axis
     if not isinstance(op := value.maker, Op) or op.eqn.params.get("y") == 0:  # `x ** 0`
         return
-    for x in op.operands if op.name in (*_ARITHMETIC, "broadcast_in_dim") else ():
+    for x in op.operands if op.primitive in (*_ARITHMETIC, lax.broadcast_in_dim_p) else ():
         places = op.eqn.params.get("broadcast_dimensions", range(len(x.shape)))
         yield from ((x, i) for i, at in enumerate(places) if at == place and x.shape[i] != 1)
 
@@ -40,7 +46,9 @@ def _is_clear_of_the_faults(x: Value, in_memory: Collection[Value]) -> bool:
         n == 1 or any(value in in_memory for value, _ in flood([(x, axis)], _places))
         for axis, n in enumerate(x.shape)
     ) and all(
-        value.maker.name != "dot_general" if value.maker else value in in_memory or not value.shape
+        value.maker.primitive is not lax.dot_general_p
+        if value.maker
+        else value in in_memory or not value.shape
         for value in flood([x], _fused_operands)
     )
 
@@ -51,7 +59,9 @@ def planned(op: Op, in_memory: Collection[Value]) -> Eqn:
     if params is None or not jnp.issubdtype(x.dtype, jnp.floating):
         return op.eqn
     # The library computes an operand row by row, and pays for each. A loop does not.
-    short_rows = x.maker and x.maker.name in ELEMENTWISE and min(x.shape[-1:], default=0) < MIN_RUN
+    short_rows = (
+        x.maker and x.maker.primitive in ELEMENTWISE and min(x.shape[-1:], default=0) < MIN_RUN
+    )
     safe = not LIBRARY_FUSES_WRONGLY or _is_clear_of_the_faults(x, in_memory)
     params |= {"dtype": op.results[0].dtype, "in_place": safe and not short_rows}
     return op.eqn.replace(primitive=lowered_sum_p, params=params)

@@ -3,11 +3,14 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+from jax import lax
+
 from .._jaxpr.graph import Op, Value, flood
+from .._jaxpr.primitives import primitives
 from .regions import readers_of
 
-COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge", "eq_to", "le_to", "lt_to"})
-SELECTIONS = frozenset({"reduce_max", "reduce_min", "top_k", "sort"})
+COMPARISONS = primitives("eq ne lt le gt ge eq_to le_to lt_to")
+SELECTIONS = primitives("reduce_max reduce_min top_k sort")
 
 
 class Tie(NamedTuple):
@@ -23,7 +26,9 @@ class Tie(NamedTuple):
 
 def ties_of(ops: Sequence[Op], virtual: set[Value], known: Callable[[Op], bool]) -> list[Tie]:
     def later(value: Value) -> Iterable[Value]:
-        ops = (op for op in readers_of(value) if known(op) and op.name != "dot_general")
+        ops = (
+            op for op in readers_of(value) if known(op) and op.primitive is not lax.dot_general_p
+        )
         return (result for op in ops for result in op.results)
 
     def virtually_later(value: Value) -> Iterable[Value]:
@@ -38,12 +43,12 @@ def ties_of(ops: Sequence[Op], virtual: set[Value], known: Callable[[Op], bool])
 
     ties = []
     for op in ops:
-        if op.name in SELECTIONS and (x := op.operands[0]) in virtual:
+        if op.primitive in SELECTIONS and (x := op.operands[0]) in virtual:
             tests = {
                 test
                 for value in flood([x], virtually_later)
                 for test in readers_of(value)
-                if test.name in COMPARISONS
+                if test.primitive in COMPARISONS
             }
             derived = flood(op.results, later) if tests else set()
             if matches := [t.results[0] for t in tests if not derived.isdisjoint(t.operands)]:

@@ -6,16 +6,19 @@ from itertools import combinations
 from math import prod
 from typing import NamedTuple
 
+from jax import lax
+
 from ..._integers.arguments import Shape, Size
 from ..._integers.shapes import common_shape
 from ..._jaxpr.graph import Op
+from ..._jaxpr.primitives import primitives
 from ..lineage import Statistic
 from ..marks import Mark, Marks, for_each_axis
 from ..provenance import Operand
 from ..survey import Sighting
 from .rule import Rule, at_each_broadcast
 
-_MASKING = frozenset({"lt", "le", "gt", "ge", "and", "or"})
+_MASKING = primitives("lt le gt ge and or")
 
 
 class _Side(NamedTuple):
@@ -31,7 +34,7 @@ def _could_pair(a: Shape, b: Shape) -> bool:
 def _stretched(op: Op, side: _Side, by: Shape, mapped: int) -> bool:
     """Whether `by` stretches an axis of `side` that has no excuse, behind the `mapped` first."""
     excused = {Mark.ASKED, Mark.OWN}
-    if op.name in _MASKING or not _could_pair(side.shape, by):
+    if op.primitive in _MASKING or not _could_pair(side.shape, by):
         excused.add(Mark.LIKELY)
     axes = range(mapped, len(by))
     sizes = [
@@ -39,7 +42,9 @@ def _stretched(op: Op, side: _Side, by: Shape, mapped: int) -> bool:
         for i in axes
         if side.shape[i] == 1 and by[i] not in (0, 1) and side.marks[i] not in excused
     ]
-    return bool(sizes) and not (op.name in ("mul", "div") and _normalizes(side.statistic, sizes))
+    return bool(sizes) and not (
+        op.primitive in (lax.mul_p, lax.div_p) and _normalizes(side.statistic, sizes)
+    )
 
 
 def _normalizes(statistic: Statistic | None, sizes: Sequence[Size]) -> bool:
@@ -55,7 +60,7 @@ def _mutual(op: Op, a: _Side, b: _Side, mapped: int = 0) -> bool:
 
 def _cores(op: Op) -> Iterator[tuple[int, int]]:
     """How many last axes of each given array may be other than batch axes."""
-    if op.name != "dot_general":
+    if op.primitive is not lax.dot_general_p:
         yield 0, 0
         return
     (_, right), _ = op.eqn.params["dimension_numbers"]
@@ -96,18 +101,18 @@ def _is_accident(op: Op, a: Operand, b: Operand) -> bool:
     if a.lineage.parents & b.lineage.family or b.lineage.parents & a.lineage.family:
         return False  # `column - column.T`
     left, right = [_Side(x.passage.aligned, x.marks, x.lineage.statistic) for x in (a, b)]
-    return op.name != "dot_general" and _mutual(op, left, right, op.context.vmaps)
+    return op.primitive is not lax.dot_general_p and _mutual(op, left, right, op.context.vmaps)
 
 
 def _problem(seen: Sighting) -> str | None:
     given = [x for x in seen.operands if x.passage.given and x.passage.aligned]
     spans_all = any(x.passage.aligned == seen.op.results[0].shape for x in seen.operands)
-    if spans_all and seen.op.name != "dot_general":
+    if spans_all and seen.op.primitive is not lax.dot_general_p:
         return None
     if not any(_is_accident(seen.op, a, b) for a, b in combinations(given, 2)):
         return None
     operands = " and ".join(str(shape) for shape in seen.operand_shapes if shape)
-    if seen.op.name == "dot_general":
+    if seen.op.primitive is lax.dot_general_p:
         return (
             f"The batch axes of {operands} broadcast, so each entry of one meets all of the other."
         )

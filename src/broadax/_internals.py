@@ -1,0 +1,162 @@
+"""Every use of something that JAX keeps private, and both changes that broadax makes to JAX.
+
+JAX offers no public way to do these. Each has a test in `tests/test_internals.py`, which fails when
+a release changes what it relies on.
+"""
+
+import copy
+import functools
+import os
+import sys
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.experimental import checkify
+from jax.extend import core, source_info_util
+
+# Equations and jaxprs
+
+HIGH_LEVEL = "_prim"
+"""JAX's upgrade flags turn `checkpoint` and custom derivatives into *high-level* primitives. These
+all share one equation type, which holds the real primitive in the parameter of this name."""
+
+REPEATED_PASS = "rematted_computation"
+"""The scope of the forward pass that `checkpoint` repeats inside a backward pass."""
+
+_TRANSFORM = type(source_info_util.new_name_stack().transform("").stack[0])
+
+
+def entries_of(name_stack: Any) -> Iterator[tuple[str, bool]]:
+    """Each name in the stack, and whether it is a transform's, such as "jvp", or a scope's."""
+    return ((entry.name, type(entry) is _TRANSFORM) for entry in name_stack.stack)
+
+
+def with_other_jaxpr(traced: jax.stages.Traced, jaxpr: Any) -> jax.stages.Traced:
+    new: Any = copy.copy(traced)
+    new._params = new._params | {"jaxpr": jaxpr}
+    new._lojax = None  # a cache
+    return new
+
+
+# Traces
+
+
+def current_trace() -> Any:
+    with core.take_current_trace() as trace:
+        return trace
+
+
+def trace_of(tracer: Any) -> Any:
+    return tracer._trace
+
+
+def has_checkpoint_policy(trace: Any) -> bool:
+    """Whether it is the trace that applies a policy, when the flag `jax_remat3` is on."""
+    return getattr(trace, "policy", None) is not None
+
+
+class HiddenTrace(jax.core.Trace):
+    """A trace that is sent every primitive, while all else takes its parent for the current one."""
+
+    def __init__(self, parent: Any) -> None:
+        _hide_from_the_top_level_test()
+        self.parent_trace, self.requires_low = parent, parent.requires_low
+
+    @property
+    def _weakref(self) -> Any:  # type: ignore[override]
+        """JAX identifies a trace by this, for two readers.
+
+        Flax and Haiku refuse to change state under another trace than the one that made it, so they
+        must see the parent. `jit` must not, or it would take its shortcut past all traces.
+        """
+        if sys._getframe(1).f_code is not core.get_opaque_trace_state.__code__:
+            return _ANY_HIDDEN_TRACE
+        return _visible(self)._weakref
+
+    def is_valid(self) -> bool:
+        return True
+
+
+_ANY_HIDDEN_TRACE = weakref.ref(HiddenTrace)
+
+
+def _visible(trace: Any) -> Any:
+    while isinstance(trace, HiddenTrace):
+        trace = trace.parent_trace
+    return trace
+
+
+SHORTCUTS = frozenset({"_run_python_pjit", "device_put"})
+"""The functions of JAX that ask `trace_state_clean` only in order to skip the traces. Their long
+way, through a primitive, ends in the same code."""
+_JAX = jax.__path__[0] + os.sep
+
+
+@functools.cache
+def _hide_from_the_top_level_test() -> None:
+    """Wraps the method behind JAX's `trace_state_clean`, so that it looks through hidden traces.
+
+    Under any trace JAX would otherwise act as it does inside `jit`: `pmap` would leave out the
+    other processes, and `set_mesh` would raise.
+    """
+    state = type(core.get_opaque_trace_state.__globals__["trace_ctx"])
+    is_top_level = state.is_top_level
+
+    @functools.wraps(is_top_level)
+    def wrapper(self: Any) -> bool:
+        if not isinstance(self.trace, HiddenTrace):
+            return is_top_level(self)
+        caller = sys._getframe(1)
+        asker = (caller.f_back or caller).f_code  # which has called `trace_state_clean`
+        if asker.co_name in SHORTCUTS and asker.co_filename.startswith(_JAX):
+            return False
+        with core.set_current_trace(_visible(self.trace)):
+            return is_top_level(self)
+
+    state.is_top_level = wrapper
+
+
+@functools.cache
+def call_before_lowering(function: Callable[[jax.stages.Traced], None]) -> None:
+    """Wraps `Traced.lower`. What is compiled ahead of time is sent to no trace."""
+    lower = jax.stages.Traced.lower
+
+    @functools.wraps(lower)
+    def wrapper(traced: Any, *args: Any, **kwargs: Any) -> Any:
+        function(traced)
+        return lower(traced, *args, **kwargs)
+
+    jax.stages.Traced.lower = wrapper  # type: ignore[assignment, method-assign]
+
+
+# checkify
+
+_CHECKIFY = checkify.checkify.__globals__
+
+
+def checkify_as(
+    primitive: core.Primitive,
+    expansion: Callable[..., Any],
+    run: Callable[..., Any] = lambda checked, *operands, **params: checked(*operands),
+) -> None:
+    """Has `checkify` check `expansion(*operands, **params)` in the place of `primitive`.
+
+    It passes silently over a primitive that is not in its table. `run` is given the function with
+    the checks, and then the operands and parameters.
+    """
+
+    def rule(*arguments: Any, **params: Any) -> Any:
+        # Before the operands come a context, from jax 0.11 on, the error so far, and what to check.
+        count = 2 + [isinstance(x, checkify.Error) for x in arguments].index(True)
+        *context, error, wanted = arguments[:count]
+
+        def checked(*operands: Any) -> tuple[checkify.Error, Sequence[Any]]:
+            closed = jax.make_jaxpr(functools.partial(expansion, **params))(*operands)
+            return _CHECKIFY["checkify_jaxpr"](*context, closed, wanted, error, *operands)
+
+        new_error, results = run(checked, *arguments[count:], **params)
+        return new_error, results if primitive.multiple_results else results[0]
+
+    _CHECKIFY["error_checks"][primitive] = rule
