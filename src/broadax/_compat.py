@@ -94,6 +94,11 @@ def open_jaxpr(value: Any) -> core.Jaxpr:
     return value if isinstance(value, core.Jaxpr) else value.jaxpr
 
 
+def closed_jaxpr(jaxpr: core.Jaxpr) -> Any:
+    """Of a jaxpr that has no constants."""
+    return jaxpr if hasattr(jaxpr, "consts") else core.ClosedJaxpr(jaxpr, ())
+
+
 def with_jaxpr(value: Any, jaxpr: core.Jaxpr) -> Any:
     """`jaxpr`, closed like `value`."""
     return jaxpr if isinstance(value, core.Jaxpr) else value.replace(jaxpr=jaxpr)

@@ -9,6 +9,8 @@ from jax.experimental import jet
 from jax.interpreters import ad, batching, mlir, xla
 
 from .._compat import Primitive
+from .._internals import checkify_as
+from .wide import lowering_of
 
 
 def linear_primitive(
@@ -35,6 +37,7 @@ def linear_primitive(
     ad.deflinear2(primitive, lambda ct, x, **params: [transpose(ct, x.aval, **params)])
     batching.fancy_primitive_batchers[primitive] = batch_rule
     jet.deflinear(primitive)
+    checkify_as(primitive, expansion)
     lower_as(primitive, expansion)
     return primitive
 
@@ -42,4 +45,4 @@ def linear_primitive(
 def lower_as(
     primitive: Any, expansion: Callable[..., jax.Array], platform: str | None = None
 ) -> None:
-    mlir.register_lowering(primitive, mlir.lower_fun(expansion, multiple_results=False), platform)
+    mlir.register_lowering(primitive, lowering_of(expansion), platform)

@@ -29,6 +29,7 @@ from .linear import linear_primitive, lower_as
 from .operands import accumulator, is_narrow
 from .rounding import rounded
 from .sharding import explicit_sharding, insert_mapped_axis, is_whole, partitions, with_partitions
+from .wide import lowering_of
 
 Positions = tuple[int, ...]
 
@@ -121,7 +122,7 @@ def _unplanned_sum(x: jax.Array, *, in_place: bool, **params: Any) -> jax.Array:
 def _lower_sum(context: Any, x: Any, **params: Any) -> Any:
     """Notes what produces the operand, which the cached rules of `lowered_sum_p` cannot see."""
     bind = partial(lowered_sum_p.bind, in_place=library_may_read(context, x))
-    return mlir.lower_fun(bind, multiple_results=False)(context, x, **params)
+    return lowering_of(bind)(context, x, **params)
 
 
 def _lower_sum_on_cpu(context: Any, x: Any, *, in_place: bool, **params: Any) -> Any:
@@ -133,7 +134,7 @@ def _lower_sum_on_cpu(context: Any, x: Any, *, in_place: bool, **params: Any) ->
     expansion = partial(
         _planned_sum if plannable else _unplanned_sum, in_place=in_place or not floats
     )
-    return mlir.lower_fun(expansion, multiple_results=False)(context, x, **params)
+    return lowering_of(expansion)(context, x, **params)
 
 
 def _sum_type(

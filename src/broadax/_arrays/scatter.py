@@ -15,8 +15,10 @@ from jax import lax
 from jax.interpreters import ad, batching, mlir, xla
 
 from .._compat import Primitive, open_jaxpr
+from .._internals import checkify_as
 from .rounding import rounded
 from .sharding import is_whole
+from .wide import lowering_of
 
 MAX_SHARE = 0.5
 """With more lookups than this share of the rows, the whole table in float32 costs no more."""
@@ -85,7 +87,7 @@ def _lower(context: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> 
         table, indices, updates, params["dimension_numbers"]
     )
     expansion = _touched_rows if sparse else _whole_table
-    return mlir.lower_fun(expansion, multiple_results=False)(context, *operands, **params)
+    return lowering_of(expansion)(context, *operands, **params)
 
 
 def _type(table: Any, indices: Any, updates: Any, **params: Any) -> Any:
@@ -127,4 +129,5 @@ scatter_sum_p.def_abstract_eval(_type)
 ad.primitive_jvps[scatter_sum_p] = _jvp
 ad.primitive_transposes[scatter_sum_p] = _transpose
 batching.fancy_primitive_batchers[scatter_sum_p] = _batch
+checkify_as(scatter_sum_p, _whole_table)
 mlir.register_lowering(scatter_sum_p, _lower)

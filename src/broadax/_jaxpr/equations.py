@@ -1,11 +1,12 @@
 """Making changed copies of equations and jaxprs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 from jax import lax
-from jax.extend import core
+from jax.extend import core, source_info_util
 
 from .._compat import constants_of, open_jaxpr, with_jaxpr
 from .parameters import Eqn
@@ -32,6 +33,15 @@ def equation(like: Eqn, primitive: core.Primitive, source: Any, target: Any, **p
 def conversion(like: Eqn, source: Any, target: Any) -> Eqn:
     params = {"new_dtype": target.aval.dtype, "weak_type": target.aval.weak_type, "sharding": None}
     return equation(like, lax.convert_element_type_p, source, target, **params)
+
+
+@contextmanager
+def in_place_of(eqn: Eqn) -> Iterator[None]:
+    """What is traced inside gets the source line, the scopes and the metadata of `eqn`."""
+    source = eqn.source_info
+    name_stack = source_info_util.current_name_stack() + source.name_stack
+    with source_info_util.user_context(source.traceback, name_stack=name_stack), eqn.ctx.manager:
+        yield
 
 
 def _renamed(effects: Any, old: Sequence[Any], new: Sequence[Any]) -> Any:

@@ -10,6 +10,7 @@ from jax import lax
 from jax.extend import core
 from jax.interpreters import mlir
 
+from .._arrays.wide import lowering_of
 from .._compat import open_jaxpr
 from . import locations
 from .equations import equation, with_steps, with_variables
@@ -83,7 +84,8 @@ def _placed_in(call: Eqn, eqn: Eqn) -> Eqn:
     """`eqn` with the scopes of `call`, and with its source line if it has none of the user's."""
     own, outer = eqn.source_info, call.source_info
     traceback = own.traceback if locations.user_frame(own.traceback) else outer.traceback
-    name_stack = outer.name_stack + own.name_stack
+    called = f"jit({call.params['name']})" if call.primitive is primitive("jit") else None
+    name_stack = (outer.name_stack.extend(called) if called else outer.name_stack) + own.name_stack
     return eqn.replace(source_info=own.replace(traceback=traceback, name_stack=name_stack))
 
 
@@ -97,7 +99,7 @@ constant_p = core.Primitive("broadax_constant")
 """An array that an inlined call closed over. The body of a loop cannot be given new constants."""
 constant_p.def_impl(lambda constant: constant.value)
 constant_p.def_abstract_eval(lambda constant: constant.aval)
-mlir.register_lowering(constant_p, mlir.lower_fun(constant_p.impl, multiple_results=False))
+mlir.register_lowering(constant_p, lowering_of(constant_p.impl))
 
 
 def constant(like: Eqn, value: Any, target: Any) -> Eqn:

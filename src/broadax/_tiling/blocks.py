@@ -17,6 +17,8 @@ Sizes = Mapping[int, int]
 """The size of each axis, by its label."""
 Reduce = Callable[[str, jax.Array, tuple[int, ...], int], jax.Array]
 """From a name such as "sum" or "argmin", an array, axes and `Block.steps`, to the result."""
+SHORT_SUM = 4
+"""Up to so many terms are added one by one, so that their order does not depend on the layout."""
 
 
 class Style(NamedTuple):
@@ -132,9 +134,11 @@ def reduced(name: str, block: Block, over: Sequence[int], sizes: Sizes, style: S
     over = [axis for axis in over if sizes[axis] != 1]
     if name not in JOINS and not set(over).isdisjoint(block.split):
         return _first_extreme(name, block, over[0], sizes, style)
-    joined = [axis for axis in over if axis in block.split]
+    short = name == "sum" and prod(sizes[axis] for axis in over) <= SHORT_SUM
+    joined = [axis for axis in over if short or axis in block.split]
     split = [axis for axis in block.split if axis not in over]
     held = [axis for axis in over if axis not in (*block.split, *block.axes)] + list(block.axes)
+    held = [axis for axis in held if axis not in joined]
     axes = [axis for axis in held if axis not in over]
     steps = block.steps * prod(sizes[axis] for axis in joined)
     inner = tuple(i for i, axis in enumerate(held) if axis in over)

@@ -100,7 +100,8 @@ def _entering(scope: Scope, flatten: Flatten, bounds: Bounds) -> dict[Op, Ports]
             ]
     if not any(spared.values()):
         return {}
-    repeated = repeated_in(scope, bounds, {(x, op) for op, xs in spared.items() for x in xs})
+    readings = {(x, op) for op, xs in spared.items() for x in xs}
+    repeated = repeated_in(scope, bounds, readings).makers()
     changed = {}
     for op, values in spared.items():
         if values := [value for value in values if value in repeated]:
@@ -179,7 +180,7 @@ def _pass_recipes(first: Ports, seconds: dict[Any, Ports], bounds: Bounds) -> bo
         for body, eqns in enumerate(first.eqns)
     ]
     repeated = [
-        repeated_in(scope, bounds, {(scope.outputs[i], scope.exits[i]) for i in places})
+        repeated_in(scope, bounds, {(scope.outputs[i], scope.exits[i]) for i in places}).makers()
         for scope in scopes
     ]
     found = [

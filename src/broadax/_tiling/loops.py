@@ -16,11 +16,13 @@ from jax.extend import core
 from jax.interpreters import ad
 
 from .._arrays.rounding import cast
+from .._jaxpr.equations import in_place_of
 from .._jaxpr.graph import Value, flood
+from . import bits
 from .blocks import Block, Style, block_of, plain_reduce
 from .operations import Cut, Operation
 from .schedule import Job, Pass, Schedule, Slab
-from .signatures import COMBINES
+from .signatures import combine_of
 from .totals import Total
 
 Blocks = dict[Slab, Block]
@@ -53,6 +55,7 @@ class Loop:
         self.step, self.schedule, self.style, self.read = step, schedule, style, read
         self.rows = even_rows(step.length, step.rows)
         self.count = -(-step.length // self.rows)
+        self.zero = bits.hidden_zero()
         self.makers = {slab: job for job in step.jobs for slab in schedule.makes(job)}
         self.too_large = step.row_bytes > step.tile
         """Whether even one row is over the bound, so that a tile is a program to tile again."""
@@ -88,7 +91,9 @@ class Loop:
             return [self._taken_in(*piece, self._cut(number)) for piece in pieces]
 
         first = list(map(self._empty, slabs, structured(closed.out_avals)))
-        last = lax.fori_loop(zero, np.full_like(zero, self.count), advance, first)
+        # XLA would unroll a loop of one step, and fuse into it what computes its operands.
+        count = np.full_like(zero, self.count)
+        last = lax.fori_loop(zero, count if count > 1 else bits.hidden(count), advance, first)
         return {slab.value: _result(slab, x) for slab, x in zip(slabs, last, strict=True)}
 
     def _cut(self, number: jax.Array) -> Cut:
@@ -104,14 +109,20 @@ class Loop:
         blocks = dict(given)
         for job in jobs:
             reads, made = self.schedule.reads(job), self.schedule.makes(job)
-            if job != alone and any(slab.value in self.schedule.tied for slab in made):
+            if job != alone and any(slab.value in self.schedule.isolated for slab in made):
                 results = self._isolated(job, blocks, cut)
             else:
                 blocks |= {slab: self._sliced(slab, cut) for slab in reads if slab not in blocks}
                 operation = Operation(job, self.schedule.signatures[job.op], style, cut)
-                results = operation.run([blocks[slab] for slab in reads])
+                with in_place_of(job.op.eqn):
+                    results = operation.run([blocks[slab] for slab in reads])
+                    if made[0].value in self.schedule.rounded:
+                        results = [block.map(self._rounded) for block in results]
             blocks.update(zip(made, results, strict=True))
         return blocks
+
+    def _rounded(self, product: jax.Array) -> jax.Array:
+        return product + cast(self.zero, dtype=product.dtype)
 
     def _sliced(self, slab: Slab, cut: Cut) -> Block:
         x, axis = self.read(slab.value), slab.axis
@@ -121,13 +132,12 @@ class Loop:
         return block_of(x, self.style, axis)
 
     def _isolated(self, job: Job, blocks: Blocks, cut: Cut) -> list[Block]:
-        """A tied value, with the same bits in each pass.
+        """The results of `job`, with the same bits in each pass.
 
-        How XLA rounds depends on what it fuses, and so on who reads each step. A branch that is
-        always taken is compiled by itself, and so alike wherever it stands. For the same reason
-        it keeps the usual style in a tile that is too large.
+        For that it keeps the usual style in a tile that is too large.
         """
-        given = {s: b for s, b in blocks.items() if s.axis is None or s.value in self.schedule.tied}
+        isolated = self.schedule.isolated
+        given = {s: b for s, b in blocks.items() if s.axis is None or s.value in isolated}
 
         def before(job: Job) -> Iterable[Job]:
             slabs = self.schedule.reads(job)
@@ -138,15 +148,10 @@ class Loop:
             return [blocks[slab] for slab in self.schedule.makes(job)]
 
         closed, structured = _traced(compute)
-        flat = lax.cond(
-            lax.optimization_barrier(cut.start) >= 0,
-            core.jaxpr_as_fun(closed),
-            lambda: list(map(ad.zeros_like_aval, closed.out_avals)),
-        )
-        return structured(flat)
+        return structured(bits.isolated(closed, cut.start))
 
     def _total(self, slab: Slab) -> Total:
-        return Total(COMBINES[self.makers[slab].op.primitive], self.count)
+        return Total(combine_of(self.makers[slab].op), self.count)
 
     def _empty(self, slab: Slab, piece: Any) -> Any:
         if slab.axis is None:

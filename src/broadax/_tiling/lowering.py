@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
-from jax.interpreters import mlir
+from jax.interpreters import mlir, partial_eval
 
 from .._arrays.sharding import is_whole
+from .._arrays.wide import wide_enough_for
 from .._compat import library_may_read
 from .._cpu import tiles as cpu
 from .._cpu.sum_plan import MIN_RUN
@@ -19,7 +20,7 @@ from .._jaxpr.duplicates import without_duplicates
 from .._jaxpr.equations import assembled
 from .._jaxpr.graph import Op, Scope, Value, top_of
 from .._jaxpr.inlining import inlined, is_plain_call
-from .._jaxpr.parameters import Eqn
+from .._jaxpr.parameters import Eqn, types_in
 from . import log
 from .blocks import Reduce, Style, plain_reduce
 from .bounds import Bounds, bounds_for
@@ -27,7 +28,7 @@ from .loops import Loop
 from .products import with_matmuls
 from .repeats import CUSTOM_CALLS
 from .runs import is_run
-from .schedule import Schedule, Untileable
+from .schedule import Schedule, Slab, Untileable
 from .signatures import SIGNATURES
 from .sums import planned
 
@@ -55,7 +56,9 @@ def lower(
         return is_plain_call(eqn) or eqn.primitive in CUSTOM_CALLS or is_run(eqn, max_bytes)
 
     def run(style: Style, *arguments: Any) -> Sequence[Any]:
-        flat, bounds = inlined(jaxpr, opens), bounds_for(max_bytes, style is CPU)
+        outputs = [True] * len(jaxpr.outvars)
+        flat, _ = partial_eval.dce_jaxpr(inlined(jaxpr, opens), outputs, instantiate=True)
+        bounds = bounds_for(max_bytes, style is CPU)
         if all(is_whole(context, aval) for aval in (*context.avals_in, *context.avals_out)):
             stored = [library_may_read(context, x) for x in operands]
             flat = with_matmuls(flat, bounds.least) if style is CPU else flat
@@ -69,16 +72,22 @@ def lower(
     fn: Callable[..., Any] = on_cpu if "cpu" in platforms else elsewhere
     if platforms > {"cpu"}:
         fn = partial(lax.platform_dependent, cpu=on_cpu, default=elsewhere)
-    return mlir.lower_fun(fn, multiple_results=True)(context, *operands)
+    with wide_enough_for(types_in(jaxpr)):
+        return mlir.lower_fun(fn, multiple_results=True)(context, *operands)
 
 
 def _scheduled(scope: Scope, bounds: Bounds) -> Schedule:
-    """Each value that turns out to be untileable is stored, and the rest is scheduled again."""
+    """A value that turns out to be untileable, also with other cuts before it, is stored."""
     stored: list[Value] = []
+    avoided: dict[Value, Slab] = {}
     while True:
         try:
-            return Schedule(scope, bounds, stored)
+            return Schedule(scope, bounds, stored, set(avoided.values()))
         except Untileable as error:
+            if untried := {slab.value: slab for slab in error.fixed if slab.value not in avoided}:
+                avoided |= untried
+                continue
+            avoided = {}
             for value in error.values:
                 log.left_alone(value, error.reason)
             stored += error.values

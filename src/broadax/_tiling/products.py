@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from .._arrays.primitives import as_sum_to_shape
 from .._compat import open_jaxpr
 from .._cpu.tiles import MAX_SPLIT
 from .._jaxpr.equations import with_steps
@@ -26,12 +27,17 @@ def with_matmuls(held: Any, least: int) -> Any:
     eqns: list[Eqn] = []
     replaced: set[Any] = set()
     for op in reversed(top_of(held).ops):
-        if op.primitive is lax.reduce_sum_p and (matmul := _as_matmul(op, least)):
+        if _is_plain_sum(op) and (matmul := _as_matmul(op, least)):
             replaced.add(op.operands[0].maker)
             eqns += reversed(matmul)
         elif op not in replaced:
             eqns.append(op.eqn)
     return with_steps(held, eqns[::-1])
+
+
+def _is_plain_sum(op: Op) -> bool:
+    """Whether it is a `reduce_sum` that asks for no order of its additions."""
+    return op.primitive is lax.reduce_sum_p and as_sum_to_shape(op.eqn) is not None
 
 
 def _unstretched(value: Value) -> tuple[Value, list[int]]:

@@ -39,6 +39,10 @@ def readers_of(value: Value) -> list[Op]:
     return [node for node in value.readers if isinstance(node, Op)]
 
 
+def made_from(value: Value) -> list[Value]:
+    return value.maker.operands if isinstance(value.maker, Op) else []
+
+
 class Growth(NamedTuple):
     views: set[Value]
     virtual: set[Value]

@@ -15,7 +15,7 @@ from . import log
 from .bounds import Bounds
 from .regions import growth, needed_whole, regions_of, with_their_makings
 from .signatures import signature_of
-from .ties import ties_of
+from .ties import Tie, ties_of
 
 CUSTOM_CALLS = primitives("custom_jvp_call custom_vjp_call")
 """These stay whole until the lowering, since a derivative may still need their rules."""
@@ -49,17 +49,33 @@ def takes_arrays(op: Op) -> bool:
     return all(type(v.var.aval) is jax.core.ShapedArray for v in (*op.operands, *op.results))
 
 
+def makers_of(values: Iterable[Value]) -> dict[Value, Op]:
+    """For `values`, and for the other results of their makers."""
+    ops = (value.maker for value in values)
+    return {x: op for op in ops if isinstance(op, Op) for x in op.results}
+
+
+class Repeats(NamedTuple):
+    again: dict[Value, Op]
+    """The virtual values and the views, with their makers."""
+    ties: list[Tie]
+    """Whoever computes a tied value again must do so with its way too."""
+
+    def makers(self) -> dict[Value, Op]:
+        """`again`, and all ways."""
+        return self.again | makers_of(x for tie in self.ties for x in tie.way)
+
+
 def repeated_in(
     scope: Scope, bounds: Bounds, spared: Collection[tuple[Value, Node]] = ()
-) -> dict[Value, Op]:
-    """The values to compute again, with their makers. The readers in `spared` can do so too."""
+) -> Repeats:
+    """The values to compute again. The readers in `spared` can do so too."""
     known = {op for op in scope.ops if fits_a_run(op) and _may_repeat(op)}.__contains__
     stored = with_their_makings(needed_whole(scope.ops, known, spared))
     found = growth(scope.ops, known, bounds.least, stored)
     regions = (x for x in regions_of(found, bounds.least) if x.is_worth_tiling(bounds))
     virtual = {value for region in regions for value in region.values}
-    values = virtual.union(found.views, *(tie.way for tie in ties_of(scope.ops, virtual, known)))
-    return {x: op for op in scope.ops if not values.isdisjoint(op.results) for x in op.results}
+    return Repeats(makers_of(virtual | found.views), ties_of(scope.ops, virtual, known))
 
 
 class Recipe(NamedTuple):

@@ -4,7 +4,6 @@ So a derivative that is taken outside `fast` is tiled as well as one that is tak
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -12,11 +11,15 @@ import jax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir, partial_eval, xla
 
+from .._arrays.wide import wide_enough_for
 from .._compat import as_dce_rule, open_jaxpr
+from .._internals import checkify_as
 from .._jaxpr.equations import with_steps
 from .._jaxpr.graph import top_of
 from .._jaxpr.inlining import inlined, is_plain_call
+from .._jaxpr.parameters import types_in
 from .._jaxpr.primitives import run_p
+from . import policies
 from .lowering import lower
 from .runs import depending_on, wrapped
 
@@ -30,6 +33,34 @@ def evaluate(
 
 def _traced(fn: Callable[..., Any], arguments: Sequence[Any]) -> Any:
     return jax.make_jaxpr(lambda *flat: fn(flat))(*arguments)
+
+
+def _in_its_width(rule: Callable[..., Any]) -> Callable[..., Any]:
+    def wrapper(*arguments: Any, jaxpr: core.Jaxpr, max_bytes: int | None) -> Any:
+        with wide_enough_for(types_in(jaxpr)):
+            return rule(*arguments, jaxpr=jaxpr, max_bytes=max_bytes)
+
+    return wrapper
+
+
+def _call(*operands: Any, jaxpr: core.Jaxpr, **_: Any) -> list[Any]:
+    return jax.core.eval_jaxpr(jaxpr, (), *operands)
+
+
+def _apply(*operands: Any, **params: Any) -> Any:
+    """Where `debug_nans` or `debug_infs` objects, each operation runs alone, to name the cause."""
+    try:
+        return xla.apply_primitive(run_p, *operands, **params)
+    except FloatingPointError as error:
+        found = error
+    _call(*operands, **params)
+    raise found
+
+
+def _checked(fn: Callable[..., Any], *operands: Any, max_bytes: int | None, **_: Any) -> Any:
+    """`fn` is a run's program with the checks of `checkify`, which are tiled with the rest."""
+    closed, types = jax.make_jaxpr(fn, return_shape=True)(*operands)
+    return jax.tree.unflatten(jax.tree.structure(types), evaluate(closed, operands, max_bytes))
 
 
 def _reached(held: Any, marked: Sequence[bool]) -> list[bool]:
@@ -137,11 +168,14 @@ def _without_dead_code(used: list[bool], eqn: Any) -> tuple[list[bool], Any]:
     return needed, new if outvars else None
 
 
-run_p.def_impl(partial(xla.apply_primitive, run_p))
+run_p.def_impl(_in_its_width(_apply))
+run_p.def_bind_with_trace(policies.bind)
 run_p.def_abstract_eval(lambda *_, jaxpr, max_bytes: [var.aval for var in jaxpr.outvars])
-ad.primitive_jvps[run_p] = _jvp
-ad.primitive_transposes[run_p] = _transpose
-batching.fancy_primitive_batchers[run_p] = _batch
+ad.primitive_jvps[run_p] = _in_its_width(_jvp)
+ad.primitive_transposes[run_p] = _in_its_width(_transpose)
+batching.fancy_primitive_batchers[run_p] = _in_its_width(_batch)
 partial_eval.custom_partial_eval_rules[run_p] = _partial_eval
+partial_eval.partial_eval_jaxpr_custom_rules[run_p] = policies.split_by_policy
 partial_eval.dce_rules[run_p] = as_dce_rule(_without_dead_code)
+checkify_as(run_p, _call, _checked)
 mlir.register_lowering(run_p, lower, cacheable=False)

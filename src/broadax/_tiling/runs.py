@@ -9,20 +9,23 @@ from collections import ChainMap
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import jax
 from jax.extend import core
 
 from .._jaxpr.equations import assembled, with_steps
-from .._jaxpr.graph import Op, Value, flood, top_of
+from .._jaxpr.graph import Op, Scope, Value, flood, top_of
 from .._jaxpr.inlining import inlined, is_plain_call
 from .._jaxpr.parameters import Eqn, replaced
-from .._jaxpr.primitives import run_p
+from .._jaxpr.primitives import primitives, run_p
 from .._jaxpr.wiring import bodies_of
 from . import log
 from .bounds import bounds_for
 from .crossings import without_large_crossings
-from .regions import readers_of
-from .repeats import fits_a_run, obstacle, recipe_for, repeated_in
+from .regions import bytes_of, made_from, readers_of
+from .repeats import Recipe, Repeats, fits_a_run, makers_of, obstacle, recipe_for, repeated_in
 from .signatures import COMBINES
+
+_MATMULS = primitives("dot_general conv_general_dilated")
 
 
 def is_run(eqn: Eqn, max_bytes: int | None) -> bool:
@@ -34,11 +37,21 @@ def depending_on(values: Iterable[Value]) -> set[Value]:
     return flood(values, lambda value: (x for op in readers_of(value) for x in op.results))
 
 
-def wrapped(held: Any, max_bytes: int | None, late: Sequence[bool] = ()) -> Any:
+def _dead_in(scope: Scope) -> set[Op]:
+    """The operations that lead to no output and no effect."""
+    acting = (op for op in scope.ops if op.eqn.effects)
+    live = flood([*scope.outputs, *(x for op in acting for x in op.operands)], made_from)
+    return {op for op in scope.ops if not op.eqn.effects and live.isdisjoint(op.results)}
+
+
+def wrapped(
+    held: Any, max_bytes: int | None, late: Sequence[bool] = (), matmuls_apart: bool = False
+) -> Any:
     """The jaxpr `held` in runs.
 
     `late` marks inputs, such as tangents, whose dependants get runs of their own. JAX can then
-    separate the forward pass from its derivative without opening a run.
+    separate the forward pass from its derivative without opening a run. With `matmuls_apart`, a
+    matmul or a convolution stands between two runs, unless it reads or makes a virtual value.
     """
 
     def flattened(held: Any) -> Any:
@@ -47,8 +60,15 @@ def wrapped(held: Any, max_bytes: int | None, late: Sequence[bool] = ()) -> Any:
     bounds = bounds_for(max_bytes, on_cpu=True)  # the lowest of any platform
     flat = without_large_crossings(flattened(held), flattened, bounds)
     scope = top_of(flat)
-    repeated = repeated_in(scope, bounds)
     after = depending_on(x for x, is_late in zip(scope.inputs, late, strict=False) if is_late)
+    dead = _dead_in(scope)
+    repeats = repeated_in(scope, bounds, {(x, op) for op in dead for x in op.operands})
+    # Dead code is dropped only when it is lowered, since `checkify` checks it too.
+    kept = {op for op in dead if after.isdisjoint(op.operands)}
+
+    def is_apart(op: Op) -> bool:
+        large = (x for x in (*op.operands, *op.results) if bytes_of(x) > bounds.least)
+        return matmuls_apart and op.primitive in _MATMULS and repeats.again.keys().isdisjoint(large)
 
     groups: list[Op | list[Op]] = []
     for is_late in (False, True):
@@ -56,7 +76,7 @@ def wrapped(held: Any, max_bytes: int | None, late: Sequence[bool] = ()) -> Any:
         for op in scope.ops:
             if after.isdisjoint(op.operands) == is_late:
                 continue
-            if fits_a_run(op):
+            if fits_a_run(op) and not is_apart(op):
                 groups[-1].append(op)  # type: ignore[union-attr]
             else:
                 groups += [op, []]
@@ -64,16 +84,30 @@ def wrapped(held: Any, max_bytes: int | None, late: Sequence[bool] = ()) -> Any:
     wanted, eqns = set(scope.outputs), []
     for group in reversed(groups):
         if isinstance(group, Op):
-            if group.eqn.effects or not wanted.isdisjoint(group.results):
+            if group.eqn.effects or group in kept or not wanted.isdisjoint(group.results):
                 wanted.update(group.operands)
                 eqns.append(_with_wrapped_bodies(group, max_bytes))
                 if group.primitive in COMBINES and (reason := obstacle(group)):
                     log.left_alone(group.operands[0], reason)
-        elif outputs := [value for op in group for value in op.results if value in wanted]:
-            inputs, eqn = _run(group, outputs, repeated, max_bytes)
+            continue
+        outputs = [value for op in group for value in op.results if value in wanted]
+        unread = [value for op in group if op in kept for value in op.results]
+        if outputs or unread:
+            inputs, ops, _ = _recipe([*outputs, *unread], group, repeats)
             wanted.update(inputs)
-            eqns.append(eqn)
+            eqns.append(_run(Recipe(inputs, ops, outputs), max_bytes))
     return with_steps(flat, eqns[::-1])
+
+
+def _recipe(outputs: list[Value], own: list[Op], repeats: Repeats) -> Recipe:
+    inside = ChainMap({x: op for op in own for x in op.results}, repeats.again)
+    while True:
+        recipe = recipe_for(outputs, inside)
+        ops = set(recipe.ops)
+        ways = (x for tie in repeats.ties if tie.value.maker in ops for x in tie.way)
+        if not (more := makers_of(x for x in ways if x not in inside)):
+            return recipe
+        inside.update(more)
 
 
 def _with_wrapped_bodies(op: Op, max_bytes: int | None) -> Eqn:
@@ -84,18 +118,14 @@ def _with_wrapped_bodies(op: Op, max_bytes: int | None) -> Eqn:
     return op.eqn.replace(params=params)
 
 
-def _run(
-    own: list[Op], outputs: list[Value], repeated: dict[Value, Op], max_bytes: int | None
-) -> tuple[list[Value], Eqn]:
-    """The inputs and the equation of the run that computes `outputs`."""
-    inside = ChainMap({value: op for op in own for value in op.results}, repeated)
-    inputs, ops, _ = recipe_for(outputs, inside)
-    invars, outvars = ([value.var for value in values] for values in (inputs, outputs))
-    jaxpr = assembled(invars, [_with_wrapped_bodies(op, max_bytes) for op in ops], outvars)
-    # The run has no scopes of its own: those of its equations say which pass each belongs to.
-    like = own[0].eqn
+def _run(recipe: Recipe, max_bytes: int | None) -> Eqn:
+    invars, outvars = ([x.var for x in values] for values in (recipe.inputs, recipe.outputs))
+    jaxpr = assembled(invars, [_with_wrapped_bodies(op, max_bytes) for op in recipe.ops], outvars)
+    # Scopes and metadata stay with its equations. The run takes only their line and their mesh.
+    like = recipe.ops[0].eqn
     source = like.source_info.replace(name_stack=like.source_info.name_stack[:0])
+    with like.ctx.manager:
+        mesh = jax.sharding.get_abstract_mesh()
     params = {"jaxpr": jaxpr, "max_bytes": max_bytes}
-    return inputs, core.new_jaxpr_eqn(
-        invars, outvars, run_p, params, core.no_effects, source, like.ctx
-    )
+    with jax.sharding.use_abstract_mesh(mesh):
+        return core.new_jaxpr_eqn(invars, outvars, run_p, params, core.no_effects, source)

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from jax import lax
 
 from .._jaxpr.graph import Op, Scope, Value, flood
+from .bits import products_behind, unrepeatable_behind
 from .bounds import MAX_PASSES, Bounds
 from .regions import (
     Region,
@@ -24,7 +25,7 @@ from .regions import (
     with_their_makings,
 )
 from .signatures import COMBINES, Labels, Signature, axis_of, signature_of
-from .ties import ties_of
+from .ties import possibly_tied, ties_of
 
 PATIENCE = 32
 """After this many sinks in a row that cannot join a pass, the later ones are not asked."""
@@ -66,11 +67,14 @@ class Pass:
 class Schedule:
     """The `steps` that run a scope: plain operations and passes, in order.
 
-    Raises `Untileable` for virtual values that turn out to be needed whole.
+    Raises `Untileable` for virtual values that turn out to be needed whole. No isolated value is
+    cut along the axis that `avoided` has for it.
     """
 
-    def __init__(self, scope: Scope, bounds: Bounds, stored: Collection[Value] = ()) -> None:
-        self.scope, self.bounds = scope, bounds
+    def __init__(
+        self, scope: Scope, bounds: Bounds, stored: Collection[Value], avoided: Collection[Slab]
+    ) -> None:
+        self.scope, self.bounds, self._avoided = scope, bounds, avoided
         self.signatures: dict[Op, Signature] = {
             op: signature for op in scope.ops if (signature := signature_of(op))
         }
@@ -81,10 +85,18 @@ class Schedule:
         self.regions = [region for region in self.candidates if region.is_worth_tiling(bounds)]
         self.views = found.views
         self.virtual = {value for region in self.regions for value in region.values}
-        self.tied = {tie.value for tie in ties_of(scope.ops, self.virtual, known)}
+        ties = ties_of(scope.ops, self.virtual, known)
+        tied = {tie.value for tie in ties}
+        suspects = tied | possibly_tied(scope.ops, self.virtual)
+        self.rounded = products_behind(suspects, self.virtual | self.views)
+        # One that is compared is cheaper to compute once for each tile than in every reader.
+        self.isolated = unrepeatable_behind(tied, self.virtual)
+        self.isolated |= {tie.value for tie in ties if tie.compares}
+        self._from_stored = tied | self.isolated
+        """What these are computed from has the same bits in each pass only once it is stored."""
         self._region_of = {sink: region for region in self.regions for sink in region.sinks}
-        self._tied_cuts: dict[Value, tuple[int | None, int]] = {}
-        """For a tied value, the axis and length of its first pass, which later ones must share."""
+        self._fixed_cuts: dict[Value, tuple[int | None, int]] = {}
+        """For an isolated value, the axis and length of its first pass, which later ones share."""
         self._blockers: list[Value] = []
         """The values that have kept a sink from joining a pass."""
         self._missing = {value for op in scope.ops for value in op.results}
@@ -178,15 +190,17 @@ class Schedule:
             values = (
                 value for value in (*self._blockers, *first.operands) if value in self.virtual
             )
-            raise Untileable(
-                [min(values, key=bytes_of)], "has no axis that all its steps can be cut along"
-            )
+            fixed = [
+                Slab(x, self._fixed_cuts[x][0]) for x in self._blockers if x in self._fixed_cuts
+            ]
+            reason = "has no axis that all its steps can be cut along"
+            raise Untileable([min(values, key=bytes_of)], reason, fixed)
         best = min(passes, key=self._cost)
-        self._tied_cuts |= {x: (axis, best.length) for x, axis in self._tied_in(best.jobs)}
+        self._fixed_cuts |= {x: (axis, best.length) for x, axis in self._isolated_in(best.jobs)}
         return best
 
-    def _tied_in(self, jobs: Iterable[Job]) -> list[Slab]:
-        return [slab for job in jobs for slab in self.makes(job) if slab.value in self.tied]
+    def _isolated_in(self, jobs: Iterable[Job]) -> list[Slab]:
+        return [slab for job in jobs for slab in self.makes(job) if slab.value in self.isolated]
 
     def _join(self, to: Pass, sink: Job) -> bool:
         """Adds `sink` and all that it needs, if that is possible and shares work with the rest."""
@@ -204,15 +218,17 @@ class Schedule:
                     if job not in to.jobs and job not in new:
                         new.add(job)
                         waiting.append(job)
-        cuts = self._tied_cuts | {x: (axis, length) for x, axis in self._tied_in(to.jobs)}
-        for value, axis in self._tied_in(new):
-            assert isinstance(value.maker, Op)
-            if (
-                cuts.setdefault(value, (axis, length)) != (axis, length)
-                or self.leaves(value.maker) & self._missing
-            ):
-                self._blockers.append(value)
-                return False
+        cuts = self._fixed_cuts | {x: (axis, length) for x, axis in self._isolated_in(to.jobs)}
+        for job in new:
+            for value, axis in self.makes(job):
+                cut = axis, length
+                if (
+                    Slab(value, axis) in self._avoided
+                    or (value in self.isolated and cuts.setdefault(value, cut) != cut)
+                    or (value in self._from_stored and self.leaves(job.op) & self._missing)
+                ):
+                    self._blockers.append(value)
+                    return False
         if not shares or (to.sinks and length != to.length):
             return False
         to.length = length
@@ -223,7 +239,7 @@ class Schedule:
     def _may_run(self, job: Job, slab: Slab, within: Pass) -> bool:
         """Whether a value that is not stored can be had inside a pass."""
         if slab.value in self.virtual:
-            small = bytes_of(slab.value) <= within.tile and slab.value not in self.tied
+            small = bytes_of(slab.value) <= within.tile and slab.value not in self.isolated
             return job.label is not None or small
         if job.label is None:
             return False
@@ -271,15 +287,18 @@ class Schedule:
             raise Untileable(last, f"is needed in over {MAX_PASSES} passes, and is faster stored")
 
     def _size_tiles(self) -> None:
-        """Passes that compute the same tied value do so in the same tiles."""
+        """Passes that compute the same isolated value do so in the same tiles."""
         passes = [step for step in self.steps if isinstance(step, Pass)]
         users = defaultdict(list)
         for step in passes:
-            for slab in self._tied_in(step.jobs):
+            for slab in self._isolated_in(step.jobs):
                 users[slab].append(step)
+
+        def sharing(step: Pass) -> Iterable[Pass]:
+            return (other for slab in self._isolated_in(step.jobs) for other in users[slab])
+
         for step in passes:
-            group = flood([step], lambda p: (q for s in self._tied_in(p.jobs) for q in users[s]))
-            step.rows = min(other.rows for other in group)
+            step.rows = min(other.rows for other in flood([step], sharing))
 
 
 def _slabs(values: Iterable[Value], labelled: Iterable[Labels], label: int | None) -> list[Slab]:
@@ -292,3 +311,5 @@ def _slabs(values: Iterable[Value], labelled: Iterable[Labels], label: int | Non
 class Untileable(Exception):
     values: list[Value]
     reason: str
+    fixed: list[Slab] = field(default_factory=list)
+    """The cuts of earlier passes that stood in the way."""

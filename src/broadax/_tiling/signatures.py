@@ -41,6 +41,12 @@ COMBINES = {
 }
 
 
+def combine_of(op: Op) -> str:
+    """A matmul of booleans adds by "or"."""
+    name = COMBINES[op.primitive]
+    return "or" if name == "sum" and op.results[0].dtype == jnp.bool_ else name
+
+
 class Signature(NamedTuple):
     operands: Sequence[Labels]
     results: Sequence[Labels]

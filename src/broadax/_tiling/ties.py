@@ -7,51 +7,81 @@ from jax import lax
 
 from .._jaxpr.graph import Op, Value, flood
 from .._jaxpr.primitives import primitives
-from .regions import readers_of
+from .regions import made_from, readers_of, size_of
+from .signatures import COMBINES, ELEMENTWISE
 
-COMPARISONS = primitives("eq ne lt le gt ge eq_to le_to lt_to")
-SELECTIONS = primitives("reduce_max reduce_min top_k sort")
+_SELECTIONS = primitives("reduce_max reduce_min cummax cummin top_k sort")
+_INDEXINGS = primitives("slice dynamic_slice gather")
+_COMPARISONS = primitives("eq ne lt le gt ge eq_to le_to lt_to")
+_SHIFTS = _COMPARISONS | primitives("add sub")
+_CANCELLING = _SHIFTS | primitives("div rem")
+_CHEAP = ELEMENTWISE | primitives("broadcast_in_dim reshape squeeze transpose")
 
 
 class Tie(NamedTuple):
-    """A virtual value that is compared with one of its own elements, as in `x == x.max()`.
+    """A virtual value that meets one of its own elements, as in `x == x.max()` or `x - x.max()`.
 
-    The gradients of `max` and `min` do that. It only works if `x` has the same bits each time.
+    The gradient of `max` does the first, and `logsumexp` the second. If the two sides differed in
+    their last bit, no element would match, and at a size of 1e10 `exp` would be given 1,024 for 0.
     """
 
     value: Value
     way: set[Value]
-    """The values from the selected element to the comparisons, and what counts their matches."""
+    """The values from the element to where it meets the whole, and the sums of what comes of it."""
+    compares: bool
+
+
+def _picks(op: Op, virtual: set[Value]) -> bool:
+    indexes = op.primitive in _INDEXINGS and op.results[0] not in virtual
+    return (indexes or op.primitive in _SELECTIONS) and op.operands[0] in virtual
+
+
+def possibly_tied(ops: Sequence[Op], virtual: set[Value]) -> set[Value]:
+    """The values that could be in a tie whose other half is out of sight, as behind a `pmax`."""
+
+    def meets_stored(op: Op) -> bool:
+        stored = (x not in virtual and not x.is_literal for x in op.operands)
+        return op.primitive in _SHIFTS and any(stored)
+
+    halves = (op for op in ops if _picks(op, virtual) or meets_stored(op))
+    return virtual.intersection(x for op in halves for x in op.operands)
 
 
 def ties_of(ops: Sequence[Op], virtual: set[Value], known: Callable[[Op], bool]) -> list[Tie]:
-    def later(value: Value) -> Iterable[Value]:
-        ops = (
-            op for op in readers_of(value) if known(op) and op.primitive is not lax.dot_general_p
-        )
-        return (result for op in ops for result in op.results)
+    def original(value: Value) -> list[Value]:
+        """The one array that `value` is a function of, as `d` is for `-d / 0.1`."""
+        arrays = [x for x in made_from(value) if size_of(x) > 1]
+        alone = len(arrays) == 1 or (value.maker and value.maker.primitive is lax.select_n_p)
+        return [x for x in arrays if alone and x in virtual]
 
     def virtually_later(value: Value) -> Iterable[Value]:
         return (x for op in readers_of(value) for x in op.results if x in virtual)
 
-    def earlier(value: Value) -> list[Value]:
-        return value.maker.operands if isinstance(value.maker, Op) else []
+    def follows(op: Op, value: Value) -> bool:
+        """Whether `op` leads on to a sum, as `exp` does, or from it, as its reciprocal does."""
+        if value in virtual:
+            return len(op.operands) == 1 or op.primitive is lax.select_n_p
+        return op.primitive in _CHEAP and op.results[0] not in virtual
 
-    def counted(value: Value) -> Iterable[Value]:
-        ops = (op for op in readers_of(value) if len(op.operands) == 1 and value in virtual)
-        return (result for op in ops if known(op) for result in op.results)
+    def following(value: Value) -> Iterable[Value]:
+        ops = (op for op in readers_of(value) if known(op) and follows(op, value))
+        return (result for op in ops for result in op.results)
 
-    ties = []
-    for op in ops:
-        if op.primitive in SELECTIONS and (x := op.operands[0]) in virtual:
-            tests = {
-                test
-                for value in flood([x], virtually_later)
-                for test in readers_of(value)
-                if test.primitive in COMPARISONS
-            }
-            derived = flood(op.results, later) if tests else set()
-            if matches := [t.results[0] for t in tests if not derived.isdisjoint(t.operands)]:
-                way = flood(matches, lambda v, d=derived: d.intersection(earlier(v)))  # type: ignore[misc]
-                ties.append(Tie(x, way | flood(matches, counted)))
-    return ties
+    def tie(pick: Op) -> Tie:
+        family = flood(flood(pick.operands[:1], original), virtually_later)
+        meetings: dict[Value, Op] = {}
+
+        def onward(element: Value) -> Iterable[Value]:
+            for op in filter(known, readers_of(element)):
+                others = (x for x in op.operands if x is not element)
+                if op.primitive in _CANCELLING and not family.isdisjoint(others):
+                    meetings[op.results[0]] = op
+                elif COMBINES.get(op.primitive) != "sum":
+                    yield from op.results
+
+        picked = flood(pick.results, onward)
+        way = flood(meetings, lambda value: picked.intersection(made_from(value)))
+        compares = any(op.primitive in _COMPARISONS for op in meetings.values())
+        return Tie(pick.operands[0], flood(way, following), compares)
+
+    return [found for op in ops if _picks(op, virtual) and (found := tie(op)).way]

@@ -23,8 +23,9 @@ def neutral(name: str, dtype: np.dtype) -> np.ndarray:
         return np.array(name == "min")
     if jnp.issubdtype(dtype, jnp.integer):
         return np.array(getattr(jnp.iinfo(dtype), "min" if name == "max" else "max"), dtype)
-    sign, infinity = -1 if name == "max" else 1, np.array(np.inf).astype(dtype)
-    return np.array(sign * (infinity if np.isinf(infinity) else jnp.finfo(dtype).max), dtype)
+    most = np.inf if np.isinf(np.array(np.inf).astype(dtype)) else float(jnp.finfo(dtype).max)
+    end = -most if name == "max" else most
+    return np.array(complex(end, end) if jnp.issubdtype(dtype, jnp.complexfloating) else end, dtype)
 
 
 class Total(NamedTuple):

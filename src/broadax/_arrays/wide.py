@@ -1,0 +1,30 @@
+"""Keeping 64-bit types whole where a program is traced again.
+
+`jax.enable_x64()` may have been on for only a few of its lines. When a rule runs it can be off, and
+`jax.numpy` would then narrow each type that it is given.
+"""
+
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import jax
+from jax.interpreters import mlir
+
+_WIDE = "float64", "int64", "uint64", "complex128"
+
+
+def wide_enough_for(avals: Iterable[Any]) -> AbstractContextManager[Any]:
+    wide = any(getattr(getattr(aval, "dtype", None), "name", "") in _WIDE for aval in avals)
+    return jax.enable_x64() if wide else nullcontext()
+
+
+def lowering_of(fn: Callable[..., Any], multiple_results: bool = False) -> Callable[..., Any]:
+    """`mlir.lower_fun`, for operands and results of any width."""
+    rule = mlir.lower_fun(fn, multiple_results=multiple_results)
+
+    def lower(context: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
+        with wide_enough_for((*context.avals_in, *context.avals_out)):
+            return rule(context, *operands, **params)
+
+    return lower
