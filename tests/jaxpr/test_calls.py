@@ -180,13 +180,14 @@ def test_a_counter_in_an_object_counts():
     assert box.k == 2
 
 
-def test_donation_is_warned_of_inside_and_works_outside():
+@pytest.mark.parametrize("wrap", [bx.fast, bx.precise])
+def test_donation_is_warned_of_inside_and_works_outside(wrap):
     step = jax.jit(lambda x: x + 1, donate_argnums=0)
-    with pytest.warns(UserWarning, match=r"cannot donate.*jax.jit\(bx.precise"):
-        bx.precise(step)(X + 0)
+    with pytest.warns(UserWarning, match=rf"cannot donate.*jax.jit\(bx.{wrap.__name__}"):
+        wrap(step)(X + 0)
     x, y = X + 0, X + 0
-    jax.jit(bx.precise(step), donate_argnums=0)(x)
-    bx.precise(lambda y, _: step(y))(y, Box(1))  # which is not compiled as a whole
+    jax.jit(wrap(step), donate_argnums=0)(x)
+    wrap(lambda y, _: step(y))(y, Box(1))  # which is not compiled as a whole
     assert x.is_deleted()
     assert y.is_deleted()
 
@@ -211,3 +212,124 @@ def test_a_second_call_compiles_nothing(other, caplog):
         caplog.clear()
         fn(other)
     assert "Compiling" not in caplog.text
+
+
+SCALE = 1.0
+WRAPPERS = pytest.mark.parametrize("wrap", [bx.fast, bx.precise])
+
+
+def settled(fn, *args):
+    """The result of a call that comes after several like it."""
+    return [fn(*args) for _ in range(4)][-1]
+
+
+class Model:
+    shift = 0.0
+
+    def __init__(self):
+        self.weights, self.table, self.box = jnp.ones(3), np.ones(3, "f4"), Box([1.0])
+
+    def scaled(self, x):
+        return x * SCALE
+
+    def loss(self, x):
+        terms = jax.nn.relu(self.scaled(x) * self.weights * self.table * self.box.k[0])
+        return terms.sum() + self.shift
+
+
+@WRAPPERS
+def test_a_method_is_not_traced_again_while_its_object_stays_the_same(wrap, capsys):
+    class Loud(Model):
+        def loss(self, x):
+            print("traced")
+            return super().loss(x)
+
+    fn = wrap(Loud().loss)
+    assert [fn(X * i) for i in range(9)] == list(range(0, 27, 3))
+    assert capsys.readouterr().out.split() == ["traced"] * 2
+
+
+CHANGES = {
+    "an array": lambda model, patch: setattr(model, "weights", 2 * X),
+    "in a NumPy array": lambda model, patch: model.table.fill(2),
+    "deep inside": lambda model, patch: model.box.k.insert(0, 2.0),
+    "the class": lambda model, patch: patch.setattr(Model, "shift", 3.0),
+    "a method": lambda model, patch: patch.setattr(Model, "scaled", lambda self, x: 2 * x),
+    "a global": lambda model, patch: patch.setitem(globals(), "SCALE", 2.0),
+}
+
+
+@WRAPPERS
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_late_change_is_seen(wrap, change, monkeypatch):
+    model = Model()
+    fns = wrap(model.loss), functools.partial(wrap(Model.loss), model)
+    assert [settled(fn, X) for fn in fns] == [3, 3]
+    CHANGES[change](model, monkeypatch)
+    assert [fn(X) for fn in fns] == [6, 6]
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    k: Any
+
+
+@pytest.mark.parametrize(
+    "box", [Slotted(bytearray(1)), Slotted([0]), Box(bytearray(1)), Box(np.zeros(2**20, "f4"))]
+)
+def test_a_change_that_is_hard_to_read_is_seen(box):
+    fn = bx.fast(lambda x, box: x + box.k[0])
+    settled(fn, X, box)
+    box.k[0] = 1
+    assert fn(X, box)[0] == 2
+
+
+def test_a_change_in_a_float64_array_is_seen():
+    fn, box = bx.fast(lambda x, box: x + box.k), Box(np.zeros(3))
+    settled(fn, X, box)
+    box.k.fill(1)
+    assert fn(X, box)[0] == 2
+
+
+def test_what_differs_from_call_to_call_stays_so():
+    noisy = bx.fast(lambda x, _: x * np.random.rand())
+    box = Box(False)
+    assert len({float(noisy(X, box)[0]) for _ in range(6)}) == 6
+    marks = bx.fast(lambda box: setattr(box, "k", True))
+    for _ in range(6):
+        box.k = False
+        marks(box)
+        assert box.k
+
+
+def test_a_late_change_of_types_or_settings_is_seen():
+    fn, box = bx.fast(lambda x, _: x + jnp.ones(1)), Box(1)
+    settled(fn, X, box)
+    assert settled(fn, X[:2], box).shape == (2,)
+    with jax.enable_x64():
+        assert fn(X[:2], box).dtype == np.float64
+
+
+def test_a_method_keeps_its_derivative():
+    model = Model()
+    assert settled(jax.grad(bx.fast(model.loss)), X.at[0].set(0)).tolist() == [0, 1, 1]
+
+
+def test_new_weights_compile_nothing(caplog):
+    model = Model()
+    fn = bx.fast(model.loss)
+    fn(X)
+    model.weights = X + 1
+    with jax.log_compiles():
+        assert fn(X) == 6
+    assert "Compiling" not in caplog.text
+
+
+def test_runs_that_differ_in_a_constant_or_a_callback_are_told_apart():
+    def fn(x, box):
+        k = box.k
+        table = jax.jit(lambda x: x * np.full(3, k, np.float32))
+        return table(x)[0], jax.pure_callback(lambda x: x * k, x, x)[0]
+
+    wrapped = bx.fast(fn)
+    assert [wrapped(X, Box(k)) for k in (1, 2)] == [(1, 1), (2, 2)]

@@ -19,13 +19,14 @@ from .primitives import primitive, primitives
 
 
 def is_plain_call(eqn: Eqn) -> bool:
-    """Whether it is a call that asks for nothing: no sharding, layout or compiler option."""
+    """Whether it is a call that asks for no sharding, layout, donation or compiler option."""
     if eqn.primitive is not primitive("jit"):
         return eqn.primitive in primitives("call closed_call eval_jaxpr")
     params = eqn.params
     shardings = *params["in_shardings"], *params["out_shardings"]
     return not (
         any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings)
+        or any(params["donated_invars"])
         or any((*params["in_layouts"], *params["out_layouts"], *params["compiler_options_kvs"]))
     )
 

@@ -41,7 +41,7 @@ def _installed_as(filename: str) -> str | None:
 
 
 @functools.cache
-def _is_users(filename: str) -> bool:
+def is_users(filename: str) -> bool:
     """Tests that are shipped inside a package count as the user's."""
     path = Path(filename)
     if filename.startswith("<frozen ") or any(map(path.is_relative_to, (_JAX, _OURS))):
@@ -71,7 +71,7 @@ def jax_function(traceback: Any) -> str:
 
 def user_frame(traceback: Any) -> Frame | None:
     """The innermost frame outside installed packages."""
-    return next((f for f in outside_jax(traceback) if _is_users(f[0].co_filename)), None)
+    return next((f for f in outside_jax(traceback) if is_users(f[0].co_filename)), None)
 
 
 def callers() -> list[Frame]:
@@ -93,7 +93,7 @@ def line_and_libraries(frames: Iterable[Frame]) -> tuple[Frame, list[Frame]]:
     passed: list[Frame] = []
     for frame in frames:
         filename = frame[0].co_filename
-        if _is_users(filename):
+        if is_users(filename):
             return frame, [f for f in passed if _installed_as(f[0].co_filename)]
         if not _is_ours(filename):
             passed.append(frame)

@@ -18,6 +18,21 @@ _PLACEMENTS = Sharding, Mesh, PartitionSpec, jax.Device
 _LIBRARIES = {"jax", "jaxlib", "numpy", "ml_dtypes", "builtins"}
 
 
+class Identity:
+    """A key for one object. Unlike its `id`, it keeps the object alive."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Identity) and self.value is other.value
+
+
 def plain_key(x: Any) -> Key | None:
     """A key that only values which act as `x` does share; `None` if `x` could change.
 

@@ -21,12 +21,12 @@ from .._jaxpr.equations import assembled
 from .._jaxpr.graph import Op, Scope, Value, top_of
 from .._jaxpr.inlining import inlined, is_plain_call
 from .._jaxpr.parameters import Eqn, types_in
+from .._jaxpr.primitives import CUSTOM_CALLS
 from . import log
 from .blocks import Reduce, Style, plain_reduce
 from .bounds import Bounds, bounds_for
 from .loops import Loop
 from .products import with_matmuls
-from .repeats import CUSTOM_CALLS
 from .runs import is_run
 from .schedule import Schedule, Slab, Untileable
 from .signatures import SIGNATURES

@@ -9,16 +9,13 @@ from .._internals import HIGH_LEVEL
 from .._jaxpr.graph import Node, Op, Scope, Value, flood, top_of
 from .._jaxpr.inlining import constant_p, is_plain_call
 from .._jaxpr.parameters import jaxprs_in
-from .._jaxpr.primitives import primitive, primitives, run_p
+from .._jaxpr.primitives import CUSTOM_CALLS, primitive, run_p
 from .._jaxpr.wiring import WIRINGS, bodies_of
 from . import log
 from .bounds import Bounds
 from .regions import growth, needed_whole, regions_of, with_their_makings
 from .signatures import signature_of
 from .ties import Tie, ties_of
-
-CUSTOM_CALLS = primitives("custom_jvp_call custom_vjp_call")
-"""These stay whole until the lowering, since a derivative may still need their rules."""
 
 
 def obstacle(op: Op) -> str | None:

@@ -15,6 +15,7 @@ from .._arrays.wide import wide_enough_for
 from .._compat import as_dce_rule, open_jaxpr
 from .._internals import checkify_as
 from .._jaxpr.equations import with_steps
+from .._jaxpr.fingerprints import first_alike
 from .._jaxpr.graph import top_of
 from .._jaxpr.inlining import inlined, is_plain_call
 from .._jaxpr.parameters import types_in
@@ -47,13 +48,13 @@ def _call(*operands: Any, jaxpr: core.Jaxpr, **_: Any) -> list[Any]:
     return jax.core.eval_jaxpr(jaxpr, (), *operands)
 
 
-def _apply(*operands: Any, **params: Any) -> Any:
+def _apply(*operands: Any, jaxpr: core.Jaxpr, max_bytes: int | None) -> Any:
     """Where `debug_nans` or `debug_infs` objects, each operation runs alone, to name the cause."""
     try:
-        return xla.apply_primitive(run_p, *operands, **params)
+        return xla.apply_primitive(run_p, *operands, jaxpr=first_alike(jaxpr), max_bytes=max_bytes)
     except FloatingPointError as error:
         found = error
-    _call(*operands, **params)
+    _call(*operands, jaxpr=jaxpr)
     raise found
 
 
