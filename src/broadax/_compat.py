@@ -15,6 +15,9 @@ from jaxlib.version import __version_info__ as _JAXLIB
 
 _BEFORE_0_12 = jax.__version_info__ < (0, 12)
 
+if jax.__version_info__ < (0, 11):  # where it defines `xla_metadata_call`, which we have rules for
+    import jax.experimental.scheduling_groups
+
 MAX_KEPT_RUN = 16384 if _JAXLIB < (0, 11, 1) else math.inf
 """Beyond this innermost kept run, the CPU kernel library is 20 to 100 times slower in jaxlib 0.10.2
 and 0.11.0. From 0.11.1 on it has no such limit."""

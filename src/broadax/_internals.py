@@ -6,6 +6,7 @@ a release changes what it relies on.
 
 import copy
 import functools
+import inspect
 import os
 import sys
 import weakref
@@ -38,6 +39,18 @@ def with_other_jaxpr(traced: jax.stages.Traced, jaxpr: Any) -> jax.stages.Traced
     new._params = new._params | {"jaxpr": jaxpr}
     new._lojax = None  # a cache
     return new
+
+
+def is_from_debug_nans(error: Exception) -> bool:
+    """Or from `debug_infs`. The second kind leaves a `jit` equation in jax 0.10."""
+    return isinstance(error, FloatingPointError) or type(error).__name__ == _INTERNAL_ERROR
+
+
+_INTERNAL_ERROR = "InternalFloatingPointError"
+
+
+PMAP_FILE = inspect.unwrap(jax.pmap).__code__.co_filename
+"""A `pmap` leaves a `jit` equation, which only its traceback tells from others."""
 
 
 # Traces

@@ -86,3 +86,16 @@ def test_sum_like_takes_shape_and_dtype():
     assert bx.sum_like(jnp.ones(257, BF16), 1.0) == 257
     assert bx.sum_like(jnp.full(3, 1 + 2j), 1.0) == 3
     assert bx.sum_like(jnp.ones(3, int), np.int8(0)).dtype == jnp.int8
+
+
+def test_float64_that_is_traced_under_x64_and_lowered_without():
+    def fn():
+        y = jnp.asarray(x)
+        return bx.sum_to_shape(y, (3,)), bx.sliding_window_view(y, 2, 0)
+
+    x = 1 + 1e-9 * np.arange(6000.0).reshape(-1, 3)
+    with jax.enable_x64():
+        traced = jax.jit(fn).trace()
+    total, windows = map(np.asarray, traced.lower().compile()())
+    np.testing.assert_allclose(total, x.sum(0), rtol=1e-13)
+    np.testing.assert_array_equal(windows[..., 1], x[1:])

@@ -29,22 +29,22 @@ def test_both_know_every_rule():
     assert command_line.RULES == pytest_broadax.RULES == tuple(RULES)
 
 
-@pytest.mark.parametrize("target", ["train.py", "-m train"])
+@pytest.mark.parametrize("target", ["train.py", "-- train.py", "-m train", "."])
 def test_a_script_runs_as_under_python(python, target):
     script = """
-        import os, pickle, sys
+        import atexit, os, pickle, sys
         assert "jax" not in sys.modules
         os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=3"
         os.environ["JAX_ENABLE_X64"] = "1"
         import jax, helper
         jax.config.update("jax_platforms", "cpu")
         class Config: ...
-        pickle.dumps(Config())
+        atexit.register(lambda: print(len(pickle.dumps(Config()))))
         print(__name__, sys.argv[1:], jax.device_count(), jax.numpy.ones(1).dtype, helper.VALUE)
         sys.exit(7)
     """
     arguments = f"{target} --help --rules x -m -- y"
-    plain = python(arguments, train=script, helper="VALUE = 5")
+    plain = python(arguments, train=script, __main__=script, helper="VALUE = 5")
     watched = python(f"-m broadax {arguments}")
     assert "3 float64 5" in plain.stdout
     assert (watched.returncode, watched.stdout) == (7, plain.stdout)
@@ -85,6 +85,9 @@ def test_an_exception_passes_through_after_the_report(python):
         ("", 2, "give a script"),
         ("absent.py", 2, "cannot open absent.py"),
         ("-m absent", 2, "No module named absent"),
+        ("-m absent.inner", 2, "No module named absent.inner"),
+        ("-m .s", 2, "No module named .s"),
+        (".", 2, "cannot open ."),
         ("--rules inner s.py", 2, "unknown rule 'inner'"),
         ("s.py", 0, "JAX was not imported"),
     ],

@@ -1,5 +1,6 @@
 """Watched code does what it does unwatched, and its accidents are found there."""
 
+import diffrax
 import equinox as eqx
 import haiku as hk
 import jax
@@ -10,7 +11,8 @@ import optax
 import pytest
 from flax import linen as nn
 from jax import lax
-from jax.sharding import AxisType, NamedSharding
+from jax.experimental.random import stateful_rng
+from jax.sharding import AxisType, NamedSharding, get_mesh, set_mesh
 from jax.sharding import PartitionSpec as P
 
 import broadax as bx
@@ -112,7 +114,32 @@ def at_compile_time(spot):
     return f(X[:, 0])
 
 
+def stateful_draws(spot):
+    rng = stateful_rng(0)
+    return spot(rng.normal(size=3)), jax.jit(lambda: rng.uniform(size=2))()
+
+
+def mesh_by_name(spot):
+    with set_mesh(mesh(AxisType.Explicit)):
+        return spot(X[0]), str(get_mesh()), jax.random.normal(KEY, (4,))
+
+
+def ragged_results(spot):
+    types = jax.ShapeDtypeStruct((), X.dtype), jax.ShapeDtypeStruct((1,), X.dtype)
+    return spot(X[0]), jax.pure_callback(lambda x: (x, np.reshape(x, 1)), types, X[0, 0])
+
+
+def solved(spot):
+    term, at = diffrax.ODETerm(lambda t, y, _: -spot(y)), diffrax.SaveAt(ts=jnp.linspace(0, 1, 1))
+    scalar = diffrax.ODETerm(lambda t, y, _: -y)
+    return [
+        diffrax.diffeqsolve(term, diffrax.Euler(), 0, 1, 0.5, start, saveat=at).ys
+        for term, start in [(term, X[0]), (scalar, X[0, 0])]
+    ]
+
+
 PROGRAMS = {
+    **{f.__name__: f for f in (stateful_draws, mesh_by_name, ragged_results, solved)},
     **{f.__name__: f for f in (branches, linen, equinox, training, sharded, explicit, refs)},
     **{f.__name__: f for f in (custom_jvp, custom_vjp, donation, without_jit, at_compile_time)},
     "sharded in jit": lambda spot: sharded(spot, jax.jit),

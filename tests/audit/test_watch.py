@@ -1,5 +1,6 @@
 """What `watch` reports, and when. `test_audit.py` runs the corpus through it."""
 
+import asyncio
 import gc
 import inspect
 import threading
@@ -84,6 +85,8 @@ def test_jaxs_own_errors_are_left_as_they_are():
         (lambda: bx.watch(rules=["inner"]), ValueError, "'outer', 'misaligned', 'ambiguous'"),
         (lambda: bx.strict(jnp.sin, rules=["inner"]), ValueError, "inner"),
         (lambda: bx.strict(3), TypeError, "strict"),
+        (lambda: bx.watch(rules=3), TypeError, "rules must be"),
+        (lambda: bx.strict(jnp.sin, rules=3), TypeError, "rules must be"),
     ],
 )
 def test_bad_arguments(call, error, phrase):
@@ -319,3 +322,74 @@ def test_double_centring_is_known_once_both_halves_are_seen():
 
     assert bx.audit(centred, SQUARE).findings == found(jax.jit(centred), SQUARE) == []
     assert found(centred, SQUARE) == ["misaligned"]
+
+
+def is_watched():
+    """Whether a watch that warns is running. The tests turn its warning into an error."""
+    try:
+        exec("COLUMN - VECTOR")  # on a line that no watch has reported
+    except bx.BroadcastWarning:
+        return True
+    return False
+
+
+def test_overlapping_tasks_keep_their_own_findings_and_leave_no_watch_behind():
+    async def task(fn, before, inside):
+        await asyncio.sleep(before)
+        with bx.watch("record") as report:
+            await asyncio.sleep(inside)
+            fn()
+        return [finding.rule for finding in report.findings]
+
+    async def both():
+        first = task(lambda: COLUMN - VECTOR, 0, 0.02)
+        return await asyncio.gather(first, task(lambda: SQUARE / SQUARE.sum(1), 0.01, 0.03))
+
+    assert asyncio.run(both()) == [["outer"], ["misaligned"]]
+    with jax.no_tracing():  # which refuses any jitted call under a watch
+        COLUMN - VECTOR
+
+
+def test_a_generator_can_end_its_watch_inside_another():
+    def watching():
+        with bx.watch("raise"):
+            yield
+
+    generator = watching()
+    next(generator)
+    with bx.watch():
+        generator.close()
+        assert is_watched()
+    assert not is_watched()
+
+
+def test_a_watch_can_be_entered_again_once_it_has_ended():
+    watch = bx.watch("record")
+    with watch as first:
+        COLUMN - VECTOR
+        with pytest.raises(RuntimeError, match="running already"), watch:
+            pass
+    with watch as second:
+        SQUARE / SQUARE.sum(1)
+    assert [[f.rule for f in r.findings] for r in (first, second)] == [["outer"], ["misaligned"]]
+
+
+@pytest.mark.parametrize(
+    ("module", "name"), [(live, "read"), (memory, "remember"), (memory, "follow")]
+)
+def test_a_fault_in_the_audit_gives_one_warning_and_the_program_goes_on(module, name, monkeypatch):
+    def program():
+        return jax.grad(lambda v: jax.nn.relu(v[:, None] - 2 * v[0] * SQUARE).sum())(-VECTOR)
+
+    expected = program()
+    monkeypatch.setattr(module, name, lambda *_: [][0])
+    with pytest.warns(RuntimeWarning, match="could not audit.*IndexError") as caught:
+        results = list(map(bx.strict(lambda _: program()), range(2)))
+    assert len(caught) == 1
+    np.testing.assert_array_equal(results, [expected] * 2)
+
+
+def test_in_these_tests_such_a_fault_is_an_error(monkeypatch):
+    monkeypatch.setattr(live, "read", lambda *_: [][0])
+    with pytest.raises(RuntimeWarning, match="could not audit"), bx.watch():
+        VECTOR + 1

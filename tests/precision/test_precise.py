@@ -54,6 +54,12 @@ def test_a_whole_train_step():
     assert error(got[0], -EXACT) < 2**-8
 
 
+@pytest.mark.parametrize(("name", "value"), [("forward", "no"), ("forward", 2), ("kinds", 3)])
+def test_an_argument_of_the_wrong_type_is_named(name, value):
+    with pytest.raises(TypeError, match=f"{name} must be"):
+        bx.precise(jnp.sum, **{name: value})
+
+
 def test_what_is_no_function_is_refused():
     for transform in (bx.precise, bx.strict, bx.audit, bx.elementwise):
         with pytest.raises(TypeError, match="needs a function"):

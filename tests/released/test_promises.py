@@ -1,4 +1,4 @@
-"""What the first release, commit 28b2704, offered still works. That commit made the pickles."""
+"""What the releases 28b2704 and 9079361 offered still works. The first made the pickles."""
 
 import importlib.metadata
 import inspect
@@ -21,7 +21,7 @@ MOVES = {
     "sliding_window": lambda self, window_shape, axis=None, *, step=1: ...,
     "__getitem__": lambda self, key: ...,
 }
-SIGNATURES = {
+FIRST = {
     "align_shapes": lambda *shapes: ...,
     "as_strided": lambda x, shape, strides, offset=0: ...,
     "audit": lambda fn, /, *args, **kwargs: ...,
@@ -56,11 +56,36 @@ SIGNATURES = {
 }
 
 
-@pytest.mark.parametrize("name", SIGNATURES)
-def test_a_signature_has_only_gained_optional_arguments_at_its_end(name):
+def finding(
+    operation, operand_shapes, shape, filename, lineno, backward, rule, message, library=None
+): ...
+def view_sum(self, axis=None, dtype=None, out=None, keepdims=False, initial=None, where=None): ...
+
+
+ENTRY = "operation operand_shapes shape filename lineno backward"
+SECOND = FIRST | {
+    "fast": lambda fn, *, max_bytes=None: ...,
+    "fold": lambda windows, shape, axis=None, *, step=1, dilation=1: ...,
+    "measure": lambda fn, /, *args, **kwargs: ...,
+    "precise": lambda fn, *, forward=False, kinds=None: ...,
+    "sliding_window_view": lambda x, window_shape, axis=None, *, step=1, dilation=1: ...,
+    "strict": lambda fn, *, rules=("outer",): ...,
+    "watch": lambda action="warn", *, rules=None: ...,
+    "Finding": finding,
+    "View.sum": view_sum,
+    **dict.fromkeys(
+        ("Layout.sliding_window", "View.sliding_window"),
+        lambda self, window_shape, axis=None, *, step=1, dilation=1: ...,
+    ),
+}
+RELEASES = {"28b2704": FIRST, "9079361": SECOND}
+
+
+@pytest.mark.parametrize(("release", "name"), [(r, name) for r in RELEASES for name in RELEASES[r]])
+def test_a_signature_has_only_gained_optional_arguments_at_its_end(release, name):
     old, new = (
         [(p.name, p.kind, p.default) for p in inspect.signature(fn).parameters.values()]
-        for fn in (SIGNATURES[name], reduce(getattr, name.split("."), bx))
+        for fn in (RELEASES[release][name], reduce(getattr, name.split("."), bx))
     )
     assert new[: len(old)] == old
     assert all(default is not inspect.Parameter.empty for *_, default in new[len(old) :])
@@ -69,13 +94,16 @@ def test_a_signature_has_only_gained_optional_arguments_at_its_end(name):
 @pytest.mark.usefixtures("default_promotion")
 def test_attributes_and_operators_are_still_there():
     report = bx.audit(lambda a, b: a - b, jnp.ones((2, 1)), jnp.ones(2))
-    entry = "operation operand_shapes shape filename lineno backward"
+    measurement = bx.measure(lambda x: jax.lax.reduce_sum(x, (0,)), jnp.ones(999, jnp.bfloat16))
     binary = "add sub mul truediv floordiv mod pow"
     special = f"{binary} neg pos abs eq ne lt le gt ge len iter bool array jax_array"
     for value, names in [
         (report, "broadcasts findings _repr_html_"),
-        (report.broadcasts[0], entry),
-        (report.findings[0], f"{entry} rule message"),
+        (report.broadcasts[0], ENTRY),
+        (report.findings[0], f"{ENTRY} rule message library"),
+        (measurement, "outputs sites device _repr_html_"),
+        (measurement.outputs[0], "path error precise_error"),
+        (measurement.sites[0], "kind filename lineno terms backward error"),
         (bx.explain(1), "shapes shape _repr_html_"),
         (bx.Layout(1, 1), "shape strides offset"),
         (bx.view(1), "base layout shape strides offset ndim size dtype"),
@@ -84,6 +112,18 @@ def test_attributes_and_operators_are_still_there():
     ]:
         assert [name for name in names.split() if not hasattr(value, name)] == []
     assert isinstance(bx.explain(1), bx.Explanation)
+    assert isinstance(measurement, bx.Measurement)
+    assert isinstance(report.findings[0], bx.Finding)
+    assert issubclass(bx.BroadcastWarning, UserWarning)
+
+
+@pytest.mark.usefixtures("default_promotion")
+def test_a_watch_is_a_context_and_a_decorator():
+    with bx.watch("record") as report:
+        jnp.ones((2, 1)) - jnp.ones(2)
+    assert isinstance(report, bx.Report)
+    with pytest.raises(bx.BroadcastError):
+        bx.watch("raise")(lambda a, b: a - b)(jnp.ones((2, 1)), jnp.ones(2))
 
 
 def stored(name):

@@ -146,6 +146,41 @@ def test_nans_and_infinities_come_out_where_they_would(odd):
         np.testing.assert_allclose(got, wanted, rtol=1e-5)
 
 
+OTHER_TYPES = {
+    "a matmul of booleans": lambda u: (
+        (u > 1) @ (abs(u[:, None] - u) < 2),
+        (u[:, None] < u) @ (u < 2),
+    ),
+    "a matmul of integers": lambda u: u.astype(int) @ (u[:, None] < u).astype(int),
+    "complex extremes": lambda u: (
+        (z := u[:, None] % 7 - 1j * u).max(0),
+        z.min(0),
+        z.max(),
+        (z - np.inf).max(),
+    ),
+    "booleans' extremes": lambda u: ((u[:, None] < u).max(0), (u[:, None] <= u).min(1).argmax()),
+}
+
+
+@pytest.mark.parametrize("name", OTHER_TYPES)
+@pytest.mark.parametrize("max_bytes", [2000, 9000])
+def test_types_other_than_floats(name, max_bytes, logged):
+    fn, u = OTHER_TYPES[name], jnp.arange(101.0)
+    jax.tree.map(np.testing.assert_array_equal, bx.fast(fn, max_bytes=max_bytes)(u), fn(u))
+    assert logged("tiled")
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="sums have no order before jax 0.12")
+def test_a_sum_keeps_the_order_that_it_asks_for():
+    def fn(a, b):
+        return jnp.sin(lax.reduce_sum(a[:, None] * b, (2,), reduction_order="linear")).sum()
+
+    args = normal((30, 9)), normal((20, 9))
+    for each in fn, tiled(fn):  # XLA has no such sum, and a matmul would hide that
+        with pytest.raises(NotImplementedError, match="reduction_order"):
+            jax.jit(each)(*args)
+
+
 def test_random_draws_stay_the_same(logged):
     def fn(key, x, y):
         noise = jax.random.normal(key, (len(x), len(y)))

@@ -62,10 +62,15 @@ def call_site(traceback: Any) -> Frame | None:
     return next(outside_jax(traceback), None)
 
 
+def inside_jax(traceback: Any) -> list[CodeType]:
+    """What runs between the call site and the equation, innermost first."""
+    codes = traceback.raw_frames()[0] if traceback else ()
+    return list(takewhile(lambda code: _in_jax(code.co_filename), codes))
+
+
 def jax_function(traceback: Any) -> str:
     """The name of the function that is called at the call site, if that is known."""
-    codes = traceback.raw_frames()[0] if traceback else ()
-    inside = list(takewhile(lambda code: _in_jax(code.co_filename), codes))
+    inside = inside_jax(traceback)
     return inside[-1].co_name if inside else ""
 
 

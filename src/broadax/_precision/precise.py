@@ -9,8 +9,8 @@ from jax import lax
 
 from .._compat import open_jaxpr
 from .._integers.arguments import check_callable, chosen_names
-from .._jaxpr.calls import transformed
 from .._jaxpr.graph import Program
+from .._jaxpr.wrappers import transformed
 from .choice import Choice, choose
 from .kinds import DEFAULT_KINDS, KINDS, find_sites
 from .widening import widened
@@ -62,7 +62,7 @@ def precise(
 
     Arrays are traced, and all other arguments are passed as they are. What `fn` writes into Flax
     NNX objects, dicts and lists among them is kept. Called outside `jit`, it is compiled once if
-    those other arguments are plain immutable values, and otherwise traced on each call.
+    those other arguments are plain immutable values, and otherwise traced again as they change.
 
     Args:
         fn: A function that takes a derivative, such as a whole training step.

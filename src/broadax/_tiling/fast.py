@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 from .._integers.arguments import check_callable
-from .._jaxpr.calls import transformed
 from .._jaxpr.graph import Program
+from .._jaxpr.wrappers import transformed
 from .rules import evaluate
 
 Params = ParamSpec("Params")
