@@ -284,6 +284,14 @@ def test_a_change_that_is_hard_to_read_is_seen(box):
     assert fn(X, box)[0] == 2
 
 
+def test_an_object_that_refuses_to_be_looked_at():
+    class Touchy:
+        def __getattribute__(self, name):
+            raise KeyError(name)
+
+    assert settled(bx.fast(lambda x, box: x + 1), X, Box(Touchy()))[0] == 2
+
+
 def test_a_change_in_a_float64_array_is_seen():
     fn, box = bx.fast(lambda x, box: x + box.k), Box(np.zeros(3))
     settled(fn, X, box)

@@ -47,7 +47,7 @@ def fingerprint(held: Any) -> Hashable:
 
     def name(var: Any) -> Hashable:
         if isinstance(var, core.Literal):
-            return var.aval, np.asarray(var.val).tobytes()
+            return var.aval, plain_key(var.val) or _of_constant(var.val)
         return var.aval, numbers.setdefault(var, len(numbers))
 
     return (

@@ -89,7 +89,7 @@ def _leaf_key(x: Any) -> Hashable | None:
     if isinstance(x, type):
         return None if _is_users_module(sys.modules.get(x.__module__)) else Identity(x)
     is_users_function = isinstance(x, FunctionType) and is_users(x.__code__.co_filename)
-    return None if is_users_function else plain_key(x)
+    return None if is_users_function or isinstance(x, functools.partial) else plain_key(x)
 
 
 def state_key(*roots: Any) -> Hashable | None:
@@ -110,6 +110,6 @@ def state_key(*roots: Any) -> Hashable | None:
                 seen[id(x)] = len(seen)
                 waiting += (parts := list(_parts(x)))
                 keys.append((Identity(x), len(parts)))
-    except (_Unknown, ValueError):  # the second, for a closure's cell that is still empty
+    except Exception:  # `_Unknown`, or whatever an object raises when it is looked at
         return None
     return tuple(keys)

@@ -55,7 +55,7 @@ class Loop:
         self.step, self.schedule, self.style, self.read = step, schedule, style, read
         self.rows = even_rows(step.length, step.rows)
         self.count = -(-step.length // self.rows)
-        self.zero = bits.hidden_zero()
+        self.zero: Any = bits.hidden_zero() if schedule.rounded else None
         self.makers = {slab: job for job in step.jobs for slab in schedule.makes(job)}
         self.too_large = step.row_bytes > step.tile
         """Whether even one row is over the bound, so that a tile is a program to tile again."""

@@ -51,7 +51,10 @@ def _call(*operands: Any, jaxpr: core.Jaxpr, **_: Any) -> list[Any]:
 def _apply(*operands: Any, jaxpr: core.Jaxpr, max_bytes: int | None) -> Any:
     """Where `debug_nans` or `debug_infs` objects, each operation runs alone, to name the cause."""
     try:
-        return xla.apply_primitive(run_p, *operands, jaxpr=first_alike(jaxpr), max_bytes=max_bytes)
+        with wide_enough_for(var.aval for var in jaxpr.invars):
+            return xla.apply_primitive(
+                run_p, *operands, jaxpr=first_alike(jaxpr), max_bytes=max_bytes
+            )
     except FloatingPointError as error:
         found = error
     _call(*operands, jaxpr=jaxpr)
@@ -169,7 +172,7 @@ def _without_dead_code(used: list[bool], eqn: Any) -> tuple[list[bool], Any]:
     return needed, new if outvars else None
 
 
-run_p.def_impl(_in_its_width(_apply))
+run_p.def_impl(_apply)
 run_p.def_bind_with_trace(policies.bind)
 run_p.def_abstract_eval(lambda *_, jaxpr, max_bytes: [var.aval for var in jaxpr.outvars])
 ad.primitive_jvps[run_p] = _in_its_width(_jvp)
