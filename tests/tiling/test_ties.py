@@ -41,6 +41,10 @@ def test_a_density_with_an_outlier(logged):
     assert logged("tiled")
 
 
+def features(x, count):
+    return jnp.tile(x, count)[:, :count] * np.linspace(1, 2, count, dtype=np.float32)
+
+
 ELEMENTS = {
     "min": lambda d: d.min(),
     "of each column": lambda d: d.min(0),
@@ -49,13 +53,13 @@ ELEMENTS = {
     "top_k": lambda d: -lax.top_k(-d, 2)[0][:, :1],
     "cummin": lambda d: lax.cummin(d, 1),
     "argmin": lambda d: jnp.take_along_axis(d, d.argmin(1, keepdims=True), 1),
-    "through a cond": lambda d: lax.cond((m := d.min(0))[0] > 0, lambda: m, lambda: m - 1),
 }
 COSTS = {
     "distances": lambda x, y: distances(x, y) * 0.3,
     "coordinates first": lambda x, y: ((x.T[:, :, None] - y.T[:, None]) ** 2).sum(0) / 0.7,
     "roots": lambda x, y: jnp.sqrt(distances(x, y)) * 0.3 + x[:, :1],
-    "a matmul": lambda x, y: jnp.tile(x, 5) @ jnp.tile(y, 5).T * 0.3,
+    "a long sum": lambda x, y: distances(features(x, 21), features(y, 21)) * 0.3,
+    "a matmul": lambda x, y: features(x, 100) @ features(y, 100).T * 0.3,
 }
 
 
@@ -87,6 +91,27 @@ def test_a_cold_softmax_over_both_axes(cost, temperature, logged):
     assert logged("tiled")
 
 
+@jax.custom_jvp
+def own_logsumexp(d):
+    """As NumPyro has one."""
+    return logsumexp(d, 0)
+
+
+own_logsumexp.defjvps(lambda tangent, result, d: (jnp.exp(d - result) * tangent).sum(0))
+
+
+@pytest.mark.parametrize("cost", COSTS)
+def test_a_maximum_inside_a_custom_derivative(cost, logged):
+    def loss(x, y):
+        return own_logsumexp(-COSTS[cost](x, y + 5) / 1e-9).mean()
+
+    args = X[:301], Y[:400]
+    expected = one_at_a_time(jax.grad(loss), *args)
+    for gradient in both_ways(loss, 2**16):
+        assert error(gradient(*args), expected) < 1e-5
+    assert logged("tiled")
+
+
 @pytest.mark.parametrize("seed", [*range(24), 142])
 def test_random_programs_on_badly_scaled_data(seed, logged):
     """Such a program can be ill-conditioned, so float64 shows how much stock JAX loses too."""
@@ -114,6 +139,17 @@ def test_narrow_weights_add_up_to_one(dtype, axis, logged):
     args = jnp.zeros(400, dtype), X[:301].astype(dtype), Y[:400].astype(dtype)
     for gradient in both_ways(loss, 2**16):
         assert wide(gradient(*args)).sum() == pytest.approx([400, 301][axis], rel=0.02)
+    assert logged("tiled")
+
+
+@pytest.mark.parametrize("cost", ["distances", "coordinates first"])
+def test_a_minimum_that_passes_through_control_flow(cost, logged):
+    def fn(x, y):
+        d = COSTS[cost](x, y)
+        least = d.min(0)
+        return (d - lax.cond(least[0] > 0, lambda: least, lambda: least - 1) == 0).sum(0)
+
+    np.testing.assert_array_equal(bx.fast(fn, max_bytes=2**20)(X, Y), one_at_a_time(fn, X, Y))
     assert logged("tiled")
 
 

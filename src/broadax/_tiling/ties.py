@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from jax import lax
 
-from .._jaxpr.graph import Op, Value, flood
-from .._jaxpr.primitives import primitives
+from .._jaxpr.graph import Op, Value, flood, top_of
+from .._jaxpr.primitives import CUSTOM_CALLS, primitives
+from .._jaxpr.wiring import bodies_of
 from .regions import made_from, readers_of, size_of
 from .signatures import COMBINES, ELEMENTWISE
 
@@ -14,7 +15,7 @@ _SELECTIONS = primitives("reduce_max reduce_min cummax cummin top_k sort")
 _INDEXINGS = primitives("slice dynamic_slice gather")
 _COMPARISONS = primitives("eq ne lt le gt ge eq_to le_to lt_to")
 _SHIFTS = _COMPARISONS | primitives("add sub")
-_CANCELLING = _SHIFTS | primitives("div rem")
+_CANCELLING = _SHIFTS | primitives("div rem") | CUSTOM_CALLS
 _CHEAP = ELEMENTWISE | primitives("broadcast_in_dim reshape squeeze transpose")
 
 
@@ -31,9 +32,18 @@ class Tie(NamedTuple):
     compares: bool
 
 
-def _picks(op: Op, virtual: set[Value]) -> bool:
-    indexes = op.primitive in _INDEXINGS and op.results[0] not in virtual
-    return (indexes or op.primitive in _SELECTIONS) and op.operands[0] in virtual
+def _selects(op: Op) -> bool:
+    """Until a run is lowered, a function with a custom derivative is one operation."""
+    inner = (x for body in bodies_of(op.eqn) for x in top_of(body.held).ops)
+    return op.primitive in _SELECTIONS or any(map(_selects, inner))
+
+
+def _picked_from(op: Op, virtual: set[Value]) -> list[Value]:
+    """The virtual operands that it takes elements of."""
+    if op.primitive in _INDEXINGS:
+        return [x for x in op.operands[:1] if x in virtual and op.results[0] not in virtual]
+    arrays = [x for x in op.operands if x in virtual]
+    return arrays if arrays and _selects(op) else []
 
 
 def possibly_tied(ops: Sequence[Op], virtual: set[Value]) -> set[Value]:
@@ -43,7 +53,7 @@ def possibly_tied(ops: Sequence[Op], virtual: set[Value]) -> set[Value]:
         stored = (x not in virtual and not x.is_literal for x in op.operands)
         return op.primitive in _SHIFTS and any(stored)
 
-    halves = (op for op in ops if _picks(op, virtual) or meets_stored(op))
+    halves = (op for op in ops if _picked_from(op, virtual) or meets_stored(op))
     return virtual.intersection(x for op in halves for x in op.operands)
 
 
@@ -67,21 +77,22 @@ def ties_of(ops: Sequence[Op], virtual: set[Value], known: Callable[[Op], bool])
         ops = (op for op in readers_of(value) if known(op) and follows(op, value))
         return (result for op in ops for result in op.results)
 
-    def tie(pick: Op) -> Tie:
-        family = flood(flood(pick.operands[:1], original), virtually_later)
+    def tie(pick: Op, value: Value) -> Tie:
+        family = flood(flood([value], original), virtually_later)
         meetings: dict[Value, Op] = {}
 
         def onward(element: Value) -> Iterable[Value]:
             for op in filter(known, readers_of(element)):
                 others = (x for x in op.operands if x is not element)
                 if op.primitive in _CANCELLING and not family.isdisjoint(others):
-                    meetings[op.results[0]] = op
+                    meetings.update(dict.fromkeys(op.results, op))
                 elif COMBINES.get(op.primitive) != "sum":
                     yield from op.results
 
         picked = flood(pick.results, onward)
-        way = flood(meetings, lambda value: picked.intersection(made_from(value)))
+        way = flood(meetings, lambda x: picked.intersection(made_from(x)))
         compares = any(op.primitive in _COMPARISONS for op in meetings.values())
-        return Tie(pick.operands[0], flood(way, following), compares)
+        return Tie(value, flood(way, following), compares)
 
-    return [found for op in ops if _picks(op, virtual) and (found := tie(op)).way]
+    found = (tie(op, value) for op in filter(known, ops) for value in _picked_from(op, virtual))
+    return [each for each in found if each.way]
