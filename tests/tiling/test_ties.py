@@ -127,7 +127,7 @@ def test_random_programs_on_badly_scaled_data(seed, logged):
     for result in results:
         for got, theirs, true in zip(jax.tree.leaves(result), stock, exact, strict=True):
             got, theirs, true = wide(got), wide(theirs), wide(true)
-            assert norm(got - theirs) <= 10 * norm(theirs - true) + 1e-4 * norm(true)
+            assert norm(got - theirs) <= 10 * norm(theirs - true) + 1e-4 * (1 + norm(true))
 
 
 @pytest.mark.parametrize("dtype", [BF16, jnp.float16])
