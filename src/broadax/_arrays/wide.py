@@ -19,9 +19,9 @@ def wide_enough_for(avals: Iterable[Any]) -> AbstractContextManager[Any]:
     return jax.enable_x64() if wide else nullcontext()
 
 
-def lowering_of(fn: Callable[..., Any], multiple_results: bool = False) -> Callable[..., Any]:
-    """`mlir.lower_fun`, for operands and results of any width."""
-    rule = mlir.lower_fun(fn, multiple_results=multiple_results)
+def lowering_of(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`mlir.lower_fun`, for one result, and types of any width."""
+    rule = mlir.lower_fun(fn, multiple_results=False)
 
     def lower(context: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
         with wide_enough_for((*context.avals_in, *context.avals_out)):

@@ -1,9 +1,10 @@
 """Making changed copies of equations and jaxprs."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import jax
 import numpy as np
 from jax import lax
 from jax.extend import core, source_info_util
@@ -42,6 +43,12 @@ def in_place_of(eqn: Eqn) -> Iterator[None]:
     name_stack = source_info_util.current_name_stack() + source.name_stack
     with source_info_util.user_context(source.traceback, name_stack=name_stack), eqn.ctx.manager:
         yield
+
+
+def traced_flat(fn: Callable[..., Any], *args: Any) -> tuple[Any, Callable[[Any], Any]]:
+    """The jaxpr of `fn`, and a function that gives its flat results their structure."""
+    closed, types = jax.make_jaxpr(fn, return_shape=True)(*args)
+    return closed, lambda flat: jax.tree.unflatten(jax.tree.structure(types), flat)
 
 
 def _renamed(effects: Any, old: Sequence[Any], new: Sequence[Any]) -> Any:

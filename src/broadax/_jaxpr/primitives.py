@@ -3,6 +3,7 @@
 A name is no key, since another library may give its primitive the same one.
 """
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -57,6 +58,7 @@ def primitive(name: str) -> Any:
     return _BY_NAME[name]
 
 
+@functools.cache
 def primitives(names: str) -> frozenset[Any]:
     """Those with these `names`, which have spaces between them."""
     return frozenset(map(primitive, names.split()))

@@ -16,7 +16,7 @@ from jax.extend import core
 from jax.interpreters import ad
 
 from .._arrays.rounding import cast
-from .._jaxpr.equations import in_place_of
+from .._jaxpr.equations import in_place_of, traced_flat
 from .._jaxpr.graph import Value, flood
 from . import bits
 from .blocks import Block, Style, block_of, plain_reduce
@@ -38,12 +38,6 @@ def even_rows(length: int, most: int) -> int:
 
 def _in_order(jobs: Iterable[Job]) -> list[Job]:
     return sorted(jobs, key=lambda job: (job.op.number, -1 if job.label is None else job.label))
-
-
-def _traced(fn: Callable[..., Any], *args: Any) -> tuple[core.ClosedJaxpr, Callable[[Any], Any]]:
-    """The jaxpr of `fn`, and a function that gives its flat results their structure."""
-    closed, types = jax.make_jaxpr(fn, return_shape=True)(*args)
-    return closed, lambda flat: jax.tree.unflatten(jax.tree.structure(types), flat)
 
 
 class Loop:
@@ -83,7 +77,7 @@ class Loop:
             ]
 
         zero = np.zeros((), jax.dtypes.canonicalize_dtype(int))
-        closed, structured = _traced(tile, zero)
+        closed, structured = traced_flat(tile, zero)
 
         def advance(number: jax.Array, states: list[Any]) -> list[Any]:
             flat = nested(closed, [number]) if self.too_large else core.jaxpr_as_fun(closed)(number)
@@ -147,7 +141,7 @@ class Loop:
             blocks = self._computed(_in_order(flood([job], before)), given, cut, self.style, job)
             return [blocks[slab] for slab in self.schedule.makes(job)]
 
-        closed, structured = _traced(compute)
+        closed, structured = traced_flat(compute)
         return structured(bits.isolated(closed, cut.start))
 
     def _total(self, slab: Slab) -> Total:

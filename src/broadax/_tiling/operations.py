@@ -162,9 +162,8 @@ class Operation:
             block.whole(self.shape(value.shape, labels))
             for block, value, labels in zip(operands, op.operands, signature.operands, strict=True)
         ]
-        if (
-            op.primitive is not lax.gather_p
-        ):  # whose slices have one element along each axis that can be cut
+        # A gather's slices have one element along each axis that can be cut.
+        if op.primitive is not lax.gather_p:
             for key in params.keys() & _SIZE_PARAMETERS:
                 params = params | {key: self.shape(params[key], signature.results[0])}
         results = op.eqn.primitive.bind(*arrays, **params)

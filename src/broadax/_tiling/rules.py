@@ -14,7 +14,7 @@ from jax.interpreters import ad, batching, mlir, partial_eval, xla
 from .._arrays.wide import wide_enough_for
 from .._compat import as_dce_rule, open_jaxpr
 from .._internals import checkify_as
-from .._jaxpr.equations import with_steps
+from .._jaxpr.equations import traced_flat, with_steps
 from .._jaxpr.fingerprints import first_alike
 from .._jaxpr.graph import top_of
 from .._jaxpr.inlining import inlined, is_plain_call
@@ -63,8 +63,8 @@ def _apply(*operands: Any, jaxpr: core.Jaxpr, max_bytes: int | None) -> Any:
 
 def _checked(fn: Callable[..., Any], *operands: Any, max_bytes: int | None, **_: Any) -> Any:
     """`fn` is a run's program with the checks of `checkify`, which are tiled with the rest."""
-    closed, types = jax.make_jaxpr(fn, return_shape=True)(*operands)
-    return jax.tree.unflatten(jax.tree.structure(types), evaluate(closed, operands, max_bytes))
+    closed, structured = traced_flat(fn, *operands)
+    return structured(evaluate(closed, operands, max_bytes))
 
 
 def _reached(held: Any, marked: Sequence[bool]) -> list[bool]:
