@@ -7,7 +7,7 @@ from typing import Any, ParamSpec, TypeVar
 from .._integers.arguments import check_callable
 from .._jaxpr.graph import Program
 from .._jaxpr.wrappers import transformed
-from .rules import evaluate
+from .primitive import evaluate
 
 Params = ParamSpec("Params")
 Result = TypeVar("Result")

@@ -17,16 +17,16 @@ from .._jaxpr.parameters import Eqn
 from .._jaxpr.primitives import run_p
 from .bounds import bounds_for
 from .regions import bytes_of
-from .repeats import makers_of, repeated_in
+from .rematerialisation import makers_of, rematerialised_in
 from .runs import wrapped
 
 
 def _overruled(policy: Callable[..., Any], jaxpr: core.Jaxpr, max_bytes: int | None) -> Any:
     """A policy is told only a primitive and its operands' types, so those stand for an equation."""
     bounds = bounds_for(max_bytes, on_cpu=True)
-    repeats = repeated_in(top_of(jaxpr), bounds)
-    large = (value for value in repeats.again if bytes_of(value) > bounds.kept)
-    ops = makers_of([*large, *(x for tie in repeats.ties for x in tie.way)]).values()
+    remat = rematerialised_in(top_of(jaxpr), bounds)
+    large = (value for value in remat.again if bytes_of(value) > bounds.kept)
+    ops = makers_of([*large, *(x for tie in remat.ties for x in tie.way)]).values()
     unsaved = {(op.eqn.primitive, *(x.var.aval for x in op.operands)) for op in ops}
 
     def overruled(*equation: Any, **params: Any) -> Any:

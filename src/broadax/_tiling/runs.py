@@ -20,9 +20,17 @@ from .._jaxpr.primitives import primitives, run_p
 from .._jaxpr.wiring import bodies_of
 from . import log
 from .bounds import bounds_for
-from .crossings import without_large_crossings
 from .regions import bytes_of, made_from, readers_of
-from .repeats import Recipe, Repeats, fits_a_run, makers_of, obstacle, recipe_for, repeated_in
+from .rematerialisation import (
+    Recipe,
+    Rematerialised,
+    fits_a_run,
+    makers_of,
+    obstacle,
+    recipe_for,
+    rematerialised_in,
+)
+from .residuals import without_large_residuals
 from .signatures import COMBINES
 
 _MATMULS = primitives("dot_general conv_general_dilated")
@@ -58,17 +66,17 @@ def wrapped(
         return inlined(held, lambda eqn: is_plain_call(eqn) or is_run(eqn, max_bytes))
 
     bounds = bounds_for(max_bytes, on_cpu=True)  # the lowest of any platform
-    flat = without_large_crossings(flattened(held), flattened, bounds)
+    flat = without_large_residuals(flattened(held), flattened, bounds)
     scope = top_of(flat)
     after = depending_on(x for x, is_late in zip(scope.inputs, late, strict=False) if is_late)
     dead = _dead_in(scope)
-    repeats = repeated_in(scope, bounds, {(x, op) for op in dead for x in op.operands})
+    remat = rematerialised_in(scope, bounds, {(x, op) for op in dead for x in op.operands})
     # Dead code is dropped only when it is lowered, since `checkify` checks it too.
     kept = {op for op in dead if after.isdisjoint(op.operands)}
 
     def is_apart(op: Op) -> bool:
         large = (x for x in (*op.operands, *op.results) if bytes_of(x) > bounds.least)
-        return matmuls_apart and op.primitive in _MATMULS and repeats.again.keys().isdisjoint(large)
+        return matmuls_apart and op.primitive in _MATMULS and remat.again.keys().isdisjoint(large)
 
     groups: list[Op | list[Op]] = []
     for is_late in (False, True):
@@ -93,18 +101,18 @@ def wrapped(
         outputs = [value for op in group for value in op.results if value in wanted]
         unread = [value for op in group if op in kept for value in op.results]
         if outputs or unread:
-            inputs, ops, _ = _recipe([*outputs, *unread], group, repeats)
+            inputs, ops, _ = _recipe([*outputs, *unread], group, remat)
             wanted.update(inputs)
             eqns.append(_run(Recipe(inputs, ops, outputs), max_bytes))
     return with_steps(flat, eqns[::-1])
 
 
-def _recipe(outputs: list[Value], own: list[Op], repeats: Repeats) -> Recipe:
-    inside = ChainMap({x: op for op in own for x in op.results}, repeats.again)
+def _recipe(outputs: list[Value], own: list[Op], remat: Rematerialised) -> Recipe:
+    inside = ChainMap({x: op for op in own for x in op.results}, remat.again)
     while True:
         recipe = recipe_for(outputs, inside)
         ops = set(recipe.ops)
-        ways = (x for tie in repeats.ties if tie.value.maker in ops for x in tie.way)
+        ways = (x for tie in remat.ties if tie.value.maker in ops for x in tie.way)
         if not (more := makers_of(x for x in ways if x not in inside)):
             return recipe
         inside.update(more)

@@ -23,12 +23,12 @@ from .._jaxpr.primitives import primitive
 from .._jaxpr.wiring import bodies_of
 from .bounds import MAX_PASSES, Bounds
 from .regions import bytes_of, readers_of
-from .repeats import Recipe, recipe_for, repeated_in, takes_arrays
+from .rematerialisation import Recipe, recipe_for, rematerialised_in, takes_arrays
 
 Flatten = Callable[[Any], Any]
 
 
-def without_large_crossings(held: Any, flatten: Flatten, bounds: Bounds) -> Any:
+def without_large_residuals(held: Any, flatten: Flatten, bounds: Bounds) -> Any:
     """The jaxpr `held`, whose calls are inlined already. `flatten` does that for its bodies."""
     scope = top_of(held)
     if not any(map(_has_ports, scope.ops)):
@@ -101,7 +101,7 @@ def _entering(scope: Scope, flatten: Flatten, bounds: Bounds) -> dict[Op, Ports]
     if not any(spared.values()):
         return {}
     readings = {(x, op) for op, xs in spared.items() for x in xs}
-    repeated = repeated_in(scope, bounds, readings).makers()
+    repeated = rematerialised_in(scope, bounds, readings).makers()
     changed = {}
     for op, values in spared.items():
         if values := [value for value in values if value in repeated]:
@@ -180,7 +180,9 @@ def _pass_recipes(first: Ports, seconds: dict[Any, Ports], bounds: Bounds) -> bo
         for body, eqns in enumerate(first.eqns)
     ]
     repeated = [
-        repeated_in(scope, bounds, {(scope.outputs[i], scope.exits[i]) for i in places}).makers()
+        rematerialised_in(
+            scope, bounds, {(scope.outputs[i], scope.exits[i]) for i in places}
+        ).makers()
         for scope in scopes
     ]
     found = [

@@ -52,7 +52,7 @@ def makers_of(values: Iterable[Value]) -> dict[Value, Op]:
     return {x: op for op in ops if isinstance(op, Op) for x in op.results}
 
 
-class Repeats(NamedTuple):
+class Rematerialised(NamedTuple):
     again: dict[Value, Op]
     """The virtual values and the views, with their makers."""
     ties: list[Tie]
@@ -63,16 +63,16 @@ class Repeats(NamedTuple):
         return self.again | makers_of(x for tie in self.ties for x in tie.way)
 
 
-def repeated_in(
+def rematerialised_in(
     scope: Scope, bounds: Bounds, spared: Collection[tuple[Value, Node]] = ()
-) -> Repeats:
+) -> Rematerialised:
     """The values to compute again. The readers in `spared` can do so too."""
     known = {op for op in scope.ops if fits_a_run(op) and _may_repeat(op)}.__contains__
     stored = with_their_makings(needed_whole(scope.ops, known, spared))
     found = growth(scope.ops, known, bounds.least, stored)
     regions = (x for x in regions_of(found, bounds.least) if x.is_worth_tiling(bounds))
     virtual = {value for region in regions for value in region.values}
-    return Repeats(makers_of(virtual | found.views), ties_of(scope.ops, virtual, known))
+    return Rematerialised(makers_of(virtual | found.views), ties_of(scope.ops, virtual, known))
 
 
 class Recipe(NamedTuple):
