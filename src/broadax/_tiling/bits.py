@@ -20,10 +20,11 @@ from .._arrays.operands import is_narrow
 from .._arrays.rounding import round_p
 from .._jaxpr.graph import Op, Value, flood
 from .._jaxpr.primitives import primitives
-from .blocks import SHORT_SUM
-from .regions import made_from
-from .signatures import COMBINES, ELEMENTWISE
+from .growth import made_from, maker_of
+from .signatures import ELEMENTWISE, REDUCERS
 
+SHORT_SUM = 4
+"""Up to so many terms are added one by one, so that their order does not depend on the layout."""
 _PRODUCTS = primitives("mul div square integer_pow")
 """XLA turns a division by a constant into a product."""
 _ROUNDED_ONE_WAY = (
@@ -39,11 +40,6 @@ _ACCUMULATIONS = primitives(
 )
 
 
-def _maker(value: Value) -> Op:
-    assert isinstance(value.maker, Op)
-    return value.maker
-
-
 def _is_wide_float(value: Value) -> bool:
     return jnp.issubdtype(value.dtype, jnp.floating) and not is_narrow(value.dtype)
 
@@ -51,7 +47,7 @@ def _is_wide_float(value: Value) -> bool:
 def products_behind(values: Iterable[Value], computed: Collection[Value]) -> set[Value]:
     """The products among the `computed` values that lead to `values`."""
     behind = flood(values, lambda value: [x for x in made_from(value) if x in computed])
-    return {x for x in behind if _maker(x).primitive in _PRODUCTS and _is_wide_float(x)}
+    return {x for x in behind if maker_of(x).primitive in _PRODUCTS and _is_wide_float(x)}
 
 
 def _is_repeatable(op: Op) -> bool:
@@ -63,7 +59,7 @@ def _is_repeatable(op: Op) -> bool:
         return op.primitive in _ROUNDED_ONE_WAY and _is_wide_float(result)
     if op.primitive in _ACCUMULATIONS:
         return False
-    if COMBINES.get(op.primitive) == "sum":
+    if REDUCERS.get(op.primitive) == "sum":
         terms = prod(op.operands[0].shape) // prod(result.shape)
         return terms <= SHORT_SUM and _is_wide_float(result)
     return True
@@ -73,9 +69,9 @@ def unrepeatable_behind(values: Iterable[Value], virtual: Collection[Value]) -> 
     """The last `virtual` value on each way to `values` whose bits could vary."""
 
     def before(value: Value) -> list[Value]:
-        return [x for x in made_from(value) if x in virtual and _is_repeatable(_maker(value))]
+        return [x for x in made_from(value) if x in virtual and _is_repeatable(maker_of(value))]
 
-    return {value for value in flood(values, before) if not _is_repeatable(_maker(value))}
+    return {value for value in flood(values, before) if not _is_repeatable(maker_of(value))}
 
 
 def hidden(number: Any) -> Any:
@@ -91,7 +87,7 @@ def hidden_zero() -> jax.Array:
     return lax.fori_loop(np.int32(0), hidden(np.int32(1)), lambda _, x: -x, np.float32(0))
 
 
-def isolated(closed: core.ClosedJaxpr, index: jax.Array) -> list[jax.Array]:
+def isolated(closed: core.ClosedJaxpr, index: Any) -> list[jax.Array]:
     """The results of `closed`, from a branch that is taken since `index` is not negative.
 
     A branch is compiled by itself, and so alike wherever it stands.

@@ -6,6 +6,10 @@ from .._cpu import tiles as cpu
 
 MAX_PASSES = 8
 """A value that more passes need, as in an iteration, is faster stored than computed in each."""
+MINOR = 16
+"""A value that is this many times under a bound is simply stored."""
+MATMUL_ROWS = 128
+"""With fewer rows in a tile, a matmul spends its time on reading its other operand."""
 
 
 class Bounds(NamedTuple):
@@ -21,12 +25,18 @@ class Bounds(NamedTuple):
     """The most that a tile's intermediates should take."""
     product_tile: int
     """In place of `tile`, for the result of a deep matmul."""
-    kept: int = 2**30
-    """The largest value that is stored because over `MAX_PASSES` passes need it."""
+    room: int
+    """The most that they may take, if that keeps `MATMUL_ROWS` whole rows in a tile."""
+    kept: int
+    """The largest value that is stored where that is faster."""
+    multiply_add: float
+    """How many bytes are moved in the time of one multiply-add of a matmul."""
 
 
 def bounds_for(max_bytes: int | None, on_cpu: bool) -> Bounds:
+    price = cpu.MULTIPLY_ADD if on_cpu else 1 / 100
     if max_bytes is None and on_cpu:
         least = cpu.MIN_BYTES, cpu.MIN_LONG_BYTES, cpu.MIN_PRODUCT_BYTES
-        return Bounds(*least, cpu.TILE_BYTES, cpu.PRODUCT_TILE_BYTES)
-    return Bounds(*[max_bytes or 2**30] * len(Bounds._fields))
+        return Bounds(*least, cpu.TILE_BYTES, cpu.PRODUCT_TILE_BYTES, cpu.ROOM_BYTES, 2**30, price)
+    bound = max_bytes or 2**30
+    return Bounds(bound, bound, bound, bound, bound, 4 * bound, bound, price)

@@ -1,171 +1,186 @@
-"""Carrying out a pass: one loop over tiles.
+"""Turning passes into loops: how much of its dim a tile takes, and which loops run inside it."""
 
-All tiles have one size. If that does not divide the axis, the first tile overlaps the second, so
-nothing is padded. The shared rows are left out of the first tile's totals, and written twice.
-"""
+from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from math import isqrt
+from typing import NamedTuple, TypeAlias
 
-import jax
-import jax.numpy as jnp
-import numpy as np
 from jax import lax
-from jax.extend import core
-from jax.interpreters import ad
 
-from .._arrays.rounding import cast
-from .._jaxpr.equations import in_place_of, traced_flat
-from .._jaxpr.graph import Value, flood
-from . import bits
-from .blocks import Block, Style, block_of, plain_reduce
-from .operations import Cut, Operation
-from .schedule import Job, Pass, Schedule, Slab
-from .signatures import combine_of
-from .totals import Total
-
-Blocks = dict[Slab, Block]
-Nested = Callable[[core.ClosedJaxpr, Sequence[Any]], Sequence[Any]]
+from .._cpu.tiles import MAX_SPLIT
+from .bounds import MINOR
+from .dims import Dim, Sizes, flat
+from .growth import depth_of
+from .jobs import Job, Tensor, extent
+from .passes import Pass, Rules, Staging
+from .signatures import ELEMENTWISE
 
 
-def even_rows(length: int, most: int) -> int:
-    """A tile's rows: a near divisor of `length` if there is one, and whole vectors if many."""
-    unit = 16 if most >= 32 else 1
-    counts = range(most // unit * unit, most // 2, -unit)
-    return next((rows for rows in counts if length % rows == 0), counts[0])
+class Loop(NamedTuple):
+    """Runs `body` for each `block` elements of `dim`. The results of `sinks` outlast it."""
+
+    dim: Dim
+    block: int
+    body: tuple[Step, ...]
+    sinks: tuple[Job, ...]
+
+    @property
+    def count(self) -> int:  # type: ignore[override]
+        return -(-self.dim.size // self.block)
 
 
-def _in_order(jobs: Iterable[Job]) -> list[Job]:
-    return sorted(jobs, key=lambda job: (job.op.number, -1 if job.label is None else job.label))
+Step: TypeAlias = Job | Loop
 
 
-class Loop:
-    """One pass as a `fori_loop`. `read` gives the array of a stored value."""
-
-    def __init__(
-        self, step: Pass, schedule: Schedule, style: Style, read: Callable[[Value], Any]
-    ) -> None:
-        self.step, self.schedule, self.style, self.read = step, schedule, style, read
-        self.rows = even_rows(step.length, step.rows)
-        self.count = -(-step.length // self.rows)
-        self.zero: Any = bits.hidden_zero() if schedule.rounded else None
-        self.makers = {slab: job for job in step.jobs for slab in schedule.makes(job)}
-        self.too_large = step.row_bytes > step.tile
-        """Whether even one row is over the bound, so that a tile is a program to tile again."""
-
-    def run(self, nested: Nested) -> dict[Value, Any]:
-        """The sinks' results. `nested` runs a tile that is too large."""
-        jobs = _in_order(self.step.jobs)
-        read = dict.fromkeys(slab for job in jobs for slab in self.schedule.reads(job))
-        whole = (slab for slab in read if slab.axis is None and slab not in self.makers)
-        shared = {slab: block_of(self.read(slab.value), self.style) for slab in whole}
-        shared = self._computed(
-            [job for job in jobs if job.label is None], shared, Cut(), self.style
-        )
-        slabs = [slab for job in self.step.sinks for slab in self.schedule.makes(job)]
-        cut_jobs = [job for job in jobs if job.label is not None]
-        # A tile that is tiled again needs ordinary reduces, which the next schedule can recognise.
-        style = self.style._replace(reduce=plain_reduce) if self.too_large else self.style
-
-        def tile(number: jax.Array) -> list[Any]:
-            cut = self._cut(number)
-            blocks = self._computed(cut_jobs, shared, cut, style)
-            return [
-                blocks[s] if s.axis is None else blocks[s].whole(cut.shape(s.value.shape, s.axis))
-                for s in slabs
-            ]
-
-        zero = np.zeros((), jax.dtypes.canonicalize_dtype(int))
-        closed, structured = traced_flat(tile, zero)
-
-        def advance(number: jax.Array, states: list[Any]) -> list[Any]:
-            flat = nested(closed, [number]) if self.too_large else core.jaxpr_as_fun(closed)(number)
-            pieces = zip(slabs, states, structured(flat), strict=True)
-            return [self._taken_in(*piece, self._cut(number)) for piece in pieces]
-
-        first = list(map(self._empty, slabs, structured(closed.out_avals)))
-        # XLA would unroll a loop of one step, and fuse into it what computes its operands.
-        count = np.full_like(zero, self.count)
-        last = lax.fori_loop(zero, count if count > 1 else bits.hidden(count), advance, first)
-        return {slab.value: _result(slab, x) for slab, x in zip(slabs, last, strict=True)}
-
-    def _cut(self, number: jax.Array) -> Cut:
-        overlap = self.count * self.rows - self.step.length
-        start = jnp.maximum(number * self.rows - overlap, 0)
-        fresh = self.rows - overlap * (number == 0).astype(number.dtype) if overlap else None
-        return Cut(self.step.length, self.rows, start, fresh)
-
-    def _computed(
-        self, jobs: Sequence[Job], given: Blocks, cut: Cut, style: Style, alone: Job | None = None
-    ) -> Blocks:
-        """`given`, and what `jobs` make of one tile. `alone` is a job that is already isolated."""
-        blocks = dict(given)
-        for job in jobs:
-            reads, made = self.schedule.reads(job), self.schedule.makes(job)
-            if job != alone and any(slab.value in self.schedule.isolated for slab in made):
-                results = self._isolated(job, blocks, cut)
-            else:
-                blocks |= {slab: self._sliced(slab, cut) for slab in reads if slab not in blocks}
-                operation = Operation(job, self.schedule.signatures[job.op], style, cut)
-                with in_place_of(job.op.eqn):
-                    results = operation.run([blocks[slab] for slab in reads])
-                    if made[0].value in self.schedule.rounded:
-                        results = [block.map(self._rounded) for block in results]
-            blocks.update(zip(made, results, strict=True))
-        return blocks
-
-    def _rounded(self, product: jax.Array) -> jax.Array:
-        return product + cast(self.zero, dtype=product.dtype)
-
-    def _sliced(self, slab: Slab, cut: Cut) -> Block:
-        x, axis = self.read(slab.value), slab.axis
-        assert axis is not None
-        start, size = cut.offset(x.shape[axis]), cut.shape(x.shape, axis)[axis]
-        x = lax.dynamic_slice_in_dim(x, start, size, axis, allow_negative_indices=False)
-        return block_of(x, self.style, axis)
-
-    def _isolated(self, job: Job, blocks: Blocks, cut: Cut) -> list[Block]:
-        """The results of `job`, with the same bits in each pass.
-
-        For that it keeps the usual style in a tile that is too large.
-        """
-        isolated = self.schedule.isolated
-        given = {s: b for s, b in blocks.items() if s.axis is None or s.value in isolated}
-
-        def before(job: Job) -> Iterable[Job]:
-            slabs = self.schedule.reads(job)
-            return (self.makers[s] for s in slabs if s in self.makers and s not in given)
-
-        def compute() -> list[Block]:
-            blocks = self._computed(_in_order(flood([job], before)), given, cut, self.style, job)
-            return [blocks[slab] for slab in self.schedule.makes(job)]
-
-        closed, structured = traced_flat(compute)
-        return structured(bits.isolated(closed, cut.start))
-
-    def _total(self, slab: Slab) -> Total:
-        return Total(combine_of(self.makers[slab].op), self.count)
-
-    def _empty(self, slab: Slab, piece: Any) -> Any:
-        if slab.axis is None:
-            return piece.map(self._total(slab).empty)
-        return ad.zeros_like_aval(piece.update(shape=slab.value.shape))
-
-    def _taken_in(self, slab: Slab, state: Any, piece: Any, cut: Cut) -> Any:
-        """`state` with one tile's `piece`: joined to a running total, or written into its rows."""
-        if slab.axis is None:
-            join = self._total(slab).joined
-            return replace(
-                state, parts={at: join(x, piece.parts[at]) for at, x in state.parts.items()}
-            )
-        start = cut.offset(state.shape[slab.axis])
-        return lax.dynamic_update_slice_in_dim(
-            state, piece, start, slab.axis, allow_negative_indices=False
-        )
+def placed(steps: Iterable[Step], around: Sizes) -> Iterator[tuple[Job, Sizes]]:
+    """Each job in `steps`, with the blocks of the loops around it, the outermost first."""
+    for step in steps:
+        if isinstance(step, Loop):
+            yield from placed(step.body, {**around, step.dim: step.block})
+        else:
+            yield step, around
 
 
-def _result(slab: Slab, state: Any) -> jax.Array:
-    if slab.axis is not None:
-        return state
-    return cast(state.map(lambda pair: pair[-1]).whole(slab.value.shape), dtype=slab.value.dtype)
+def parts_of(job: Job) -> Sequence[Job]:
+    return job.softmax.chain if job.softmax else (job,)
+
+
+def row_bytes(jobs: Sequence[Job], dim: Dim, sizes: Sizes) -> int:
+    """The most that is alive at a time for each element of `dim`, in program order."""
+    sizes = {**sizes, dim: 1}
+    alive: dict[Tensor, int] = {}
+    total = peak = 0
+    for job in reversed([part for each in jobs for part in parts_of(each)]):
+        for x in job.operands:
+            if dim in x.dims and x not in alive:
+                alive[x] = x.nbytes(sizes)
+                total += alive[x]
+        own = sum(x.nbytes(sizes) for x in job.results if dim in x.dims)
+        # A job that sees a broadcast may have to write it out.
+        seen = (4 * extent(flat(axes), sizes) for axes in job.seen if dim in flat(axes))
+        peak = max(peak, total, own, *(() if job.op.primitive in ELEMENTWISE else seen))
+        total -= sum(alive.pop(x, 0) for x in job.results)
+    return max(peak, 1)
+
+
+def even_block(size: int, most: int, least: int = 1) -> int:
+    """Up to `most`: a near divisor of `size` if there is one, and whole vectors if many.
+
+    It is never under `least`, and is over `most` only for that reason.
+    """
+    if most >= size or size < 2 * least:
+        return size
+    count = max(-(-size // most), 1)
+    if -(-size // count) < least:
+        return -(-size // (size // least))
+    for unit in 128, 16, 1:
+        blocks = range(most // unit * unit, max(most // 2, least - 1), -unit)
+        if (unit > 1 or most < 32) and (exact := next((n for n in blocks if size % n == 0), 0)):
+            return exact
+    block = -(-size // count)
+    return rounded if (rounded := -(-block // 16) * 16) <= most and block >= 32 else block
+
+
+class Sizing(NamedTuple):
+    """One way to choose blocks."""
+
+    tile: int
+    """The bytes that a tile's intermediates should take."""
+    room: int
+    """The bytes that they may take before the tile is cut along another dim too."""
+    matmul_rows: int
+    rows: int
+    """The least block of any other loop. If over 1, tiles that are cut twice are about square."""
+
+
+def _least_block(job: Job, dim: Dim, sizes: Sizes, sizing: Sizing) -> int:
+    if job.op.primitive is lax.top_k_p and dim in job.reduced:
+        return max(job.op.eqn.params["k"], sizing.rows)
+    if depth_of(job.op) > MAX_SPLIT:
+        left, right = (set(flat(axes)) for axes in job.seen)
+        for side in left - right, right - left:
+            if dim in side:
+                return -(-sizing.matmul_rows // extent(side - {dim}, sizes))
+    return sizing.rows
+
+
+def as_loops(
+    passes: Sequence[Pass], rules: Rules, sizing: Sizing, sizes: Sizes
+) -> dict[Pass, tuple[Step, ...]]:
+    """For each pass of one region, its loop, after the jobs that are the same in all its tiles.
+
+    All passes along one dim get the same tiles, in which a value can have the same bits.
+    """
+    groups = defaultdict(list)
+    for each in passes:
+        groups[each.dim].append(each)
+    loops = {}
+    for dim, group in groups.items():
+        row = max(row_bytes(each.jobs, dim, sizes) for each in group)
+        jobs = {job for each in group for job in each.jobs if dim in job.dims}
+        least = min(max(_least_block(job, dim, sizes, sizing) for job in jobs), dim.size)
+        block, bodies = least, None
+        if least * row > (sizing.room if least > 1 else sizing.tile):
+            others = (x.size for x in rules.order if x is not dim and x not in sizes)
+            side = isqrt(sizing.tile * max(others, default=1) // row) if sizing.rows > 1 else 1
+            block = even_block(dim.size, max(least, side), least)
+            bodies = _nested(group, rules, sizing, {**sizes, dim: block})
+        if bodies is None:
+            block = even_block(dim.size, max(sizing.tile // row, least), least)
+            bodies = [each.jobs for each in group]
+        for each, body in zip(group, bodies, strict=True):
+            loops[each] = _hoisted(Loop(dim, block, tuple(body), each.sinks))
+    return loops
+
+
+def _nested(
+    group: Sequence[Pass], rules: Rules, sizing: Sizing, sizes: Sizes
+) -> list[Sequence[Step]] | None:
+    """The bodies of passes whose tiles are tiled again, or `None` if one cannot be."""
+
+    def is_large(dims: Sequence[Dim]) -> bool:
+        return 4 * extent(dims, sizes) * MINOR > sizing.tile and not sizes.keys() >= set(dims)
+
+    def is_computed(x: Tensor) -> bool:
+        return x.computed and is_large(x.dims)
+
+    def is_sink(job: Job) -> bool:
+        seen = zip(job.op.operands, job.seen, strict=True)
+        views = (is_large(flat(axes)) for x, axes in seen if x in job.region.values)
+        reads = any(map(is_computed, job.operands)) or any(views)
+        return reads and not is_computed(job.results[0])
+
+    def may_hold(x: Tensor) -> bool:
+        return rules.may_hold(x) or x.nbytes(sizes) <= sizing.tile
+
+    inner, bodies = {group[0].jobs[0].region: rules._replace(may_hold=may_hold)}, []
+    for each in group:
+        staging = Staging(each.jobs, set(filter(is_sink, each.jobs)), is_computed, inner, sizes)
+        if staging.blockers:
+            return None
+        bodies.append(staging.steps(x.value for job in each.sinks for x in job.results))
+    if not (passes := [step for body in bodies for step in body if isinstance(step, Pass)]):
+        return None
+    loops = as_loops(passes, rules, sizing, sizes)
+    return [
+        list(dict.fromkeys(x for step in body for x in loops.get(step, (step,))))  # type: ignore
+        for body in bodies
+    ]
+
+
+def _hoisted(loop: Loop) -> tuple[Step, ...]:
+    before, body, varying = [], [], set[Tensor]()
+    for step in loop.body:
+        if (
+            isinstance(step, Job)
+            and loop.dim not in step.dims
+            and varying.isdisjoint(step.operands)
+        ):
+            before.append(step)
+        else:
+            body.append(step)
+            jobs = step.sinks if isinstance(step, Loop) else [step]
+            varying.update(x for job in jobs for x in job.results)
+    return (*before, loop._replace(body=tuple(body)))

@@ -18,17 +18,18 @@ from .._cpu import tiles as cpu
 from .._cpu.sum_plan import MIN_RUN
 from .._jaxpr.duplicates import without_duplicates
 from .._jaxpr.equations import assembled
-from .._jaxpr.graph import Op, Scope, Value, top_of
+from .._jaxpr.graph import Op, Value, top_of
 from .._jaxpr.inlining import inlined, is_plain_call
 from .._jaxpr.parameters import Eqn, types_in
 from .._jaxpr.primitives import CUSTOM_CALLS
 from . import log
-from .blocks import Reduce, Style, plain_reduce
 from .bounds import Bounds, bounds_for
-from .loops import Loop
+from .decisions import SHARDED, Exits, other_chains
+from .emit.blocks import Reduce, Style, plain_reduce
+from .emit.tiles import run_nest
+from .planner import Schedule, scheduled
 from .products import with_matmuls
 from .runs import is_run
-from .schedule import Schedule, Slab, Untileable
 from .signatures import SIGNATURES
 from .sums import planned
 
@@ -41,9 +42,9 @@ def _for_floats(tuned: Reduce) -> Reduce:
     return reduce
 
 
-CPU = Style(cpu.MAX_SPLIT, MIN_RUN, _for_floats(cpu.reduce_floats))
-CPU_LONG_ROWS = Style(1, MIN_RUN, _for_floats(cpu.reduce_long_rows))
-ACCELERATOR = Style(1, 1, plain_reduce)
+CPU = Style(cpu.MAX_SPLIT, MIN_RUN, _for_floats(cpu.reduce_floats), True)
+CPU_LONG_ROWS = Style(1, MIN_RUN, _for_floats(cpu.reduce_long_rows), True)
+ACCELERATOR = Style(1, 1, plain_reduce, False)
 """GPU and TPU compilers choose layouts themselves, so their tiles keep the program's axis order."""
 
 
@@ -64,7 +65,8 @@ def lower(
             flat = with_matmuls(flat, bounds.least) if style is CPU else flat
             return _run(flat, arguments, style, bounds, stored)
         if log.is_on():
-            log.sharded(_scheduled(top_of(flat), bounds))
+            decisions = scheduled(top_of(flat), bounds).decisions
+            log.tell((x._replace(cause=x.cause or SHARDED, tile=None) for x in decisions), {})
         return jax.core.eval_jaxpr(jaxpr, (), *arguments)
 
     on_cpu, elsewhere = partial(run, CPU), partial(run, ACCELERATOR)
@@ -76,42 +78,21 @@ def lower(
         return mlir.lower_fun(fn, multiple_results=True)(context, *operands)
 
 
-def _scheduled(scope: Scope, bounds: Bounds) -> Schedule:
-    """A value that turns out to be untileable, also with other cuts before it, is stored."""
-    stored: list[Value] = []
-    avoided: dict[Value, Slab] = {}
-    while True:
-        try:
-            return Schedule(scope, bounds, stored, set(avoided.values()))
-        except Untileable as error:
-            if untried := {slab.value: slab for slab in error.fixed if slab.value not in avoided}:
-                avoided |= untried
-                continue
-            avoided = {}
-            for value in error.values:
-                log.left_alone(value, error.reason)
-            stored += error.values
-
-
 def _run(
-    held: Any, arguments: Sequence[Any], style: Style, bounds: Bounds, stored: list[bool] | None
+    held: Any, arguments: Sequence[Any], style: Style, bounds: Bounds, stored: list[bool]
 ) -> list[Any]:
-    """`stored` says which arguments lie in memory in full. It is `None` inside another tile."""
-    nested = stored is None
+    """`stored` says which arguments lie in memory in full."""
     scope = top_of(without_duplicates(held, SIGNATURES))
-    schedule = _scheduled(scope, bounds)
-    if not nested:
-        log.stored(schedule)
+    schedule = scheduled(scope, bounds)
+    if log.is_on():
+        _tell(schedule, bounds, {})
     given = *getattr(held, "consts", ()), *arguments
     values = dict(zip((*scope.constants, *scope.inputs), given, strict=True))
 
     def read(value: Value) -> Any:
         return jnp.asarray(value.var.val, value.dtype) if value.is_literal else values[value]
 
-    def tile(closed: Any, arguments: Sequence[Any]) -> list[Any]:
-        return _run(inlined(closed, is_plain_call), arguments, style, bounds, None)
-
-    in_memory = set(itertools.compress(scope.inputs, stored or ()))
+    in_memory = set(itertools.compress(scope.inputs, stored))
     plain: list[Op] = []
     for step in (*schedule.steps, None):
         if isinstance(step, Op):
@@ -122,11 +103,13 @@ def _run(
         plain = []
         if step:
             long = style is CPU and step.region.has_long_rows
-            loop = Loop(step, schedule, CPU_LONG_ROWS if long else style, read)
-            if not nested:
-                log.tiled(loop)
-            values |= loop.run(tile)
+            values |= run_nest(step, schedule, CPU_LONG_ROWS if long else style, read)
     return list(map(read, scope.outputs))
+
+
+def _tell(schedule: Schedule, bounds: Bounds, exits: Exits) -> None:
+    others = other_chains(schedule.stored_by(), schedule.decisions, bounds.tile)
+    log.tell([*schedule.decisions, *others], exits)
 
 
 def _plainly(ops: list[Op], eqns: list[Eqn], values: dict[Value, Any]) -> dict[Value, Any]:

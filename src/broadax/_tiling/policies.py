@@ -16,7 +16,7 @@ from .._jaxpr.graph import top_of
 from .._jaxpr.parameters import Eqn
 from .._jaxpr.primitives import run_p
 from .bounds import bounds_for
-from .regions import bytes_of
+from .growth import bytes_of
 from .rematerialisation import makers_of, rematerialised_in
 from .runs import wrapped
 

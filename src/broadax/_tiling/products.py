@@ -18,8 +18,7 @@ from .._jaxpr.equations import with_steps
 from .._jaxpr.graph import Op, Value, top_of
 from .._jaxpr.inlining import inlined, is_plain_call, spliced
 from .._jaxpr.parameters import Eqn
-from .regions import bytes_of
-from .signatures import MAX_DEPTH
+from .growth import bytes_of
 
 
 def with_matmuls(held: Any, least: int) -> Any:
@@ -58,7 +57,7 @@ def _as_matmul(total: Op, least: int) -> list[Eqn] | None:
     kept = [axis for axis, n in enumerate(x.shape) if axis not in summed and n != 1]
     groups = summed, set(kept).difference(right), set(kept).difference(left)
     if (
-        not MAX_SPLIT < min(prod(x.shape[axis] for axis in group) for group in groups) <= MAX_DEPTH
+        min(prod(x.shape[axis] for axis in group) for group in groups) <= MAX_SPLIT
         or any(x.shape[axis] != 1 and not (axis in left and axis in right) for axis in summed)
         or not {*left, *right}.issuperset(kept)
         or {a.dtype, b.dtype, x.dtype} not in ({jnp.dtype("float32")}, {jnp.dtype("float64")})

@@ -1,84 +1,43 @@
-"""Finding the large values that need never be stored.
+"""Grouping virtual values into regions, which are tiled in full or left alone in full.
 
-A value is *virtual* if it has grown from much smaller arrays, and all that reads it is virtual too,
-or shrinks it again. An operation that does so is a *sink*. A *view* only repeats a stored array, or
-counts along an axis, and costs nothing. Both can be computed again wherever they are needed.
+An operation that reads a virtual value and makes none is a *sink*. Most sinks are reductions.
 """
 
-from collections.abc import Callable, Collection, Iterable, Sequence
-from math import prod
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 from jax import lax
 
-from .._arrays.primitives import broadcast_p
 from .._cpu.tiles import LONG_ROW, MAX_SPLIT, MIN_ROWS
 from .._jaxpr.graph import Node, Op, Value, flood
+from .._jaxpr.primitives import primitives
 from .bounds import Bounds
-from .signatures import ELEMENTWISE
+from .growth import (
+    GROWTH,
+    Growth,
+    bytes_of,
+    depth_of,
+    made_from,
+    maker_of,
+    readers_of,
+    size_of,
+    stored_bytes,
+)
+from .signatures import ELEMENTWISE, REDUCERS, RESHAPES
 
-GROWTH = 2
-"""How many times larger than its sources a value has grown, or than its sink's result."""
-MINOR = 16
-"""A value that is this many times under the bound is simply stored."""
-
-_BROADCASTS = frozenset({lax.broadcast_in_dim_p, broadcast_p, lax.iota_p})
-_KEEP_VIEWS = ELEMENTWISE | {lax.transpose_p, lax.squeeze_p}
-
-
-def size_of(value: Value) -> int:
-    return prod(value.shape) if all(type(n) is int for n in value.shape) else 0
-
-
-def bytes_of(value: Value) -> int:
-    """Narrower elements are computed in four bytes."""
-    return size_of(value) * max(getattr(value.dtype, "itemsize", 0), 4)
-
-
-def readers_of(value: Value) -> list[Op]:
-    return [node for node in value.readers if isinstance(node, Op)]
-
-
-def made_from(value: Value) -> list[Value]:
-    return value.maker.operands if isinstance(value.maker, Op) else []
-
-
-class Growth(NamedTuple):
-    views: set[Value]
-    virtual: set[Value]
-    grown: set[Value]
-    """The virtual values that are large by broadcasting alone, and not by a large operand."""
-
-
-def growth(
-    ops: Sequence[Op], known: Callable[[Op], bool], bound: int, stored: Collection[Value]
-) -> Growth:
-    """The views and virtual values that `known` operations make. None in `stored` is virtual."""
-    found = Growth(set(), set(), set())
-    sources: dict[Value, int] = {}
-    """For each view and virtual value, the size of the largest stored array behind it."""
-    for op in filter(known, ops):
-        arrays = [value for value in op.operands if value.shape]
-        source = max((sources.get(value, size_of(value)) for value in arrays), default=1)
-        size = max(map(size_of, op.results), default=0)
-        inherited = [size_of(value) for value in arrays if value in found.virtual]
-        repeats = op.primitive in _KEEP_VIEWS and len(arrays) == 1 and arrays[0] in found.views
-        if op.primitive is lax.iota_p:
-            source = op.results[0].shape[op.eqn.params["dimension"]]
-        if (op.primitive in _BROADCASTS and not inherited) or (repeats and size >= GROWTH * source):
-            found.views.update(op.results)
-        elif any(bytes_of(v) * MINOR > bound for v in op.results) and not any(
-            v in stored for v in op.results
-        ):
-            if size >= GROWTH * source:
-                found.grown.update(op.results)
-            elif not inherited or size < max(inherited):
-                continue
-            found.virtual.update(op.results)
-        else:
-            continue
-        sources.update(dict.fromkeys(op.results, source))
-    return found
+COSTLY_DEPTH = 64
+"""A matmul that sums over so many features costs more than the arithmetic on its result."""
+_FUSED = (
+    ELEMENTWISE
+    | RESHAPES
+    | REDUCERS.keys() - {lax.dot_general_p, lax.top_k_p}
+    | primitives(
+        "bitcast_convert_type broadcast_in_dim concatenate dynamic_slice dynamic_update_slice pad "
+        "reduce reduce_window reduce_window_max reduce_window_min reduce_window_sum reduce_xor rev "
+        "sharding_constraint slice split stack tile transpose unstack"
+    )
+)
+"""XLA can compute the operands of these as it goes, and need not store them."""
 
 
 def needed_whole(
@@ -96,40 +55,39 @@ def needed_whole(
     }
 
 
-def with_their_makings(stored: Iterable[Value]) -> set[Value]:
-    """`stored`, and the values of about their size that they are computed from.
-
-    If `exp(d)` is stored anyway, tiling `d` saves nothing.
-    """
-
-    def as_large(value: Value) -> list[Value]:
-        op = value.maker
-        if not isinstance(op, Op):
-            return []
-        size = sum(map(size_of, op.results))
-        return [x for x in op.operands if size_of(x) < GROWTH * size]
-
-    return flood(stored, as_large)
+def may_be_fused_away(value: Value) -> bool:
+    """Whether stock JAX may never store it."""
+    return all(node.primitive in _FUSED for node in value.readers)
 
 
-class Region(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Region:
     """Virtual values that are computed from or with each other."""
 
-    values: set[Value]
-    sinks: list[Op]
+    values: frozenset[Value]
+    ops: tuple[Op, ...]
+    """Those that make or read them, in program order."""
+    sinks: frozenset[Op]
     largest: Value
     """The largest that has grown. On a tie, a deep matmul's result, or else the shortest rows."""
+    rival: Value | None
+    """A stored value beside which tiles would save too little, if there is one."""
 
     @property
     def has_long_rows(self) -> bool:
-        return _is_deep_product(self.largest) or _row_of(self.largest) >= LONG_ROW
+        return is_deep_product(self.largest) or _row_of(self.largest) >= LONG_ROW
 
     def tile_bytes(self, bounds: Bounds) -> int:
-        return bounds.product_tile if _is_deep_product(self.largest) else bounds.tile
+        return bounds.product_tile if is_deep_product(self.largest) else bounds.tile
 
-    def is_worth_tiling(self, bounds: Bounds) -> bool:
+    def room_bytes(self, bounds: Bounds) -> int:
+        """A larger tile is worth its memory where it saves computing a costly matmul twice."""
+        costly = depth_of(maker_of(self.largest)) >= COSTLY_DEPTH
+        return bounds.room if costly else self.tile_bytes(bounds)
+
+    def is_large(self, bounds: Bounds) -> bool:
         x = self.largest
-        if _is_deep_product(x):
+        if is_deep_product(x):
             return bytes_of(x) > bounds.least_product
         many_rows = size_of(x) > MIN_ROWS * _row_of(x)
         return bytes_of(x) > (bounds.least if many_rows else bounds.least_long)
@@ -139,20 +97,15 @@ def _row_of(value: Value) -> int:
     return next((n for n in reversed(value.shape) if n != 1), 1)
 
 
-def _is_deep_product(value: Value) -> bool:
-    op = value.maker
-    if not isinstance(op, Op) or op.primitive is not lax.dot_general_p:
-        return False
-    (summed, _), _ = op.eqn.params["dimension_numbers"]
-    return prod(op.operands[0].shape[axis] for axis in summed) > MAX_SPLIT
+def is_deep_product(value: Value) -> bool:
+    return depth_of(maker_of(value)) > MAX_SPLIT
 
 
 def regions_of(found: Growth, least: int) -> list[Region]:
-    """Those over `least` bytes that are as large as what they read, so that tiles save memory."""
+    """Those whose largest value takes over `least` bytes, in program order."""
 
     def touching(value: Value) -> list[Op]:
-        assert isinstance(value.maker, Op)
-        return [value.maker, *readers_of(value)]
+        return [maker_of(value), *readers_of(value)]
 
     def neighbours(value: Value) -> Iterable[Value]:
         return (
@@ -160,16 +113,34 @@ def regions_of(found: Growth, least: int) -> list[Region]:
         )
 
     def rank(value: Value) -> tuple[int, ...]:
-        return bytes_of(value), _is_deep_product(value), -_row_of(value), -touching(value)[0].number
+        return bytes_of(value), is_deep_product(value), -_row_of(value), -maker_of(value).number
 
-    regions, left = [], set(found.virtual)
+    regions, left, kept = [], set(found.virtual), set(found.kept)
     while left:
         values = flood([left.pop()], neighbours)
         left -= values
-        ops = {op for value in values for op in touching(value)}
-        read = (x for op in ops for x in op.operands if x not in values and x not in found.views)
-        largest = max(values & found.grown, key=rank, default=None)
-        if largest and bytes_of(largest) >= max([least + 1, *map(bytes_of, read)]):
-            sinks = [op for op in ops if values.isdisjoint(op.results)]
-            regions.append(Region(values, sorted(sinks, key=lambda op: op.number), largest))
-    return regions
+        largest = max(values & found.grown, key=rank)
+        if bytes_of(largest) > least:
+            ops = sorted({op for x in values for op in touching(x)}, key=lambda op: op.number)
+            sinks = frozenset(op for op in ops if values.isdisjoint(op.results))
+            rival = next(_rivals(ops, largest, found, kept), None)
+            regions.append(Region(frozenset(values), tuple(ops), sinks, largest, rival))
+    return sorted(regions, key=lambda region: region.ops[0].number)
+
+
+def _rivals(ops: Sequence[Op], largest: Value, found: Growth, kept: set[Value]) -> Iterator[Value]:
+    """A loop's operands and results lie in memory, whereas XLA could have fused them away.
+
+    Those of a matmul lie in memory anyway.
+    """
+    for op in ops:
+        is_matmul = op.primitive is lax.dot_general_p
+        for x in op.results:
+            large = x not in found.virtual and GROWTH * stored_bytes(x) > stored_bytes(largest)
+            if large and (x in kept or not is_matmul):
+                yield x
+        for x in () if is_matmul else op.operands:
+            if not (x in found.virtual or x in found.views or x in found.lazy):
+                fusible = made_from(x) and maker_of(x).primitive in _FUSED
+                if (GROWTH if fusible else 1) * stored_bytes(x) > bytes_of(largest):
+                    yield x

@@ -11,20 +11,24 @@ from .._jaxpr.inlining import constant_p, is_plain_call
 from .._jaxpr.parameters import jaxprs_in
 from .._jaxpr.primitives import CUSTOM_CALLS, primitive, run_p
 from .._jaxpr.wiring import WIRINGS, bodies_of
-from . import log
 from .bounds import Bounds
-from .regions import growth, needed_whole, regions_of, with_their_makings
+from .decisions import SHARDED, SYMBOLIC
+from .growth import Growth, bytes_of, depth_of, maker_of
+from .regions import needed_whole, regions_of
 from .signatures import signature_of
 from .ties import Tie, ties_of
+
+MAX_DEPTH = 256
+"""A matmul that sums over more features is computed again only if it is too large to keep."""
 
 
 def obstacle(op: Op) -> str | None:
     """Why the types of `op` rule out tiles, in words for the log."""
     for value in (*op.operands, *op.results):
         if not all(type(n) is int for n in value.shape):
-            return "has a symbolic size"
+            return SYMBOLIC
         if (sharding := getattr(value.var.aval, "sharding", None)) and sharding.mesh.explicit_axes:
-            return log.SHARDED
+            return SHARDED
     return None
 
 
@@ -68,9 +72,13 @@ def rematerialised_in(
 ) -> Rematerialised:
     """The values to compute again. The readers in `spared` can do so too."""
     known = {op for op in scope.ops if fits_a_run(op) and _may_repeat(op)}.__contains__
-    stored = with_their_makings(needed_whole(scope.ops, known, spared))
-    found = growth(scope.ops, known, bounds.least, stored)
-    regions = (x for x in regions_of(found, bounds.least) if x.is_worth_tiling(bounds))
+    whole = needed_whole(scope.ops, known, spared)
+
+    def is_stored(x: Value) -> bool:
+        return x in whole or (depth_of(maker_of(x)) > MAX_DEPTH and bytes_of(x) <= bounds.kept)
+
+    found = Growth(scope.ops, known, bounds, is_stored, with_layers=False)
+    regions = (x for x in regions_of(found, bounds.least) if x.is_large(bounds) and not x.rival)
     virtual = {value for region in regions for value in region.values}
     return Rematerialised(makers_of(virtual | found.views), ties_of(scope.ops, virtual, known))
 

@@ -22,7 +22,7 @@ from .._jaxpr.ports import Port, Ports
 from .._jaxpr.primitives import primitive
 from .._jaxpr.wiring import bodies_of
 from .bounds import MAX_PASSES, Bounds
-from .regions import bytes_of, readers_of
+from .growth import bytes_of, readers_of
 from .rematerialisation import Recipe, recipe_for, rematerialised_in, takes_arrays
 
 Flatten = Callable[[Any], Any]

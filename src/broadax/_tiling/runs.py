@@ -20,7 +20,7 @@ from .._jaxpr.primitives import primitives, run_p
 from .._jaxpr.wiring import bodies_of
 from . import log
 from .bounds import bounds_for
-from .regions import bytes_of, made_from, readers_of
+from .growth import bytes_of, made_from, readers_of
 from .rematerialisation import (
     Recipe,
     Rematerialised,
@@ -31,7 +31,7 @@ from .rematerialisation import (
     rematerialised_in,
 )
 from .residuals import without_large_residuals
-from .signatures import COMBINES
+from .signatures import REDUCERS
 
 _MATMULS = primitives("dot_general conv_general_dilated")
 
@@ -95,8 +95,8 @@ def wrapped(
             if group.eqn.effects or group in kept or not wanted.isdisjoint(group.results):
                 wanted.update(group.operands)
                 eqns.append(_with_wrapped_bodies(group, max_bytes))
-                if group.primitive in COMBINES and (reason := obstacle(group)):
-                    log.left_alone(group.operands[0], reason)
+                if group.primitive in REDUCERS and (reason := obstacle(group)):
+                    log.stays(group.operands[0], reason)
             continue
         outputs = [value for op in group for value in op.results if value in wanted]
         unread = [value for op in group if op in kept for value in op.results]

@@ -1,11 +1,10 @@
 """The table of operations that can run on a tile, and how each carries its axes along.
 
 A signature is written as for `einsum`: axes with one label are one axis. An operation can be cut
-along a label of its results, and along any other if `COMBINES` says how to join the pieces.
+along a label of its results, and along any other if `REDUCERS` says how to merge the pieces.
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from math import prod
 from typing import Any, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
@@ -19,9 +18,6 @@ from .._jaxpr.primitives import primitive, primitives
 Labels: TypeAlias = tuple[int | None, ...]
 """One for each axis. `None` marks an axis that cannot be cut, or that has one element."""
 
-MAX_DEPTH = 128
-"""A matmul is small if one of its three sizes is at most this. Larger ones need large blocks."""
-
 _ELEMENTWISE = """
 abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e
 bessel_i1e cbrt ceil clamp clz complex conj convert_element_type copy cos cosh cospi
@@ -33,17 +29,21 @@ select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sin
 stop_gradient sub tan tanh tanpi xor zeta
 """
 ELEMENTWISE = primitives(_ELEMENTWISE) | {round_p}
-COMBINES = {
+REDUCERS = {
     **dict.fromkeys((lax.reduce_sum_p, sum_p, lax.dot_general_p), "sum"),
     **{primitive(f"reduce_{name}"): name for name in ("max", "min", "prod", "and", "or")},
     lax.argmax_p: "argmax",
     lax.argmin_p: "argmin",
+    lax.top_k_p: "top_k",
+    lax.gather_p: "pick",
 }
+RESHAPES = primitives("reshape squeeze")
+"""These label no axis. Which axes match follows from their sizes."""
 
 
-def combine_of(op: Op) -> str:
+def reducer_name(op: Op) -> str:
     """A matmul of booleans adds by "or"."""
-    name = COMBINES[op.primitive]
+    name = REDUCERS[op.primitive]
     return "or" if name == "sum" and op.results[0].dtype == jnp.bool_ else name
 
 
@@ -52,10 +52,6 @@ class Signature(NamedTuple):
     results: Sequence[Labels]
     moves: bool = False
     """Whether the result only repeats or rearranges its operand."""
-
-
-def axis_of(label: int | None, labels: Labels) -> int | None:
-    return labels.index(label) if label is not None and label in labels else None
 
 
 def _labelled(value: Value, labels: Iterable[int | None]) -> Labels:
@@ -91,16 +87,17 @@ def _resized(op: Op) -> list[int]:
 
 
 def _reshape(op: Op) -> Signature | None:
-    """Axes that start at the same place match: a cut of `(n, m)` along n is one of `(n * m,)`."""
     if op.eqn.params.get("dimensions") is not None and op.primitive is lax.reshape_p:
         return None
-    old, new = (
-        [prod(v.shape[:i]) if n > 1 else None for i, n in enumerate(v.shape)]
-        for v in (op.operands[0], op.results[0])
-    )
-    operand = tuple(new.index(x) if x and x in new else None for x in old)
-    result = tuple(i if i in operand else None for i in range(len(new)))
-    return Signature([operand], [result], set(filter(None, old)) == set(filter(None, new)))
+    return _except(op, range(max(len(x.shape) for x in (*op.operands, *op.results))))
+
+
+def _bitcast(op: Op) -> Signature | None:
+    return _elementwise(op) if op.operands[0].shape == op.results[0].shape else None
+
+
+def _top_k(op: Op) -> Signature:
+    return Signature([_own(op.operands[0])], _except(op, [op.eqn.params["axis"]]).results)
 
 
 def _tile(op: Op) -> Signature:
@@ -126,42 +123,58 @@ def _reduce(op: Op) -> Signature:
     return Signature([labels], [_labelled(op.results[0], kept)])
 
 
-def _dot(op: Op) -> Signature | None:
+def _dot(op: Op) -> Signature:
     (summed, summed_right), (batch, batch_right) = op.eqn.params["dimension_numbers"]
     left, right = op.operands
     shared = dict(zip((*summed_right, *batch_right), (*summed, *batch), strict=True))
     rights = [shared.get(i, len(left.shape) + i) for i in range(len(right.shape))]
     rows = [i for i in range(len(left.shape)) if i not in shared.values()]
     columns = [label for label in rights if label >= len(left.shape)]
-    sizes = left.shape + right.shape
-    if min(prod(sizes[i] for i in group) for group in (summed, rows, columns)) > MAX_DEPTH:
-        return None
     result = _labelled(op.results[0], (*batch, *rows, *columns))
     return Signature([_own(left), _labelled(right, rights)], [result])
 
 
-def _indexing(op: Op) -> Signature:
-    """A gather or a scatter can be cut along its batch axes, as those of `take_along_axis`."""
-    numbers, (table, indices, *updates) = op.eqn.params["dimension_numbers"], op.operands
-    if updates:
-        windows, batch = numbers.update_window_dims, numbers.scatter_indices_batching_dims
-    else:
-        windows, batch = numbers.offset_dims, numbers.start_indices_batching_dims
-    picked = (updates or op.results)[0]
-    places = [i for i in range(len(picked.shape)) if i not in windows]
+class Indexing(NamedTuple):
+    """How a gather or a scatter relates its table, its indices, and what is picked or put."""
 
-    def labels(value: Value, axes: Sequence[int]) -> Labels:
-        return _labelled(
-            value, (axes.index(i) if i in axes else None for i in range(len(value.shape)))
-        )
+    indexed: Sequence[int]
+    """The table's axes that the indices address."""
+    batches: dict[int, int]
+    """For each batch axis of the table, that of the indices."""
+    windows: dict[int, int]
+    """For each axis of the table that is taken by the slice, that of what is picked."""
+    places: Sequence[int]
+    """For each axis of the indices but the last, that of what is picked."""
 
-    first, last = (
-        labels(table, numbers.operand_batching_dims),
-        labels(picked, [places[i] for i in batch]),
+
+def indexing_of(op: Op) -> Indexing:
+    numbers, (table, _, *updates) = op.eqn.params["dimension_numbers"], op.operands
+    windows, dropped, indexed, batches, index_batches = numbers
+    sliced = [i for i in range(len(table.shape)) if i not in (*dropped, *batches)]
+    return Indexing(
+        indexed,
+        dict(zip(batches, index_batches, strict=True)),
+        dict(zip(sliced, windows, strict=True)),
+        [i for i in range(len((updates or op.results)[0].shape)) if i not in windows],
     )
-    if updates:
-        return Signature([first, labels(indices, batch), last], [first])
-    return Signature([first, labels(indices, batch)], [last])
+
+
+def _indexing(op: Op) -> Signature:
+    """Where single elements are addressed, a tile of the table serves the indices that it holds."""
+    (table, indices, *updates), (indexed, batches, windows, places) = op.operands, indexing_of(op)
+    picked = (updates or op.results)[0]
+    single = all(picked.shape[windows[axis]] == 1 for axis in indexed if axis in windows)
+    labels = {axis: places[batch] for axis, batch in batches.items()}
+    labels |= {axis: at for axis, at in windows.items() if picked.shape[at] == table.shape[axis]}
+    labels = {axis: label for axis, label in labels.items() if axis not in indexed}
+    labels |= {axis: len(picked.shape) + axis for axis in indexed if single}
+    shared = set(labels.values()).union(() if updates else places)
+    first = _labelled(table, map(labels.get, range(len(table.shape))))
+    second = _labelled(indices, [*(at if at in shared else None for at in places), None])
+    last = _labelled(picked, (at if at in shared else None for at in range(len(picked.shape))))
+    return (
+        Signature([first, second, last], [first]) if updates else Signature([first, second], [last])
+    )
 
 
 def _triangular_solve(op: Op) -> Signature:
@@ -185,21 +198,23 @@ def _transpose(op: Op) -> Signature:
 
 SIGNATURES: dict[Any, Callable[[Op], Signature | None]] = {
     **dict.fromkeys(ELEMENTWISE, _elementwise),
-    **dict.fromkeys(COMBINES, _reduce),
+    **dict.fromkeys(REDUCERS, _reduce),
     **dict.fromkeys(primitives("cumsum cumprod cummax cummin cumlogsumexp"), _along("axis")),
-    **dict.fromkeys(primitives("split top_k"), _along("axis")),
     **dict.fromkeys(primitives("concatenate sort"), _along("dimension")),
     **dict.fromkeys(primitives("slice dynamic_slice"), lambda op: _except(op, _resized(op))),
-    **dict.fromkeys(primitives("reshape squeeze"), _reshape),
+    **dict.fromkeys(RESHAPES, _reshape),
     **dict.fromkeys(primitives("stack unstack"), _stacking),
     **dict.fromkeys(primitives("gather scatter-add scatter"), _indexing),
+    lax.bitcast_convert_type_p: _bitcast,
     lax.broadcast_in_dim_p: lambda op: _from_result(op, op.eqn.params["broadcast_dimensions"]),
     broadcast_p: lambda op: _from_result(op, op.eqn.params["positions"]),
     lax.dot_general_p: _dot,
     lax.iota_p: _elementwise,
     lax.pad_p: _pad,
     lax.rev_p: lambda op: _except(op, op.eqn.params["dimensions"]),
+    lax.split_p: _along("axis"),
     primitive("tile"): _tile,
+    lax.top_k_p: _top_k,
     lax.transpose_p: _transpose,
     lax.linalg.triangular_solve_p: _triangular_solve,
 }

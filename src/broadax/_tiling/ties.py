@@ -5,13 +5,11 @@ from typing import NamedTuple
 
 from jax import lax
 
-from .._jaxpr.graph import Op, Value, flood, top_of
+from .._jaxpr.graph import Op, Value, flood
 from .._jaxpr.primitives import CUSTOM_CALLS, primitives
-from .._jaxpr.wiring import bodies_of
-from .regions import made_from, readers_of, size_of
-from .signatures import COMBINES, ELEMENTWISE
+from .growth import SELECTIONS, is_or_holds, made_from, readers_of, size_of
+from .signatures import ELEMENTWISE, REDUCERS
 
-_SELECTIONS = primitives("reduce_max reduce_min cummax cummin top_k sort")
 _INDEXINGS = primitives("slice dynamic_slice gather")
 _COMPARISONS = primitives("eq ne lt le gt ge eq_to le_to lt_to")
 _SHIFTS = _COMPARISONS | primitives("add sub")
@@ -32,18 +30,12 @@ class Tie(NamedTuple):
     compares: bool
 
 
-def _selects(op: Op) -> bool:
-    """Until a run is lowered, a function with a custom derivative is one operation."""
-    inner = (x for body in bodies_of(op.eqn) for x in top_of(body.held).ops)
-    return op.primitive in _SELECTIONS or any(map(_selects, inner))
-
-
 def _picked_from(op: Op, virtual: set[Value]) -> list[Value]:
     """The virtual operands that it takes elements of."""
     if op.primitive in _INDEXINGS:
         return [x for x in op.operands[:1] if x in virtual and op.results[0] not in virtual]
     arrays = [x for x in op.operands if x in virtual]
-    return arrays if arrays and _selects(op) else []
+    return arrays if arrays and is_or_holds(op, SELECTIONS) else []
 
 
 def possibly_tied(ops: Sequence[Op], virtual: set[Value]) -> set[Value]:
@@ -86,7 +78,7 @@ def ties_of(ops: Sequence[Op], virtual: set[Value], known: Callable[[Op], bool])
                 others = (x for x in op.operands if x is not element)
                 if op.primitive in _CANCELLING and not family.isdisjoint(others):
                     meetings.update(dict.fromkeys(op.results, op))
-                elif COMBINES.get(op.primitive) != "sum":
+                elif REDUCERS.get(op.primitive) != "sum":
                     yield from op.results
 
         picked = flood(pick.results, onward)

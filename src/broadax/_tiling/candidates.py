@@ -1,0 +1,155 @@
+"""The ways to tile one region, and what each of them costs."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from math import prod
+from typing import NamedTuple
+
+from .._jaxpr.graph import Value
+from .bounds import MATMUL_ROWS, MAX_PASSES, Bounds
+from .costs import cost_of, peak_of
+from .decisions import LAYER
+from .dims import Dim, Sizes, flat
+from .growth import Growth, bytes_of
+from .jobs import Graph, Job, Tensor, extent
+from .loops import Sizing, Step, as_loops, placed
+from .passes import Pass, Rules
+from .softmax import online_forms
+
+MAX_ORDERS = 4
+"""So many dims are tried as the outermost."""
+SQUARE_FROM = 16
+"""With fewer rows in a tile, it may be faster to cut the columns too."""
+
+NO_AXIS = "has no axis that all its steps can be cut along"
+TIED = "is compared with its own elements along two axes, and tiles would round it in two ways"
+FEEDER = "is needed whole by each tile of a larger array"
+ITERATED = f"is needed in over {MAX_PASSES} passes, and is faster stored"
+
+
+class Choice(NamedTuple):
+    outermost: int = 0
+    """Which of the region's dims is tried first."""
+    strict: bool = True
+    """Whether a tied value waits until all that it is computed from is stored."""
+
+
+class Candidate(NamedTuple):
+    """The lesser `rank` is the better."""
+
+    rank: tuple[int, int, float]
+    """Whether it needs values stored, the bytes by which a tile is too large, and the cost."""
+    loops: dict[Pass, tuple[Step, ...]]
+    isolated: dict[Value, int]
+    """In how many places each is computed."""
+    to_store: dict[Value, str]
+    """The values that must be stored after all, and why."""
+
+
+class Tiler:
+    """Makes the candidates for the region of `graph`. See `ties.py` for `tied` and `isolated`."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        found: Growth,
+        bounds: Bounds,
+        tied: Collection[Value],
+        isolated: Collection[Value],
+    ) -> None:
+        self.graph, self.region = graph, graph.region
+        self._found, self._bounds = found, bounds
+        self._tile = self.region.tile_bytes(bounds)
+        self._isolated = graph.behind(isolated)
+        self._strict = graph.behind(tied) | self._isolated
+        self._online = online_forms(graph.jobs, graph.sinks)
+        self._dims = self._ranked_dims()
+        self.orders = min(len(self._dims), MAX_ORDERS)
+
+    def _ranked_dims(self) -> list[Dim]:
+        """Those of the largest value come first, and of these the ones that fewest jobs reduce."""
+        jobs, largest = self.graph.jobs, flat(self.graph.usual_axes(self.region.largest))
+        lost = Counter(dim for job in jobs for dim in (*job.reduced, *job.whole))
+        dims = dict.fromkeys(dim for job in self.graph.sinks for dim in job.dims)
+        in_order = dict.fromkeys((*(dim for dim in largest if dim in dims), *dims))
+        return sorted(in_order, key=lambda dim: (dim not in largest, lost[dim]))
+
+    def rules(self, choice: Choice) -> Rules:
+        first = self._dims[choice.outermost :][:1]
+        order = list(dict.fromkeys((*first, *self._dims)))
+        return Rules(order, self._may_hold, self._strict if choice.strict else (), self._online)
+
+    def _may_hold(self, x: Tensor) -> bool:
+        return x.value not in self.region.values or x.nbytes({}) <= self._tile
+
+    def best(
+        self, choice: Choice, passes: Sequence[Pass], blockers: Sequence[Value], delayed: set[Value]
+    ) -> Candidate:
+        """Of the ways to size `passes`. `delayed` has the values that a strict choice delays."""
+        if blockers:
+            to_store = dict.fromkeys(self._feeders(), FEEDER) or dict.fromkeys(blockers, NO_AXIS)
+            return Candidate((2, 0, 0), {}, {}, to_store)
+        single = set() if choice.strict else delayed & self._strict
+        rules = self.rules(choice)._replace(strict=self._strict)
+        candidates: list[Candidate] = []
+        for sizing in self._sizings():
+            if sizing.matmul_rows > 1 or min(x.rank[:2] for x in candidates) > (0, 0):
+                candidates.append(self._judged(as_loops(passes, rules, sizing, {}), single))
+        return min(candidates, key=lambda candidate: candidate.rank)
+
+    def _feeders(self) -> Iterator[Value]:
+        """The large virtual values that are paired with the many rows of another array."""
+        for job in self.graph.jobs:
+            for x in job.operands:
+                lacks = extent(set(job.results[0].dims).difference(x.dims), {})
+                if not self._may_hold(x) and lacks**2 > extent(x.dims, {}):
+                    yield x.value
+
+    def _sizings(self) -> Iterator[Sizing]:
+        tile = self._tile
+        yield Sizing(tile, self.region.room_bytes(self._bounds), MATMUL_ROWS, 1)
+        yield Sizing(tile, tile, MATMUL_ROWS, SQUARE_FROM)
+        yield Sizing(tile, tile, 1, 1)  # only for a bound that is too tight for the others
+
+    def _judged(self, loops: dict[Pass, tuple[Step, ...]], single: set[Value]) -> Candidate:
+        places: defaultdict[Value, list[tuple[Job, Sizes]]] = defaultdict(list)
+        for steps in loops.values():
+            for job, sizes in placed(steps, {}):
+                for x in job.results:
+                    places[x.value].append((job, sizes))
+        isolated = {x: len(places[x]) for x in self._isolated | single if x in places}
+        to_store = {x: TIED for x in isolated if not _is_alike(places[x], x in single)}
+        layers = self._found.layers & places.keys()
+        to_store |= {x: LAYER for x in layers if sum(map(_repeats, places[x])) > 1}
+        to_store |= dict.fromkeys(self._iterated(loops), ITERATED)
+        peak = max((peak_of(steps, {}) for steps in loops.values()), default=0)
+        cost = sum(cost_of(steps, self._bounds, {}) for steps in loops.values())
+        excess = max(peak - self._bounds.room, 0)
+        return Candidate((bool(to_store), excess, cost), loops, isolated, to_store)
+
+    def _iterated(self, passes: Collection[Pass]) -> list[Value]:
+        """A kernel matrix that an unrolled solver reads in each step is faster stored."""
+        uses = Counter(op for each in passes for op in {job.op for job in each.jobs})
+        often = {op for op, count in uses.items() if count > MAX_PASSES}
+        return [
+            value
+            for op in often
+            for value in self.region.values.intersection(op.results)
+            if not often.issuperset(value.readers) and bytes_of(value) <= self._bounds.kept
+        ]
+
+
+def _repeats(place: tuple[Job, Sizes]) -> int:
+    """How often each element of a job's result is computed there."""
+    job, sizes = place
+    return prod(-(-dim.size // block) for dim, block in sizes.items() if dim not in job.dims)
+
+
+def _is_alike(places: Sequence[tuple[Job, Sizes]], once: bool) -> bool:
+    """Whether a value is computed in one place, or else in the same tiles wherever it is."""
+    tiles = {
+        tuple(tuple(sizes.get(dim) for dim in axis) for axis in job.results[0].axes)
+        for job, sizes in places
+    }
+    merged = any(not sizes.keys().isdisjoint(job.reduced) for job, sizes in places)
+    return len(places) == 1 or not (once or merged or len(tiles) > 1)

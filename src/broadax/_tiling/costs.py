@@ -1,0 +1,63 @@
+"""What a way to run a region costs, in bytes moved. Leaving it alone is one of the ways."""
+
+from collections.abc import Iterable, Sequence
+from math import inf
+
+from .bounds import Bounds
+from .dims import Sizes
+from .growth import bytes_of, depth_of, size_of
+from .jobs import Job, Tensor, extent
+from .loops import Loop, Step, parts_of, row_bytes
+from .regions import Region
+
+STEP = 2**16
+"""What a step of a loop costs by itself."""
+ROW = 32
+"""Starting on a row of an array costs as much as so many of its elements."""
+FRESH_MEMORY, SHORT_ROWS = 3, 8
+"""How much more a byte of a whole array costs than one of a tile, which is in the cache. Short rows
+cost more again, since only a tile can be laid out otherwise."""
+
+
+def _moved(x: Tensor, sizes: Sizes) -> float:
+    last = sizes.get(x.dims[-1]) if x.dims else None
+    return x.nbytes(sizes) * (1 + ROW / last if last else 1)
+
+
+def cost_of(steps: Iterable[Step], bounds: Bounds, sizes: Sizes) -> float:
+    """A tile writes each result, reads what it has not made, and updates its totals."""
+    cost, known = 0.0, set[Tensor]()
+    for step in steps:
+        if isinstance(step, Loop):
+            cost += step.count * (
+                STEP + cost_of(step.body, bounds, {**sizes, step.dim: step.block})
+            )
+            continue
+        for job in parts_of(step):
+            new = {*job.operands, *job.results} - known
+            known |= new
+            cost += sum(_moved(x, sizes) for x in new)
+            if not sizes.keys().isdisjoint(job.reduced):
+                cost += 2 * sum(_moved(x, sizes) for x in job.results)
+            if depth_of(job.op):
+                cost += extent(job.dims, sizes) * bounds.multiply_add
+    return cost
+
+
+def peak_of(steps: Sequence[Step], sizes: Sizes) -> int:
+    """The bytes of the largest tile."""
+    peak = 0
+    for loop in steps:
+        if isinstance(loop, Loop):
+            row = row_bytes([x for x in loop.body if isinstance(x, Job)], loop.dim, sizes)
+            peak = max(peak, row * loop.block, peak_of(loop.body, {**sizes, loop.dim: loop.block}))
+    return peak
+
+
+def cost_left_alone(region: Region, bounds: Bounds) -> float:
+    if bytes_of(region.largest) > bounds.kept:
+        return inf
+    factor = FRESH_MEMORY if region.has_long_rows else SHORT_ROWS
+    arrays = {x for op in region.ops for x in (*op.operands, *op.results)}
+    products = sum(depth_of(op) * size_of(op.results[0]) for op in region.ops)
+    return STEP + factor * sum(map(bytes_of, arrays)) + products * bounds.multiply_add

@@ -1,0 +1,127 @@
+"""What becomes of each large array, and why, in the user's terms."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from math import prod
+from typing import NamedTuple
+
+from jax import lax
+
+from .._drawing.words import place
+from .._integers.arguments import Shape
+from .._jaxpr.graph import Op, Value, flood
+from .growth import GROWTH, bytes_of, depth_of, made_from, maker_of, readers_of, size_of
+from .jobs import Graph, extent
+from .loops import Step, placed
+from .signatures import signature_of
+
+RETURNED = "is returned"
+SHARDED = "may be sharded, and tiles would add communication; use `shard_map`"
+SYMBOLIC = "has a symbolic size"
+LAYER = "is a layer's result, which costs too much to compute twice"
+
+Exits = Mapping[tuple[str, int], str]
+"""For the large results of a run, by the line that makes them, why they must leave it."""
+
+
+class Decision(NamedTuple):
+    """About `value`, and the values of about its size that `ops` make."""
+
+    value: Value
+    ops: Sequence[Op]
+    cause: str | Value | None
+    """`None` if it is tiled. Otherwise a reason, or the stored value that is to blame."""
+    tile: Shape | None = None
+    passes: int = 0
+
+
+def tiled(graph: Graph, nests: Sequence[Sequence[Step]]) -> Decision:
+    largest = graph.region.largest
+    axes = graph.usual_axes(largest)
+    places = [place for steps in nests for place in placed(steps, {})]
+    tiles = (
+        tuple(extent(axis, sizes) for axis in axes)
+        for _, sizes in places
+        if any(dim in sizes for axis in axes for dim in axis)
+    )
+    ops = list(dict.fromkeys(job.op for job, _ in places))
+    return Decision(largest, ops, None, min(tiles, key=prod, default=largest.shape), len(nests))
+
+
+def left_alone(value: Value, ops: Sequence[Op], cause: str | Value) -> Decision:
+    return Decision(value, ops, cause)
+
+
+def named(value: Value) -> str:
+    return f"{value.dtype}{list(value.shape)}"
+
+
+def at(op: Op) -> str:
+    return f"`{op.name}` at {place(*op.place())}"
+
+
+def reason_of(decision: Decision, exits: Exits) -> str | None:
+    """It reads on from the array's name: "is read whole by `cholesky` at gp.py:21"."""
+    value, ops, cause, *_ = decision
+    if not isinstance(cause, Value):
+        return cause
+    is_own = cause is value or cause.maker in ops
+    if is_own and (reason := _why_whole(cause, exits)):
+        return reason
+    if cause is not value:
+        where = f", made by {at(cause.maker)}" if isinstance(cause.maker, Op) else ""
+        return f"is not much larger than {named(cause)}{where}, which is stored anyway"
+    op = maker_of(value)
+    if signature_of(op) is None:
+        return f"is made whole by {at(op)}"
+    if all(GROWTH * size_of(x) <= size_of(value) for x in op.operands) and depth_of(op):
+        return LAYER
+    if any(size_of(x) >= GROWTH * size_of(value) for x in op.operands):
+        return f"is the result of {at(op)}, which reduces a larger array"
+    return "is not much larger than the arrays that it is computed from"
+
+
+def _why_whole(value: Value, exits: Exits) -> str | None:
+    for reader in readers_of(value):
+        if signature_of(reader) is None:
+            return f"is read whole by {at(reader)}"
+    if len(readers_of(value)) < len(value.readers):
+        return exits.get(maker_of(value).place(), RETURNED)
+    return None
+
+
+def other_chains(
+    ops: Iterable[Op], decisions: Sequence[Decision], least: int
+) -> Iterator[Decision]:
+    """One for each chain of values that `ops` store, over `least` bytes, and not yet decided on.
+
+    A chain goes on while the size stays. It is named for its first value.
+    """
+    large = {x: None for op in ops for x in op.results if bytes_of(x) > least}
+
+    def onward(value: Value) -> list[Value]:
+        near = *made_from(value), *(x for op in readers_of(value) for x in op.results)
+        return [x for x in near if x in large and size_of(x) == size_of(value) and _links(x, value)]
+
+    decided = (x for each in decisions if each.cause for x in _values_of(each) if x in large)
+    seen = flood(decided, onward)
+    for value in large:
+        if value not in seen and not _is_view(value):
+            seen |= flood([value], onward)
+            yield left_alone(value, (), value)
+
+
+def _values_of(decision: Decision) -> list[Value]:
+    return [decision.value, *(x for op in decision.ops for x in op.results)]
+
+
+def _links(a: Value, b: Value) -> bool:
+    later = max(maker_of(a), maker_of(b), key=lambda op: op.number)
+    return later.primitive is not lax.dot_general_p and signature_of(later) is not None
+
+
+def _is_view(value: Value) -> bool:
+    """Whether it only repeats or rearranges another, or counts."""
+    op = maker_of(value)
+    signature = signature_of(op)
+    moves = op.primitive in (lax.iota_p, lax.reshape_p, lax.squeeze_p)
+    return bool(signature and (signature.moves or moves)) and _why_whole(value, {}) is None

@@ -1,0 +1,194 @@
+"""`Block`: a tensor's share of one tile, laid out as the platform computes fastest."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from ..bits import SHORT_SUM
+from ..dims import Dim
+
+Extents: TypeAlias = Mapping[Dim, int]
+"""How much of each dim a block has, in the order that the program has them."""
+Reduce = Callable[[str, jax.Array, tuple[int, ...], int], jax.Array]
+"""From a name such as "sum" or "argmin", an array, axes and `Block.steps`, to the result."""
+
+
+class Style(NamedTuple):
+    """How a platform wants its tiles."""
+
+    max_split: int
+    """A last axis of up to this size is held as separate arrays."""
+    min_run: int
+    """If the last axis is shorter than this, the longest takes its place."""
+    reduce: Reduce
+    has_cheap_branches: bool
+    """Whether a `cond` in each tile costs next to nothing. A GPU waits for its predicate."""
+
+    def order(self, dims: Collection[Dim], extents: Extents) -> tuple[Dim, ...]:
+        dims = [dim for dim in extents if dim in dims]
+        short = dims and extents[dims[-1]] < self.min_run
+        return tuple(sorted(dims, key=extents.__getitem__) if short else dims)
+
+
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["parts"],
+    meta_fields=["split", "dims", "steps", "styled"],
+)
+@dataclass(frozen=True)
+class Block:
+    """A tile of `(80, 6000, 3)` may be held as three parts of `(80, 6000)`: the last is `split`.
+
+    It is constant along the dims that it names in neither `split` nor `dims`.
+    """
+
+    split: tuple[Dim, ...]
+    dims: tuple[Dim, ...]
+    """Those of each part, in the order that it has them."""
+    parts: Mapping[tuple[int, ...], Any]
+    """An array for each position along the dims in `split`."""
+    steps: int = 0
+    """About how many elementwise operations compute a part from stored arrays."""
+    styled: bool = True
+    """Whether it is laid out for elementwise work, and not as it was stored or multiplied."""
+
+    def map(self, fn: Callable[[Any], Any]) -> Block:
+        return replace(self, parts={key: fn(part) for key, part in self.parts.items()})
+
+    def part(self, at: Mapping[Dim, int], dims: Sequence[Dim], extents: Extents) -> jax.Array:
+        """The array with `dims` that lies at the positions `at` along the other dims."""
+        x, held = self.parts[tuple(at[dim] for dim in self.split)], list(self.dims)
+        for dim in self.dims:
+            if dim not in dims:
+                x = lax.index_in_dim(x, at.get(dim, 0), held.index(dim), keepdims=False)
+                held.remove(dim)
+        wanted = [dim for dim in dims if dim in held]
+        x = lax.transpose(x, [held.index(dim) for dim in wanted])
+        return lax.broadcast_in_dim(x, [extents[d] for d in dims], [dims.index(d) for d in wanted])
+
+    def array(self, extents: Extents) -> jax.Array:
+        """As one array, with an axis for each of `extents`."""
+
+        def stacked(at: dict[Dim, int], split: Sequence[Dim]) -> jax.Array:
+            dims = [dim for dim in extents if dim not in at]
+            if not split:
+                return self.part(at, dims, extents)
+            pieces = [stacked(at | {split[0]: i}, split[1:]) for i in range(extents[split[0]])]
+            return jnp.stack(pieces, dims.index(split[0]))
+
+        return stacked({}, self.split)
+
+
+def positions(split: Sequence[Dim], extents: Extents) -> Iterable[dict[Dim, int]]:
+    for key in itertools.product(*(range(extents[dim]) for dim in split)):
+        yield dict(zip(split, key, strict=True))
+
+
+def _built(
+    split: Sequence[Dim],
+    dims: Sequence[Dim],
+    extents: Extents,
+    make: Callable[[dict[Dim, int]], Any],
+) -> Block:
+    parts = {tuple(at.values()): make(at) for at in positions(split, extents)}
+    return Block(tuple(split), tuple(dims), parts)
+
+
+def block_of(x: jax.Array, extents: Extents) -> Block:
+    """`x`, whose elements are in the order of `extents`."""
+    long = {dim: n for dim, n in extents.items() if n != 1}
+    return Block((), tuple(long), {(): lax.reshape(x, tuple(long.values()))}, styled=False)
+
+
+def styled(block: Block, extents: Extents, style: Style, looped: Collection[Dim]) -> Block:
+    """`block` as `style` wants it. A dim that is `looped` over is never split."""
+    if block.styled:
+        return block
+    dims = [dim for dim in extents if dim in block.dims and extents[dim] != 1]
+    split = [dim for dim in dims[-1:] if dim.size <= style.max_split and dim not in looped]
+    rest = style.order(set(dims).difference(split), extents)
+    return _built(split, rest, extents, lambda at: block.part(at, rest, extents))
+
+
+def elementwise(
+    fn: Callable[..., Any], blocks: Sequence[Block], extents: Extents, style: Style
+) -> Block:
+    split = [dim for dim in extents if any(dim in block.split for block in blocks)]
+    wanted = {dim for block in blocks for dim in block.dims if extents[dim] != 1}.difference(split)
+    complete = (block.dims for block in blocks if set(block.dims) == wanted)
+    dims = next(complete, style.order(wanted, extents))
+    made = _built(split, dims, extents, lambda at: fn(*(b.part(at, dims, extents) for b in blocks)))
+    return replace(made, steps=1 + sum(block.steps for block in blocks))
+
+
+JOINS: dict[str, Callable[[Any, Any], jax.Array]] = {
+    "sum": lax.add,
+    "prod": lax.mul,
+    "max": lax.max,
+    "min": lax.min,
+    "and": lax.bitwise_and,
+    "or": lax.bitwise_or,
+}
+
+
+def reduced(name: str, block: Block, over: Sequence[Dim], extents: Extents, style: Style) -> Block:
+    """`block` without the dims `over`. `name` is in `JOINS`."""
+    over = [dim for dim in over if extents[dim] != 1]
+    short = name == "sum" and prod(extents[dim] for dim in over) <= SHORT_SUM
+    joined = [dim for dim in over if short or dim in block.split]
+    split = [dim for dim in block.split if dim not in over]
+    held = [dim for dim in over if dim not in (*block.split, *block.dims)] + list(block.dims)
+    held = [dim for dim in held if dim not in joined and extents[dim] != 1]
+    dims = [dim for dim in held if dim not in over]
+    steps = block.steps * prod(extents[dim] for dim in joined)
+    inner = tuple(i for i, dim in enumerate(held) if dim in over)
+
+    def make(at: dict[Dim, int]) -> jax.Array:
+        x, *rest = (block.part(at | more, held, extents) for more in positions(joined, extents))
+        x = functools.reduce(JOINS[name], rest, x) if rest else x
+        shape = [extents[dim] for dim in dims]
+        return style.reduce(name, x, inner, steps).reshape(shape) if inner else x
+
+    return replace(_built(split, dims, extents, make), steps=0 if inner else steps)
+
+
+def first_extreme(
+    name: str, block: Block, over: Sequence[Dim], extents: Extents, style: Style
+) -> Block:
+    """The "argmin" or "argmax" of `block`, along the one axis that has the factors `over`."""
+    over = [dim for dim in over if extents[dim] != 1]
+    dims = [dim for dim in block.dims if dim not in over and extents[dim] != 1]
+    split = [dim for dim in block.split if dim not in over]
+    shape = [extents[dim] for dim in dims]
+    axis = block.dims.index(over[0]) if over and over[0] in block.dims else 0
+    axis = sum(dim in dims for dim in block.dims[:axis])
+
+    def make(at: dict[Dim, int]) -> jax.Array:
+        own = {key: x for key, x in block.parts.items() if _lies_at(key, block.split, at)}
+        kept = [i for i, dim in enumerate(block.split) if dim in over]
+        parts = {tuple(key[i] for i in kept): x for key, x in own.items()}
+        inner = replace(block, split=tuple(block.split[i] for i in kept), parts=parts)
+        x = inner.array({dim: extents[dim] for dim in (*dims[:axis], *over, *dims[axis:])})
+        x = x.reshape(*shape[:axis], -1, *shape[axis:])
+        return style.reduce(name, x, (axis,), block.steps).reshape(shape)
+
+    return _built(split, dims, extents, make)
+
+
+def _lies_at(key: Sequence[int], split: Sequence[Dim], at: Mapping[Dim, int]) -> bool:
+    return all(at.get(dim, i) == i for dim, i in zip(split, key, strict=True))
+
+
+def plain_reduce(name: str, x: jax.Array, axes: tuple[int, ...], _: int) -> jax.Array:
+    if name in JOINS:
+        return getattr(lax, f"reduce_{name}")(x, axes)
+    return getattr(lax, name)(x, *axes, jax.dtypes.canonicalize_dtype(int))

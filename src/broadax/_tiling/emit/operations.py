@@ -1,0 +1,206 @@
+"""Running one job on the blocks of a tile."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from math import prod
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ..._arrays.operands import accumulator, is_narrow
+from ..._arrays.rounding import cast
+from ..dims import Axes, Dim, flat
+from ..jobs import Job, Tensor
+from ..signatures import ELEMENTWISE, REDUCERS, RESHAPES, indexing_of, reducer_name
+from .blocks import JOINS, Block, Style, block_of, elementwise, first_extreme, reduced
+from .reducers import neutral
+from .windows import Windows, extents_of, in_array, in_tile, index_type
+
+Read = Callable[[Tensor, bool], Block]
+"""From a tensor, and whether it is wanted styled, to its block."""
+
+_SIZE_PARAMETERS = "limit_indices", "slice_sizes"
+
+
+class Operation:
+    """A job on the tile at `windows`."""
+
+    def __init__(self, job: Job, read: Read, windows: Windows, style: Style) -> None:
+        self.job, self.op, self.read, self.windows, self.style = job, job.op, read, windows, style
+        self.extents = extents_of(job.dims, windows)
+        self.partial = not windows.keys().isdisjoint(job.reduced)
+        """Whether this tile has only a share of the result, which then stays in float32."""
+
+    def run(self) -> list[Block]:
+        """The job's results. If they are `partial`, what the job's reducer takes as a share."""
+        kind = self.op.primitive
+        if self.job.moves:
+            return [self.read(self.job.operands[0], False)]
+        if kind is lax.iota_p:
+            return [self._iota()]
+        if kind in ELEMENTWISE:
+            blocks = [self.read(x, True) for x in self.job.operands]
+            return [elementwise(self._bind, blocks, self.extents, self.style)]
+        if kind is lax.dot_general_p:
+            return [self._matmul()]
+        if kind in (lax.argmax_p, lax.argmin_p):
+            return self._first_extreme()
+        if REDUCERS.get(kind) in JOINS:
+            return [self._reduce(self.operand(0, True))]
+        return self._on_arrays()
+
+    def operand(self, place: int, styled: bool) -> Block:
+        """For a reduction: with a neutral value in the stale elements."""
+        x = self.job.operands[place]
+        name = REDUCERS[self.op.primitive].removeprefix("arg")
+        return self.only_fresh(self.read(x, styled), neutral(name, x.value.dtype))
+
+    def only_fresh(self, block: Block, nothing: np.ndarray) -> Block:
+        for dim in self.job.reduced:
+            if (window := self.windows.get(dim)) and window.stale is not None:
+                blocks = block, block_of(window.fresh(), {dim: window.size})
+                masked = elementwise(
+                    lambda x, fresh: jnp.where(fresh, x, nothing), blocks, self.extents, self.style
+                )
+                block = replace(masked, styled=block.styled)
+        return block
+
+    def _bind(self, *parts: jax.Array) -> jax.Array:
+        eqn = self.op.eqn
+        params = eqn.params | dict.fromkeys(eqn.params.keys() & {"sharding"})
+        return eqn.primitive.bind(*parts, **params)
+
+    def _iota(self) -> Block:
+        factors = self.job.dims
+        dtype = index_type(prod(dim.size for dim in factors))
+        index = in_array(lax.iota(dtype, prod(self.extents.values())), factors, self.windows)
+        return block_of(cast(index, dtype=self.op.results[0].dtype), self.extents)
+
+    def _widened(self, x: jax.Array) -> jax.Array:
+        return cast(x, dtype=accumulator(self.op.operands[0].dtype, self.op.results[0].dtype))
+
+    def _reduce(self, block: Block) -> Block:
+        name, dtype = reducer_name(self.op), self.op.results[0].dtype
+        block = block.map(self._widened) if name in ("sum", "prod") else block
+        result = reduced(name, block, self.job.reduced, self.extents, self.style)
+        return result if self.partial else result.map(lambda x: cast(x, dtype=dtype))
+
+    def _first_extreme(self) -> list[Block]:
+        name, dtype, over = REDUCERS[self.op.primitive], self.op.results[0].dtype, self.job.reduced
+        block = self.operand(0, True)
+        places = first_extreme(name, block, over, self.extents, self.style)
+        wide = index_type(prod(dim.size for dim in over))
+        places = places.map(lambda x: in_array(cast(x, dtype=wide), over, self.windows))
+        if not self.partial:
+            return [places.map(lambda x: cast(x, dtype=dtype))]
+        return [reduced(name.removeprefix("arg"), block, over, self.extents, self.style), places]
+
+    def _is_thin(self) -> bool:
+        """Whether a matmul is best run as a product and a sum, as over three coordinates is.
+
+        That holds if the product is no larger than one of the matmul's operands or its result.
+        """
+        values, precision = (*self.op.operands, *self.op.results), self.op.eqn.params["precision"]
+        if (
+            self.style.max_split == 1
+            or not all(jnp.issubdtype(x.dtype, jnp.floating) for x in values)
+            or isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset)
+        ):
+            return False
+        splits = (self.read(x, True).split for x in self.job.operands)
+        long = {dim for dim, n in self.extents.items() if n != 1}.difference(*splits)
+        return any(long.issubset(flat(x)) for x in (*self.job.seen, self.job.results[0].axes))
+
+    def _matmul(self) -> Block:
+        """Each operand goes in as it lies in memory: the dims say what is summed."""
+        if self._is_thin():
+            wide = [self.operand(i, True).map(self._widened) for i in range(2)]
+            return self._reduce(elementwise(lax.mul, wide, self.extents, self.style))
+        blocks = [self.operand(i, False) for i in range(2)]
+        left, right = (
+            [dim for dim in dict.fromkeys((*block.dims, *flat(seen))) if self.extents[dim] != 1]
+            for block, seen in zip(blocks, self.job.seen, strict=True)
+        )
+        batch = [dim for dim in self.job.results[0].dims if dim in left and dim in right]
+        summed = [dim for dim in left if dim in self.job.reduced]
+        numbers = tuple(
+            (tuple(map(left.index, dims)), tuple(map(right.index, dims)))
+            for dims in (summed, batch)
+        )
+        params = self.op.eqn.params | {"dimension_numbers": numbers, "out_sharding": None}
+        if self.partial and is_narrow(self.op.results[0].dtype):
+            params["preferred_element_type"] = np.dtype(np.float32)
+        arrays = (
+            block.array(extents_of(dims, self.windows))
+            for block, dims in zip(blocks, (left, right), strict=True)
+        )
+        free = (dim for dim in (*left, *right) if dim not in batch and dim not in summed)
+        product = lax.dot_general_p.bind(*arrays, **params)
+        return block_of(product, extents_of((*batch, *free), self.windows))
+
+    def _shape(self, axes: Axes) -> tuple[int, ...]:
+        return tuple(prod(extents_of(axis, self.windows).values()) for axis in axes)
+
+    def _on_arrays(self) -> list[Block]:
+        """With the shapes that the program has, but for the dims that are cut."""
+        job, kind, params = self.job, self.op.eqn.primitive, dict(self.op.eqn.params)
+        arrays = [
+            self.read(x, False)
+            .array(extents_of(flat(axes), self.windows))
+            .reshape(self._shape(axes))
+            for x, axes in zip(job.operands, job.seen, strict=True)
+        ]
+        if kind in RESHAPES:
+            results = arrays
+        elif "dimension_numbers" in params:
+            results = self._indexed(arrays, params)
+        else:
+            for key in params.keys() & _SIZE_PARAMETERS:
+                sizes = zip(params[key], job.results[0].axes, strict=True)
+                params[key] = tuple(self._resized(*size) for size in sizes)
+            results = kind.bind(*arrays, **params)
+            results = results if kind.multiple_results else [results]
+        if kind is lax.top_k_p and self.partial:
+            results[1] = in_array(results[1], job.seen[0][params["axis"]], self.windows)
+        made = job.results * (len(results) // len(job.results))
+        pairs = zip(results, made, strict=True)
+        return [block_of(x, extents_of(tensor.dims, self.windows)) for x, tensor in pairs]
+
+    def _resized(self, size: int, axis: Sequence[Dim]) -> int:
+        return size if self.windows.keys().isdisjoint(axis) else self._shape((tuple(axis),))[0]
+
+    def _indexed(self, arrays: list[jax.Array], params: dict[str, Any]) -> list[jax.Array]:
+        """A gather or a scatter. A gather's share has what it picks, and which of that is valid."""
+        (table, indices, *updates), axes = arrays, self.job.seen[0]
+        indexing, kind = indexing_of(self.op), self.op.eqn.primitive
+        if not updates:
+            sizes = enumerate(params["slice_sizes"])
+            params["slice_sizes"] = tuple(min(n, table.shape[axis]) for axis, n in sizes)
+        if all(self.windows.keys().isdisjoint(axes[axis]) for axis in indexing.indexed):
+            return [kind.bind(*arrays, **params)]
+        drops = params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
+        places, inside = [], jnp.bool_(True)
+        for i, axis in enumerate(indexing.indexed):
+            size = self.op.operands[0].shape[axis]
+            place = _clamped(indices[..., i], -drops, size - 1 + drops)
+            inside &= (place >= 0) & (place < size)
+            place, held = in_tile(place, axes[axis], self.windows, only_fresh=not updates)
+            places.append(place)
+            inside &= held
+        indices = jnp.where(inside[..., None], jnp.stack(places, -1), max(table.shape))
+        mode = lax.GatherScatterMode.FILL_OR_DROP if updates else lax.GatherScatterMode.CLIP
+        params |= {"mode": mode, "unique_indices": False, "indices_are_sorted": False}
+        result = kind.bind(table, indices, *updates, **params)
+        if updates:
+            return [result]
+        return [result, lax.broadcast_in_dim(inside, result.shape, indexing.places)]
+
+
+def _clamped(indices: jax.Array, low: int, high: int) -> jax.Array:
+    """In a signed type that holds `high`, whatever their own."""
+    own = jnp.iinfo(indices.dtype)
+    inside = jnp.clip(indices, max(low, own.min), min(high, own.max))
+    return cast(inside, dtype=index_type(high + 1))

@@ -1,0 +1,166 @@
+"""Reducers: how the tiles' shares of a result are merged, when a dim that it reduces is cut.
+
+A state and a share are each a few arrays with the dims of the result.
+"""
+
+from collections.abc import Callable, Sequence
+from math import prod
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ..._arrays.operands import accumulator
+from ..._cpu.tiles import MAX_SPLIT
+from ..dims import flat
+from ..growth import depth_of
+from ..jobs import Job
+from ..signatures import reducer_name
+from .blocks import JOINS
+from .windows import Windows, index_type
+
+MAX_PLAIN_STEPS = 256
+"""With more shares than this, a running sum also keeps what its roundings have lost."""
+
+Arrays: TypeAlias = Sequence[jax.Array]
+
+
+class Reducer(NamedTuple):
+    start: Sequence[np.ndarray]
+    """For each array of the state, the number that it is filled with."""
+    merge: Callable[[Arrays, Arrays, Windows], Arrays]
+    """From a state, the share of a tile and where that lies, to the next state."""
+    finish: Callable[[Arrays], Arrays] = lambda state: state[-1:]
+
+
+def neutral(name: str, dtype: np.dtype) -> np.ndarray:
+    """The value that changes nothing in a reduction."""
+    if name in ("sum", "or", "prod"):
+        return np.array(name == "prod", dtype)
+    if name == "and":
+        return ~np.zeros((), dtype)
+    if dtype == np.bool_:
+        return np.array(name == "min")
+    if jnp.issubdtype(dtype, jnp.integer):
+        return np.array(getattr(jnp.iinfo(dtype), "min" if name == "max" else "max"), dtype)
+    most = np.inf if np.isinf(np.array(np.inf).astype(dtype)) else float(jnp.finfo(dtype).max)
+    end = -most if name == "max" else most
+    return np.array(complex(end, end) if jnp.issubdtype(dtype, jnp.complexfloating) else end, dtype)
+
+
+def reducer_for(job: Job, shares: int) -> Reducer:
+    """For a job whose result is merged from so many `shares`."""
+    name, op = reducer_name(job.op), job.op
+    if job.softmax:
+        return _online_softmax(job, _sum(total_type(job), shares > MAX_PLAIN_STEPS))
+    if name == "sum":
+        # A deep matmul's total is often as large as a weight matrix, and is not doubled.
+        rows = depth_of(op) and min(prod(x.shape) for x in op.operands) > MAX_SPLIT * depth_of(op)
+        return _sum(total_type(job), shares > MAX_PLAIN_STEPS * (MAX_PLAIN_STEPS if rows else 1))
+    if name in JOINS:
+        dtype = total_type(job) if name == "prod" else op.results[0].dtype
+        return Reducer([neutral(name, dtype)], lambda old, new, _: [JOINS[name](*old, *new)])
+    return {"top_k": _top_k, "pick": _pick}.get(name, _first_extreme)(job)
+
+
+def total_type(job: Job) -> np.dtype:
+    first, result = job.op.operands[0].dtype, job.op.results[0].dtype
+    is_matmul = job.op.primitive is lax.dot_general_p
+    return np.dtype(accumulator(result if is_matmul else first, result))
+
+
+def _sum(dtype: np.dtype, compensated: bool) -> Reducer:
+    zero = np.zeros((), dtype)
+    if not (compensated and jnp.issubdtype(dtype, jnp.inexact)):
+        return Reducer([zero], lambda old, new, _: [old[0] + new[0].astype(dtype)])
+
+    def merge(state: Arrays, share: Arrays, _: Windows) -> Arrays:
+        lost, total = state
+        term = share[0].astype(dtype) + lost
+        new = total + term
+        return jnp.where(jnp.isfinite(new), term - (new - total), zero), new
+
+    return Reducer([zero, zero], merge)
+
+
+def _first_extreme(job: Job) -> Reducer:
+    """As in one array, the first extreme wins, and a NaN is one."""
+    name = reducer_name(job.op).removeprefix("arg")
+
+    def merge(state: Arrays, share: Arrays, _: Windows) -> Arrays:
+        (old, was), (new, place) = state, share
+        better = (new < old if name == "min" else new > old) | ((new != new) & (old == old))
+        better |= ((new == old) | ((new != new) & (old != old))) & (place < was)
+        return jnp.where(better, new, old), jnp.where(better, place, was)
+
+    places = index_type(prod(dim.size for dim in job.reduced))
+    return Reducer([neutral(name, job.op.operands[0].dtype), neutral("min", places)], merge)
+
+
+def _top_k(job: Job) -> Reducer:
+    """The tiles come in order, and of equal elements `top_k` takes the first."""
+    params, (major,), axes = job.op.eqn.params, job.reduced, job.results[0].axes
+    stride = job.op.operands[0].shape[params["axis"]] // major.size
+    axis = len(flat(axes[: params["axis"]]))
+    end = axis + len(axes[params["axis"]])
+
+    def merge(state: Arrays, share: Arrays, windows: Windows) -> Arrays:
+        shape, window = share[0].shape, windows[major]
+        old, was, new, places = (
+            x.reshape(*shape[:axis], -1, *shape[end:]) for x in (*state, *share)
+        )
+        if window.stale is not None:  # what the state has seen ties with its last, and so loses
+            seen = places < ((window.start + window.stale) * stride).astype(places.dtype)
+            new = jnp.where(seen, lax.index_in_dim(old, -1, axis), new)
+        best, order = lax.top_k(jnp.concatenate([old, new], axis), params["k"], axis=axis)
+        places = jnp.take_along_axis(jnp.concatenate([was, places], axis), order, axis)
+        merged = zip(share, (best, places), strict=True)
+        return [jnp.where(window.start == 0, first, x.reshape(shape)) for first, x in merged]
+
+    return Reducer([np.zeros((), x.dtype) for x in job.op.results], merge, lambda state: state)
+
+
+def _pick(job: Job) -> Reducer:
+    """Each element of a gather comes from the one tile that holds it."""
+    fill: Any = job.op.eqn.params["fill_value"]
+    start = np.array(0 if fill is None else fill, job.op.results[0].dtype)
+    return Reducer([start], lambda old, new, _: [jnp.where(new[1], new[0], old[0])])
+
+
+def as_shift(peak: jax.Array) -> jax.Array:
+    return jnp.where(jnp.isfinite(peak), peak, jnp.zeros_like(peak))
+
+
+def _online_softmax(job: Job, total: Reducer) -> Reducer:
+    """The state has the largest score so far, and sums that are relative to it.
+
+    A share has the tile's largest score and its result. If the terms are divided by the sum of the
+    exponentials, that sum comes between them, and the result is a mean with these weights.
+    """
+    assert job.softmax
+    guarded, is_mean, parts = job.softmax.guarded, job.softmax.total is not None, len(total.start)
+    dtype = total_type(job)
+    # With weights that add up to 1 at most, the sum cannot overflow where the mean would not.
+    unit = 0.5 ** prod(dim.size for dim in job.reduced).bit_length()
+
+    def merge(state: Arrays, share: Arrays, windows: Windows) -> Arrays:
+        peak = lax.max(state[0], own := share[0].astype(state[0].dtype))
+        old, new = (jnp.exp(x - as_shift(peak)).astype(dtype) for x in (state[0], own))
+        sums = [jnp.where(x == 0, x, x * old) for x in state[1:]]
+        if not is_mean:
+            return peak, *total.merge(sums, [share[1] * new], windows)
+        weight = share[1].astype(dtype) * unit * new
+        return (
+            peak,
+            *total.merge(sums[:parts], [weight], windows),
+            *total.merge(sums[parts:], [share[2] * weight], windows),
+        )
+
+    def finish(state: Arrays) -> Arrays:
+        result = state[-1] / state[parts] if is_mean else state[-1]
+        return [result if guarded else jnp.where(jnp.isfinite(state[0]), result, np.nan)]
+
+    lowest = neutral("max", np.dtype(accumulator(job.softmax.scores.value.dtype, dtype)))
+    return Reducer([lowest, *total.start, *total.start[: parts * is_mean]], merge, finish)

@@ -1,0 +1,271 @@
+"""Running the steps of a nest: each loop as a `fori_loop`, each job on the tile that it is in."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.interpreters import ad
+
+from ..._arrays.operands import accumulator
+from ..._arrays.rounding import cast
+from ..._jaxpr.equations import in_place_of, traced_flat
+from ..._jaxpr.graph import Value, flood
+from .. import bits
+from ..dims import Dim, Sizes
+from ..jobs import Job, Tensor
+from ..loops import Loop, Step, placed
+from ..planner import Nest, Schedule
+from .blocks import Block, Style, block_of, reduced, styled
+from .operations import Operation
+from .reducers import Arrays, Reducer, as_shift, neutral, reducer_for
+from .windows import Windows, extents_of, index_type, sliced, updated, window_at
+
+
+def run_nest(
+    nest: Nest, schedule: Schedule, style: Style, read: Callable[[Value], Any]
+) -> dict[Value, jax.Array]:
+    """The results of its sinks. `read` gives the array of a stored value."""
+    places = list(placed(nest.steps, {}))
+    looped = {dim for _, sizes in places for dim in sizes}
+    rounds = any(x.value in schedule.rounded for job, _ in places for x in job.results)
+    zero = bits.hidden_zero() if rounds else None
+    dtype = index_type(max(dim.size for dim in looped))
+    tile = _Tile(_Setting(schedule, style, read, looped, zero, dtype), {})
+    tile.run(nest.steps, {})
+    loop = nest.steps[-1]
+    assert isinstance(loop, Loop)
+    results = (x for job in loop.sinks for x in job.results)
+    return {x.value: tile.array(x).reshape(x.value.shape) for x in results}
+
+
+class _Setting(NamedTuple):
+    """What all tiles of a nest share."""
+
+    schedule: Schedule
+    style: Style
+    read: Callable[[Value], Any]
+    looped: set[Dim]
+    zero: Any
+    index_type: np.dtype
+
+
+class _Total(NamedTuple):
+    """A result that is being merged. The loops inside the one that began it update it in place."""
+
+    reducer: Reducer
+    outer: frozenset[Dim]
+    """The dims that were already cut when it began."""
+    state: Arrays
+
+
+Totals = dict[Tensor, _Total]
+
+
+@dataclass
+class _Tile:
+    setting: _Setting
+    windows: Windows
+    parent: _Tile | None = None
+    blocks: dict[tuple[Tensor, bool], Block] = field(default_factory=dict)
+    """Of each tensor as it was made, and styled. A tile never adds to its parent's."""
+    jobs: dict[Tensor, Job] = field(default_factory=dict)
+    """The makers of the computed tensors in `blocks`."""
+    peaks: dict[tuple[Tensor, frozenset[Dim]], Block] = field(default_factory=dict)
+
+    def block(self, x: Tensor, is_styled: bool) -> Block:
+        if (x, is_styled) not in self.blocks:
+            self.blocks[x, is_styled] = self._fetched(x, is_styled)
+        return self.blocks[x, is_styled]
+
+    def _fetched(self, x: Tensor, is_styled: bool) -> Block:
+        owner = self.parent if (x, False) not in self.blocks else None
+        while owner and (x, False) not in owner.blocks:
+            owner = owner.parent
+        inner = {k: v for k, v in self.windows.items() if not owner or k not in owner.windows}
+        if is_styled and owner and (x, True) in owner.blocks and inner.keys().isdisjoint(x.dims):
+            return owner.blocks[x, True]
+        if is_styled:
+            extents = extents_of(x.dims, self.windows)
+            return styled(self.block(x, False), extents, self.setting.style, self.setting.looped)
+        if owner:
+            whole = owner.blocks[x, False]
+        else:
+            whole = block_of(self.setting.read(x.value), extents_of(x.dims, {}))
+        return whole.map(lambda part: sliced(part, whole.dims, inner))
+
+    def array(self, x: Tensor) -> jax.Array:
+        return self.block(x, False).array(extents_of(x.dims, self.windows))
+
+    def _keep(self, tensors: Sequence[Tensor], blocks: Iterable[Block]) -> None:
+        for x, block in zip(tensors, blocks, strict=True):
+            self.blocks[x, False] = block
+            self.blocks.pop((x, True), None)
+
+    def _child(self, windows: Windows | None = None) -> _Tile:
+        return _Tile(self.setting, {**self.windows, **(windows or {})}, self)
+
+    def run(self, steps: Iterable[Step], totals: Totals) -> None:
+        """Adds to `totals` this tile's share of each."""
+        for step in steps:
+            if isinstance(step, Loop):
+                self._loop(step, totals)
+            elif (x := step.results[0]) in totals:
+                with in_place_of(step.op.eqn):
+                    totals[x] = self._merged(totals[x], x, self._share(step))
+            else:
+                isolated = self.setting.schedule.isolated
+                places = max(isolated.get(x.value, 0) for x in step.results)
+                self._keep(step.results, self._apart(step, places) if places else self._made(step))
+                self.jobs.update((x, step) for x in step.results if x.computed)
+
+    def _operation(self, job: Job) -> Operation:
+        return Operation(job, self.block, self.windows, self.setting.style)
+
+    def _made(self, job: Job) -> list[Block]:
+        with in_place_of(job.op.eqn):
+            blocks = self._operation(job).run()
+            if job.results[0].value in self.setting.schedule.rounded:
+                zero = cast(self.setting.zero, dtype=job.results[0].value.dtype)
+                blocks = [block.map(lambda product: product + zero) for block in blocks]
+        return blocks
+
+    def _apart(self, job: Job, places: int) -> list[Block]:
+        """The results of `job`, with the same bits for each reader, in each of so many `places`."""
+        if places == 1 and not self.setting.style.has_cheap_branches:
+            return lax.optimization_barrier(self._made(job))
+        isolated = self.setting.schedule.isolated
+
+        def before(job: Job) -> Iterable[Job]:
+            return (
+                self.jobs[x] for x in job.operands if x in self.jobs and x.value not in isolated
+            )
+
+        def compute() -> list[Block]:
+            tile = self._child()
+            for each in sorted(flood([job], before), key=lambda each: each.op.number):
+                tile._keep(each.results, tile._made(each))
+            return [tile.block(x, False) for x in job.results]
+
+        closed, structured = traced_flat(compute)
+        starts = (window.start for window in self.windows.values())
+        return structured(bits.isolated(closed, next(starts, np.int32(0))))
+
+    def _share(self, job: Job) -> Arrays:
+        extents = extents_of(job.results[0].dims, self.windows)
+        if job.softmax:
+            blocks = self._softmax_share(job)
+        elif job.op.primitive is lax.reduce_max_p:
+            blocks = [self._peak(job, job.operands[0])]
+        else:
+            blocks = self._operation(job).run()
+        return [block.array(extents) for block in blocks]
+
+    def _peak(self, job: Job, scores: Tensor) -> Block:
+        """The largest of the fresh `scores` along the dims that `job` reduces. Jobs share it."""
+        key = scores, frozenset(job.reduced)
+        if key not in self.peaks:
+            operation = self._operation(job)
+            block = operation.only_fresh(self.block(scores, True), _lowest(scores))
+            self.peaks[key] = reduced("max", block, job.reduced, operation.extents, operation.style)
+        return self.peaks[key]
+
+    def _softmax_share(self, job: Job) -> list[Block]:
+        """The job's own chain, with the tile's largest score as the shift, and its own total."""
+        assert job.softmax
+        scores, shift, _, total, (sub, exp, *rest, last) = job.softmax
+        operation, tile = self._operation(job), self._child()
+        peak = self._peak(job, scores)
+        fresh = operation.only_fresh(self.block(scores, True), _lowest(scores))
+        tile._keep([scores, shift], [fresh, peak.map(as_shift)])
+        for each in sub, exp:
+            tile._keep(each.results, tile._made(each))
+        weights = []
+        if total:
+            dtype = total.value.dtype
+            powers = tile.block(exp.results[0], True)
+            powers = powers.map(lambda x: cast(x, dtype=accumulator(x.dtype, dtype)))
+            weight = reduced("sum", powers, job.reduced, operation.extents, operation.style)
+            divisor = weight.map(lambda x: cast(jnp.where(x == 0, 1, x), dtype=dtype))
+            tile._keep([total], [divisor])
+            # What the terms are divided by is rounded. The true total is still their weight.
+            weights = [weight]
+        for each in rest:
+            tile._keep(each.results, tile._made(each))
+        return [peak, *weights, *tile._operation(last).run()]
+
+    def _merged(self, total: _Total, x: Tensor, share: Arrays) -> _Total:
+        inner = {dim: window for dim, window in self.windows.items() if dim not in total.outer}
+        old = [sliced(array, x.dims, inner) for array in total.state]
+        new = zip(total.state, total.reducer.merge(old, share, self.windows), strict=True)
+        return total._replace(state=[updated(array, part, x.dims, inner) for array, part in new])
+
+    def _filled(self, x: Tensor, number: np.ndarray) -> jax.Array:
+        shape = tuple(extents_of(x.dims, self.windows).values())
+        aval = x.value.var.aval
+        sharding = aval.sharding.update(spec=jax.sharding.PartitionSpec())
+        aval = aval.update(shape=shape, dtype=number.dtype, weak_type=False, sharding=sharding)
+        return jnp.full_like(ad.zeros_like_aval(aval), number)
+
+    def _begun(self, job: Job, loop: Loop) -> _Total:
+        sizes = next(sizes for each, sizes in placed([loop], {}) if each.results == job.results)
+        reducer = reducer_for(job, _count(job.reduced, sizes))
+        state = [self._filled(job.results[0], number) for number in reducer.start]
+        return _Total(reducer, frozenset(self.windows), state)
+
+    def _loop(self, loop: Loop, totals: Totals) -> None:
+        """A sink that reduces the loop's dim has a total. The others are written tile by tile."""
+        passed = {x: totals[x] for job in loop.sinks if (x := job.results[0]) in totals}
+        own = [job for job in loop.sinks if job.results[0] not in passed]
+        merged = [job for job in own if loop.dim in job.reduced]
+        running = passed | {job.results[0]: self._begun(job, loop) for job in merged}
+        written = [x for job in own if job not in merged for x in job.results]
+        self._style_invariants(loop)
+
+        def step(number: jax.Array, carry: tuple[list[Arrays], Arrays]) -> Any:
+            window = {loop.dim: window_at(cast(number, dtype=zero.dtype), loop.dim, loop.block)}
+            tile, states = self._child(window), zip(running.items(), carry[0], strict=True)
+            inner = {x: total._replace(state=state) for (x, total), state in states}
+            tile.run(loop.body, inner)
+            pairs = zip(carry[1], written, strict=True)
+            arrays = [updated(array, tile.array(x), x.dims, window) for array, x in pairs]
+            return [total.state for total in inner.values()], arrays
+
+        first = [self._filled(x, np.zeros((), x.value.dtype)) for x in written]
+        zero, count = (np.array(n, self.setting.index_type) for n in (0, loop.count))
+        # XLA would unroll a loop of one step, and fuse into it what computes its operands.
+        end = count if count > 1 else bits.hidden(count)
+        states, arrays = lax.fori_loop(
+            zero, end, step, ([x.state for x in running.values()], first)
+        )
+        last = dict(zip(running, states, strict=True))
+        totals.update({x: total._replace(state=last[x]) for x, total in passed.items()})
+        for job in merged:
+            written += job.results
+            arrays += running[job.results[0]].reducer.finish(last[job.results[0]])
+        for x, array in zip(written, arrays, strict=True):
+            block = block_of(cast(array, dtype=x.value.dtype), extents_of(x.dims, self.windows))
+            self._keep([x], [block])
+
+    def _style_invariants(self, loop: Loop) -> None:
+        """What each tile reads whole is laid out once. If none reads it so, XLA drops that."""
+        places = list(placed([loop], {}))
+        made = {x for job, _ in places for x in job.results}
+        for job, sizes in places:
+            for x in job.operands:
+                if x not in made and sizes.keys().isdisjoint(x.dims):
+                    self.block(x, True)
+
+
+def _lowest(x: Tensor) -> np.ndarray:
+    return neutral("max", x.value.dtype)
+
+
+def _count(dims: Iterable[Dim], sizes: Sizes) -> int:
+    return prod(-(-dim.size // sizes.get(dim, dim.size)) for dim in dims)

@@ -1,0 +1,200 @@
+"""Finding the large values that need never be stored.
+
+A value is *virtual* if it has grown from much smaller arrays, and only operations that can run on a
+tile read it. A *view* only repeats a stored array, or counts along an axis, and costs nothing. Both
+can be computed again wherever they are needed.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from math import prod
+
+from jax import lax
+
+from .._arrays.primitives import broadcast_p
+from .._jaxpr.graph import Op, Value, top_of
+from .._jaxpr.primitives import primitives
+from .._jaxpr.wiring import bodies_of
+from .bounds import MINOR, Bounds
+from .signatures import ELEMENTWISE, REDUCERS, RESHAPES
+
+GROWTH = 2
+"""How many times larger than its sources a value has grown."""
+LAYER_WIDTH = 16
+"""A *layer* is a matmul as in a feed-forward block: it sums over so many features or more, and
+makes at most so many times as many. It is too costly for what it saves to be computed twice."""
+
+SELECTIONS = primitives("reduce_max reduce_min cummax cummin top_k sort")
+_RANKINGS = SELECTIONS | {lax.argmax_p, lax.argmin_p}
+_BROADCASTS = frozenset({lax.broadcast_in_dim_p, broadcast_p, lax.iota_p})
+_KEEP_VIEWS = ELEMENTWISE | {lax.transpose_p, lax.squeeze_p}
+_CHEAP = _KEEP_VIEWS | _BROADCASTS | REDUCERS.keys() - primitives("dot_general gather top_k")
+
+
+def size_of(value: Value) -> int:
+    return prod(value.shape) if all(type(n) is int for n in value.shape) else 0
+
+
+def stored_bytes(value: Value) -> int:
+    return size_of(value) * getattr(value.dtype, "itemsize", 0)
+
+
+def bytes_of(value: Value) -> int:
+    """Narrower elements are computed in four bytes."""
+    return max(stored_bytes(value), 4 * size_of(value))
+
+
+def readers_of(value: Value) -> list[Op]:
+    return [node for node in value.readers if isinstance(node, Op)]
+
+
+def made_from(value: Value) -> list[Value]:
+    return value.maker.operands if isinstance(value.maker, Op) else []
+
+
+def maker_of(value: Value) -> Op:
+    assert isinstance(value.maker, Op)
+    return value.maker
+
+
+def depth_of(op: Op) -> int:
+    """How many products each element of a matmul adds. It is 0 for other operations."""
+    if op.primitive is not lax.dot_general_p:
+        return 0
+    (summed, _), _ = op.eqn.params["dimension_numbers"]
+    return prod(op.operands[0].shape[axis] for axis in summed)
+
+
+def is_or_holds(op: Op, kinds: Collection[object]) -> bool:
+    """Until a run is lowered, a function with a custom derivative is one operation."""
+    inner = (x for body in bodies_of(op.eqn) for x in top_of(body.held).ops)
+    return op.primitive in kinds or any(is_or_holds(x, kinds) for x in inner)
+
+
+class Growth:
+    """What the `known` operations among `ops` make. A value that is `stored` is not virtual.
+
+    Attributes:
+        views: See above.
+        virtual: See above.
+        grown: The virtual values that are large by themselves, and not by a large operand.
+        layers: The virtual values that are the results of layers.
+        lazy: Large values that follow cheaply from the arguments, as `keys / 8` does. A tile
+            computes its share of them, so that they are no copy of a whole operand.
+        kept: The values that would be virtual if they were not stored.
+    """
+
+    def __init__(
+        self,
+        ops: Sequence[Op],
+        known: Callable[[Op], bool],
+        bounds: Bounds,
+        stored: Callable[[Value], bool],
+        with_layers: bool = True,
+    ) -> None:
+        self.views: set[Value] = set()
+        self.virtual: set[Value] = set()
+        self.grown: set[Value] = set()
+        self.layers: set[Value] = set()
+        self.lazy: set[Value] = set()
+        self.kept: list[Value] = []
+        self._bounds, self._stored, self._with_layers = bounds, stored, with_layers
+        self._sources: dict[Value, int] = {}
+        """For each view and virtual value, the size of the largest stored array behind it."""
+        self._pairs: set[Value] = set()
+        """The virtual values that come from a broadcast of one array against another."""
+        self._ranked, self._multiplied = _uses(ops, bounds.least // MINOR)
+        for op in filter(known, ops):
+            self._visit(op)
+
+    def _source(self, value: Value) -> int:
+        return self._sources.get(value) or size_of(value)
+
+    def _visit(self, op: Op) -> None:
+        arrays = [value for value in op.operands if value.shape]
+        source = max(map(self._source, arrays), default=1)
+        size = max(map(size_of, op.results), default=0)
+        inherited = max((size_of(x) for x in arrays if x in self.virtual), default=0)
+        repeats = op.primitive in _KEEP_VIEWS and len(arrays) == 1 and arrays[0] in self.views
+        if op.primitive is lax.iota_p:
+            source = op.results[0].shape[op.eqn.params["dimension"]]
+        if (op.primitive in _BROADCASTS and not inherited) or (repeats and size >= GROWTH * source):
+            self.views.update(op.results)
+            self._sources.update(dict.fromkeys(op.results, source))
+            return
+        nbytes = max(map(bytes_of, op.results), default=0)
+        if nbytes * MINOR <= self._bounds.least:
+            return
+        if inherited:
+            grows, stays = self._follows(op, size, nbytes, source, inherited)
+        else:
+            grows = stays = size >= GROWTH * source or self._makes_scores(op, size)
+        if not stays:
+            if not inherited and nbytes > self._bounds.tile and self._is_lazy(op):
+                self.lazy.update(op.results)
+            return
+        pairs = not self._pairs.isdisjoint(arrays) or (
+            op.primitive in ELEMENTWISE and not inherited
+        )
+        wide = size > LAYER_WIDTH * source or not self._ranked.isdisjoint(op.results)
+        layer = depth_of(op) >= LAYER_WIDTH and not (pairs or wide)
+        if any(map(self._stored, op.results)):
+            self.kept += op.results
+        elif self._with_layers or not layer:
+            self._sources.update(dict.fromkeys(op.results, source))
+            marks = (self.virtual, True), (self.grown, grows), (self.layers, layer)
+            for values, holds in (*marks, (self._pairs, pairs)):
+                values.update(op.results if holds else ())
+
+    def _makes_scores(self, op: Op, size: int) -> bool:
+        """A few queries times many keys may be no larger than the keys, and neither is a layer.
+
+        What tells them apart is that scores are ranked, or go into no further matmul.
+        """
+        return (
+            op.primitive is lax.dot_general_p
+            and size >= GROWTH * min(map(self._source, op.operands))
+            and (op.results[0] in self._ranked or op.results[0] not in self._multiplied)
+        )
+
+    def _follows(
+        self, op: Op, size: int, nbytes: int, source: int, inherited: int
+    ) -> tuple[bool, bool]:
+        """For a reader of a virtual value: whether its result has grown, and whether it is virtual.
+
+        A sum over the features of each pair leaves the pairs. One over a long axis is a sink.
+        """
+        lost = depth_of(op) or inherited / size
+        if size < inherited and lost**2 > size:
+            return False, False
+        grows = size >= GROWTH * source
+        large = size >= inherited or nbytes > self._bounds.tile
+        return grows, grows or (large and op.primitive is not lax.dot_general_p)
+
+    def _is_lazy(self, op: Op) -> bool:
+        def is_at_hand(x: Value) -> bool:
+            if x in self.views:
+                return all(map(is_at_hand, made_from(x)))
+            return x in self.lazy or not made_from(x) or bytes_of(x) <= self._bounds.tile
+
+        shapes = {tuple(n for n in x.shape if n != 1) for x in (*op.operands, *op.results)}
+        cheap = op.primitive in _CHEAP or (op.primitive in RESHAPES and len(shapes) == 1)
+        return cheap and all(map(is_at_hand, op.operands)) and not self._stored(op.results[0])
+
+
+def _uses(ops: Sequence[Op], least: int) -> tuple[set[Value], set[Value]]:
+    """The values that are ranked, as by `max`, and those that go into a matmul.
+
+    Both may happen after other operations that keep their size.
+    """
+    ranked: set[Value] = set()
+    multiplied: set[Value] = set()
+    for op in reversed(ops):
+        large = [x for x in op.operands if bytes_of(x) > least]
+        if op.primitive is lax.dot_general_p:
+            multiplied.update(large)
+        elif large:
+            ranked.update(large if is_or_holds(op, _RANKINGS) else ())
+            for uses in ranked, multiplied:
+                size = sum(size_of(x) for x in op.results if x in uses)
+                uses.update(x for x in large if size_of(x) <= GROWTH * size)
+    return ranked, multiplied

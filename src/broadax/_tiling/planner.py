@@ -1,0 +1,216 @@
+"""From a straight-line program to its schedule: plain operations, and loops over tiles.
+
+All of it is done on shapes. `docs/contributing.md` follows one example through.
+"""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from types import MappingProxyType
+from typing import NamedTuple
+
+from jax import lax
+
+from .._jaxpr.graph import Op, Scope, Value
+from .bits import products_behind, unrepeatable_behind
+from .bounds import Bounds
+from .candidates import ITERATED, Candidate, Choice, Tiler
+from .costs import cost_left_alone
+from .decisions import LAYER, Decision, left_alone, tiled
+from .growth import Growth, bytes_of
+from .jobs import Graph, Job
+from .loops import Loop, Step
+from .passes import Pass, Staging
+from .regions import Region, may_be_fused_away, needed_whole, regions_of
+from .signatures import Signature, signature_of
+from .ties import possibly_tied, ties_of
+
+MAX_ROUNDS = 4
+"""After so many tries to store only what is in the way, a region is left alone."""
+NEARBY = 64
+"""A tile may compute what follows from its sinks within so many operations."""
+
+FASTER = "is faster stored than computed again for each tile"
+SMALL = "has long rows, and at this size is faster stored"
+
+
+class Nest(NamedTuple):
+    """A loop over the tiles of a region, after the jobs that are the same in all of them."""
+
+    region: Region
+    steps: tuple[Step, ...]
+
+
+class Schedule(NamedTuple):
+    steps: tuple[Op | Nest, ...]
+    decisions: tuple[Decision, ...]
+    """One for each region, and for each value that had to be stored."""
+    rounded: frozenset[Value] = frozenset()
+    """The products that are rounded before anything is added to them."""
+    isolated: Mapping[Value, int] = MappingProxyType({})
+    """The values that are computed apart from their readers, and in how many places."""
+
+    def stored_by(self) -> Iterator[Op]:
+        """The operations whose results lie in memory, unless XLA fuses them away."""
+        for step in self.steps:
+            if isinstance(step, Op):
+                yield step
+            else:
+                yield from (job.op for x in step.steps if isinstance(x, Loop) for job in x.sinks)
+
+
+def scheduled(scope: Scope, bounds: Bounds) -> Schedule:
+    """Each round plans all regions, and stores the values that turn out to be in the way."""
+    signatures = {op: signature for op in scope.ops if (signature := signature_of(op))}
+    whole = needed_whole(scope.ops, signatures.__contains__)
+    stored: dict[Value, str] = {}
+    dropped: set[Value] = set()
+    decisions: list[Decision] = []
+
+    def is_stored(value: Value) -> bool:
+        return value in whole or value in stored or value in dropped
+
+    def drop(region: Region, cause: str | Value) -> None:
+        dropped.update(region.values)
+        decisions.append(left_alone(region.largest, region.ops, cause))
+
+    for attempt in itertools.count(1):
+        found = Growth(scope.ops, signatures.__contains__, bounds, is_stored)
+        regions, kept = [], set(found.kept)
+        for region in regions_of(found, bounds.least):
+            if cause := _obstacle(region, bounds, kept, stored):
+                drop(region, cause)
+            else:
+                regions.append(region)
+        plan = _Round(scope, signatures, found, regions, bounds)
+        before = len(stored), len(dropped)
+        for region, candidate in plan.chosen.items():
+            if candidate.to_store and attempt >= MAX_ROUNDS:
+                drop(region, next(iter(candidate.to_store.values())))
+            elif candidate.to_store:
+                # Once its layers are stored, the rest of a region may be free of all trouble.
+                stored |= dict.fromkeys(found.layers & region.values, LAYER) or candidate.to_store
+            elif candidate.rank[-1] > cost_left_alone(region, bounds):
+                drop(region, FASTER)
+        if before == (len(stored), len(dropped)):
+            break
+    blamed = {x for each in decisions for op in each.ops for x in op.results}
+    for value in dict.fromkeys((*stored, *(x for x in found.kept if x in whole))):
+        if bytes_of(value) > bounds.least and value not in blamed:
+            decisions.append(left_alone(value, (), stored.get(value, value)))
+    return plan.schedule(decisions)
+
+
+def _obstacle(
+    region: Region, bounds: Bounds, kept: Collection[Value], stored: Mapping[Value, str]
+) -> str | Value | None:
+    """Why a region is left alone, whatever its tiles: a reason, or a value that is stored."""
+    results = (x for op in region.ops if op in region.sinks for x in op.results)
+    added = (x for x in results if x in kept and bytes_of(x) > bounds.tile and may_be_fused_away(x))
+    value = region.rival or next((x for x in added if stored.get(x) != ITERATED), None)
+    if value is not None:
+        return stored.get(value, value)
+    return None if region.is_large(bounds) else SMALL
+
+
+def _nearby(ops: Sequence[Op], regions: Sequence[Region]) -> dict[Value, dict[Region, int]]:
+    """For each value, how far it is from a sink of each region. A tile repeats no matmul."""
+    starts = {op: {region: 0} for region in regions for op in region.sinks}
+    virtual = {x for region in regions for x in region.values}
+    distances: dict[Value, dict[Region, int]] = {}
+    for op in ops:
+        near = starts.get(op, {})
+        if not near and op.primitive is not lax.dot_general_p and virtual.isdisjoint(op.results):
+            for region, far in (item for x in op.operands for item in distances.get(x, {}).items()):
+                if far < near.get(region, NEARBY):
+                    near[region] = far + 1
+        distances.update(dict.fromkeys(op.results if near else (), near))
+    return distances
+
+
+class _Round:
+    """Chooses a candidate for each of `regions`.
+
+    Passes are numbered over the whole program, so each choice is tried on all regions at once.
+    """
+
+    def __init__(
+        self,
+        scope: Scope,
+        signatures: Mapping[Op, Signature],
+        found: Growth,
+        regions: Sequence[Region],
+        bounds: Bounds,
+    ) -> None:
+        self.steps: Sequence[Op | Job | Pass] = scope.ops
+        self.chosen: dict[Region, Candidate] = {}
+        self._outputs, self._tilers, self._rounded = (
+            scope.outputs,
+            dict[Region, Tiler](),
+            set[Value](),
+        )
+        if not regions:
+            return
+        virtual = {x for region in regions for x in region.values}
+        computed = virtual | found.views | found.lazy
+        ties = ties_of(scope.ops, virtual, signatures.__contains__)
+        tied = {tie.value for tie in ties}
+        self._rounded = products_behind(tied | possibly_tied(scope.ops, virtual), computed)
+        # One that is compared is cheaper to compute once for each tile than in every reader.
+        isolated = unrepeatable_behind(tied, computed) | {x.value for x in ties if x.compares}
+        sinks = {op for region in regions for op in region.sinks}
+        nearby = _nearby(scope.ops, regions)
+        for region in regions:
+
+            def is_nearby(value: Value, region: Region = region) -> bool:
+                return region in nearby.get(value, ())
+
+            graph = Graph(region, signatures, computed, is_nearby, sinks)
+            self._tilers[region] = Tiler(graph, found, bounds, tied, isolated)
+        graphs = [tiler.graph for tiler in self._tilers.values()]
+        plain = (op for op in scope.ops if op not in sinks and virtual.isdisjoint(op.results))
+        self._program: list[Op | Job] = [*plain, *(job for graph in graphs for job in graph.jobs)]
+        self._program.sort(key=lambda step: (step if isinstance(step, Op) else step.op).number)
+        self._sinks = {job for graph in graphs for job in graph.sinks}
+        self._delayed: set[Value] = set()
+        self._choose()
+
+    def _choose(self) -> None:
+        tried: dict[Choice, tuple[list[Op | Job | Pass], dict[Region, Candidate]]] = {}
+        orders = range(max(max(tiler.orders for tiler in self._tilers.values()), 1))
+        for strict in True, False:
+            for choice in (Choice(i, strict) for i in orders if strict or self._delayed):
+                tried[choice] = self._tried(dict.fromkeys(self._tilers, choice))
+        best = {x: min(tried, key=lambda choice: tried[choice][1][x].rank) for x in self._tilers}
+        (first, *others) = set(best.values())
+        self.steps, self.chosen = self._tried(best) if others else tried[first]
+
+    def _tried(
+        self, choices: Mapping[Region, Choice]
+    ) -> tuple[list[Op | Job | Pass], dict[Region, Candidate]]:
+        rules = {region: self._tilers[region].rules(choice) for region, choice in choices.items()}
+        staging = Staging(self._program, self._sinks, lambda x: x.computed, rules, {})
+        self._delayed |= staging.delayed
+        steps, passes = staging.steps(self._outputs), defaultdict(list)
+        for step in steps:
+            if isinstance(step, Pass):
+                passes[step.sinks[0].region].append(step)
+        return steps, {
+            x: self._tilers[x].best(choice, passes[x], staging.blockers[x], self._delayed)
+            for x, choice in choices.items()
+        }
+
+    def schedule(self, decisions: Sequence[Decision]) -> Schedule:
+        loops = {each: steps for x in self.chosen.values() for each, steps in x.loops.items()}
+        steps = tuple(
+            Nest(step.sinks[0].region, loops[step]) if isinstance(step, Pass) else step
+            for step in self.steps
+        )
+        made = [
+            tiled(self._tilers[region].graph, list(candidate.loops.values()))
+            for region, candidate in self.chosen.items()
+            if candidate.loops
+        ]
+        isolated = {x: n for each in self.chosen.values() for x, n in each.isolated.items()}
+        rounded = frozenset(self._rounded)
+        return Schedule(steps, (*made, *decisions), rounded, MappingProxyType(isolated))  # type: ignore[arg-type]
