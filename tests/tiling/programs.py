@@ -29,6 +29,15 @@ def steeper(x):
 
 steeper.defjvp(lambda primals, tangents: (steeper(*primals), 3 * tangents[0]))
 
+
+def _picked(x, axis, mode):
+    """By labels, of which some are out of bounds."""
+    shape = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+    labels = np.arange(np.prod(shape)).reshape(shape) * 5 % (x.shape[axis] + 2)
+    fill = {"fill_value": 0.5} if mode == "fill" else {}
+    return jnp.take_along_axis(x, labels, axis, mode, **fill).squeeze(axis)
+
+
 UNARY = [
     jnp.sin,
     jnp.tanh,
@@ -57,6 +66,11 @@ REDUCTIONS = [
     lambda x, axis: (x > 0.2).sum(axis).astype(x.dtype) / 9,
     lambda x, axis: lax.index_in_dim(x, -1, axis, keepdims=False),
     lambda x, axis: lax.top_k(jnp.moveaxis(x, axis, -1), 1)[0][..., 0],
+    lambda x, axis: sum(lax.top_k(x.round(6), min(3, x.shape[axis]), axis=axis)).mean(axis) / 9,
+    lambda x, axis: (jax.nn.softmax(x, axis) * jnp.cos(x)).sum(axis),
+    lambda x, axis: jnp.moveaxis(jax.nn.softmax(x, axis), axis, -1) @ np.sin(range(x.shape[axis])),
+    lambda x, axis: _picked(x, axis, "fill"),
+    lambda x, axis: _picked(jax.nn.log_softmax(x, axis), axis, "clip"),
 ]
 ALONG_AN_AXIS = [
     jax.nn.softmax,
@@ -68,6 +82,13 @@ ALONG_AN_AXIS = [
     lambda x, axis: jnp.where(x <= x.min(axis, keepdims=True), 1, x),
     lambda x, axis: x * lax.broadcasted_iota(x.dtype, x.shape, axis) / 9,
     lambda x, axis: jnp.stack([x, -x], axis).max(axis),
+    lambda x, axis: jnp.moveaxis(
+        jnp.moveaxis(x, axis, 0).at[np.array([-1, 0, 40])].add(1), 0, axis
+    ),
+    lambda x, axis: jnp.sin(x.reshape(x.shape[::-1])).reshape(x.shape),
+    lambda x, axis: jnp.pad(
+        lax.slice_in_dim(x, 1, None, axis=axis), [(0, int(i == axis)) for i in range(x.ndim)]
+    ),
 ]
 
 
@@ -115,6 +136,7 @@ def program(seed):
                     )
                 case "mask" if len(axes) > 1 and x.shape[-1] == x.shape[-2]:
                     new = x + jnp.sin(x.mT) * 2, axes
+                    new = rng.choice([new, (jnp.diagonal(x, 0, -2, -1), axes[:-1])])
                 case "mask" if len(axes) > 1:
                     new = x + jnp.tril(x), axes
                 case _:

@@ -31,6 +31,17 @@ def is_plain_call(eqn: Eqn) -> bool:
     )
 
 
+def is_choice_for_kernels(eqn: Eqn) -> bool:
+    """Whether it is a `cond` that takes its last branch everywhere but inside a TPU kernel.
+
+    `jnp.diagonal` is one.
+    """
+    return eqn.primitive is lax.cond_p and eqn.params.get("branches_platforms") == (
+        ("mosaic",),
+        None,
+    )
+
+
 def _looked_up(names: Mapping[Any, Any], variables: Sequence[Any]) -> list[Any]:
     """What `names` holds for each variable. A literal stands for itself."""
     return [v if isinstance(v, core.Literal) else names[v] for v in variables]
@@ -50,7 +61,8 @@ def inlined(held: Any, opens: Callable[[Eqn], bool]) -> Any:
                 constants = [core.Var(v.aval) for v in inner.constvars]
                 for var, value in zip(constants, getattr(body, "consts", ()), strict=True):
                     eqns.append(constant(eqn, value, var))
-                results = write(inner, [*constants, *renamed(eqn.invars)], eqn)
+                operands = renamed(eqn.invars[len(eqn.invars) - len(inner.invars) :])
+                results = write(inner, [*constants, *operands], eqn)
             else:
                 results = [core.Var(v.aval) for v in eqn.outvars]
                 eqns.append(with_variables(eqn, renamed(eqn.invars), results, eqn.params))
@@ -77,7 +89,7 @@ def spliced(
 
 
 def _pure_body(call: Eqn) -> Any:
-    ((_, body),) = jaxprs_in(call.params)
+    *_, (_, body) = jaxprs_in(call.params)
     return None if any(eqn.effects for eqn in (call, *open_jaxpr(body).eqns)) else body
 
 

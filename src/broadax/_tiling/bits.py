@@ -18,9 +18,10 @@ from jax.interpreters import ad
 
 from .._arrays.operands import is_narrow
 from .._arrays.rounding import round_p
+from .._cpu.tiles import MAX_SPLIT
 from .._jaxpr.graph import Op, Value, flood
 from .._jaxpr.primitives import primitives
-from .growth import made_from, maker_of
+from .growth import depth_of, made_from, maker_of
 from .signatures import ELEMENTWISE, REDUCERS
 
 SHORT_SUM = 4
@@ -66,12 +67,18 @@ def _is_repeatable(op: Op) -> bool:
 
 
 def unrepeatable_behind(values: Iterable[Value], virtual: Collection[Value]) -> set[Value]:
-    """The last `virtual` value on each way to `values` whose bits could vary."""
+    """The last `virtual` value on each way to `values` whose bits could vary.
+
+    What leads to such a value is computed again with it. Deep matmuls are too costly for that, and
+    so are among them.
+    """
 
     def before(value: Value) -> list[Value]:
         return [x for x in made_from(value) if x in virtual and _is_repeatable(maker_of(value))]
 
-    return {value for value in flood(values, before) if not _is_repeatable(maker_of(value))}
+    last = {value for value in flood(values, before) if not _is_repeatable(maker_of(value))}
+    behind = flood(last, lambda value: [x for x in made_from(value) if x in virtual])
+    return last | {x for x in behind if depth_of(maker_of(x)) > MAX_SPLIT}
 
 
 def hidden(number: Any) -> Any:

@@ -102,7 +102,7 @@ class Tiler:
         for job in self.graph.jobs:
             for x in job.operands:
                 lacks = extent(set(job.results[0].dims).difference(x.dims), {})
-                if not self._may_hold(x) and lacks**2 > extent(x.dims, {}):
+                if not (job.whole or self._may_hold(x)) and lacks**2 > extent(x.dims, {}):
                     yield x.value
 
     def _sizings(self) -> Iterator[Sizing]:

@@ -38,19 +38,21 @@ def cost_of(steps: Iterable[Step], bounds: Bounds, sizes: Sizes) -> float:
             known |= new
             cost += sum(_moved(x, sizes) for x in new)
             if not sizes.keys().isdisjoint(job.reduced):
-                cost += 2 * sum(_moved(x, sizes) for x in job.results)
+                cost += (6 if step.softmax else 2) * sum(_moved(x, sizes) for x in job.results)
             if depth_of(job.op):
                 cost += extent(job.dims, sizes) * bounds.multiply_add
     return cost
 
 
 def peak_of(steps: Sequence[Step], sizes: Sizes) -> int:
-    """The bytes of the largest tile."""
+    """The bytes of the largest tile, with what an online softmax keeps beside its result."""
     peak = 0
     for loop in steps:
         if isinstance(loop, Loop):
             row = row_bytes([x for x in loop.body if isinstance(x, Job)], loop.dim, sizes)
-            peak = max(peak, row * loop.block, peak_of(loop.body, {**sizes, loop.dim: loop.block}))
+            tile = max(row * loop.block, peak_of(loop.body, {**sizes, loop.dim: loop.block}))
+            online = (job for job in loop.sinks if job.softmax and loop.dim in job.reduced)
+            peak = max(peak, tile + sum(2 * job.results[0].nbytes(sizes) for job in online))
     return peak
 
 

@@ -19,7 +19,7 @@ from .._cpu.sum_plan import MIN_RUN
 from .._jaxpr.duplicates import without_duplicates
 from .._jaxpr.equations import assembled
 from .._jaxpr.graph import Op, Value, top_of
-from .._jaxpr.inlining import inlined, is_plain_call
+from .._jaxpr.inlining import inlined
 from .._jaxpr.parameters import Eqn, types_in
 from .._jaxpr.primitives import CUSTOM_CALLS
 from . import log
@@ -29,7 +29,7 @@ from .emit.blocks import Reduce, Style, plain_reduce
 from .emit.tiles import run_nest
 from .planner import Schedule, scheduled
 from .products import with_matmuls
-from .runs import is_run
+from .runs import opens
 from .signatures import SIGNATURES
 from .sums import planned
 
@@ -53,12 +53,12 @@ def lower(
 ) -> Any:
     """One rule for all platforms: JAX cannot export several rules that it may not cache."""
 
-    def opens(eqn: Eqn) -> bool:
-        return is_plain_call(eqn) or eqn.primitive in CUSTOM_CALLS or is_run(eqn, max_bytes)
+    def is_call(eqn: Eqn) -> bool:
+        return eqn.primitive in CUSTOM_CALLS or opens(eqn, max_bytes)
 
     def run(style: Style, *arguments: Any) -> Sequence[Any]:
         outputs = [True] * len(jaxpr.outvars)
-        flat, _ = partial_eval.dce_jaxpr(inlined(jaxpr, opens), outputs, instantiate=True)
+        flat, _ = partial_eval.dce_jaxpr(inlined(jaxpr, is_call), outputs, instantiate=True)
         bounds = bounds_for(max_bytes, style is CPU)
         if all(is_whole(context, aval) for aval in (*context.avals_in, *context.avals_out)):
             stored = [library_may_read(context, x) for x in operands]

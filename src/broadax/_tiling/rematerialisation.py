@@ -7,9 +7,9 @@ import jax
 
 from .._internals import HIGH_LEVEL
 from .._jaxpr.graph import Node, Op, Scope, Value, flood, top_of
-from .._jaxpr.inlining import constant_p, is_plain_call
+from .._jaxpr.inlining import constant_p, is_choice_for_kernels, is_plain_call
 from .._jaxpr.parameters import jaxprs_in
-from .._jaxpr.primitives import CUSTOM_CALLS, primitive, run_p
+from .._jaxpr.primitives import CUSTOM_CALLS, primitives, run_p
 from .._jaxpr.wiring import WIRINGS, bodies_of
 from .bounds import Bounds
 from .decisions import SHARDED, SYMBOLIC
@@ -41,9 +41,13 @@ def fits_a_run(op: Op) -> bool:
 
 
 def _may_repeat(op: Op) -> bool:
-    if op.primitive in (*CUSTOM_CALLS, run_p) or is_plain_call(op.eqn):
-        return not op.eqn.effects and all(map(_may_repeat, top_of(bodies_of(op.eqn)[0].held).ops))
-    return op.primitive in (primitive("custom_lin"), constant_p) or signature_of(op) is not None
+    is_call = is_plain_call(op.eqn) or is_choice_for_kernels(op.eqn)
+    if is_call or op.primitive in (*CUSTOM_CALLS, run_p):
+        return not op.eqn.effects and all(map(_may_repeat, top_of(bodies_of(op.eqn)[-1].held).ops))
+    return (
+        op.primitive in (*primitives("custom_lin platform_index"), constant_p)
+        or signature_of(op) is not None
+    )
 
 
 def takes_arrays(op: Op) -> bool:

@@ -7,6 +7,7 @@ and a virtual value never passes from one run to the next: each computes it agai
 
 from collections import ChainMap
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -14,7 +15,7 @@ from jax.extend import core
 
 from .._jaxpr.equations import assembled, with_steps
 from .._jaxpr.graph import Op, Scope, Value, flood, top_of
-from .._jaxpr.inlining import inlined, is_plain_call
+from .._jaxpr.inlining import inlined, is_choice_for_kernels, is_plain_call
 from .._jaxpr.parameters import Eqn, replaced
 from .._jaxpr.primitives import primitives, run_p
 from .._jaxpr.wiring import bodies_of
@@ -36,9 +37,11 @@ from .signatures import REDUCERS
 _MATMULS = primitives("dot_general conv_general_dilated")
 
 
-def is_run(eqn: Eqn, max_bytes: int | None) -> bool:
-    """Whether it is a run that can be merged into one with this bound."""
-    return eqn.primitive is run_p and eqn.params["max_bytes"] in (None, max_bytes)
+def opens(eqn: Eqn, max_bytes: int | None) -> bool:
+    """Whether the equations that it holds can be merged into a run with this bound."""
+    if eqn.primitive is run_p:
+        return eqn.params["max_bytes"] in (None, max_bytes)
+    return is_plain_call(eqn) or is_choice_for_kernels(eqn)
 
 
 def depending_on(values: Iterable[Value]) -> set[Value]:
@@ -63,7 +66,7 @@ def wrapped(
     """
 
     def flattened(held: Any) -> Any:
-        return inlined(held, lambda eqn: is_plain_call(eqn) or is_run(eqn, max_bytes))
+        return inlined(held, partial(opens, max_bytes=max_bytes))
 
     bounds = bounds_for(max_bytes, on_cpu=True)  # the lowest of any platform
     flat = without_large_residuals(flattened(held), flattened, bounds)
