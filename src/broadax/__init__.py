@@ -34,6 +34,8 @@ if _sys.argv[:1] != ["-m"] or _sys.orig_argv[-len(_sys.argv)] not in ("broadax",
     from ._measuring.measurement import Measurement
     from ._precision.precise import precise
     from ._tiling.fast import fast
+    from ._tiling.plan import plan
+    from ._tiling.report import Plan
     from ._views.strided import as_strided, fold, sliding_window_view
     from ._views.view import View, broadcast_views, view
 
@@ -44,6 +46,7 @@ __all__ = [
     "Finding",
     "Layout",
     "Measurement",
+    "Plan",
     "Report",
     "View",
     "align_shapes",
@@ -66,6 +69,7 @@ __all__ = [
     "fast",
     "fold",
     "measure",
+    "plan",
     "precise",
     "sliding_window_view",
     "strict",

@@ -1,4 +1,4 @@
-"""Errors as HTML bars on a log scale."""
+"""HTML bars: errors on a log scale, and shares on a linear one."""
 
 import math
 from collections.abc import Sequence
@@ -30,6 +30,12 @@ def bars(errors: Sequence[float], colours: Sequence[str]) -> Html:
     """One bar above the other."""
     stack = "".join(map(_bar, errors, colours))
     return Html(f'<div style="{_BOX};padding:1px 0;{_GRID}">{stack}</div>')
+
+
+def share(fraction: float, colour: str) -> Html:
+    width = max(fraction * WIDTH, 2 * (fraction > 0))
+    bar = f'<div style="height:12px;width:{width:.0f}px;background:{colour}"></div>'
+    return Html(f'<div style="width:{WIDTH}px">{bar}</div>')
 
 
 def scale() -> Html:

@@ -17,6 +17,13 @@ def count(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
 
 
+def memory(nbytes: int) -> str:
+    """To two or three digits."""
+    power = min(max(nbytes.bit_length() - 1, 0) // 10, 4)
+    value = nbytes / 1024**power
+    return f"{value:.{int(power > 0 and value < 9.95)}f} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+
+
 def percent(fraction: float) -> str:
     """To two or three digits. Beyond a hundred times, a factor reads better."""
     if not math.isfinite(fraction):

@@ -57,9 +57,14 @@ def _holds_own_tracer(value: Any) -> bool:
     return current_trace() in map(trace_of, hidden_in(value, jax.core.Tracer, depth=8))
 
 
+def trace_call(fn: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, list[Any]]:
+    """The jaxpr of `fn(*args, **kwargs)`, and its arguments. Nothing in those is changed."""
+    arrays, call = split((args, kwargs))
+    return _trace(fn, arrays, call, linked=False).closed, arrays
+
+
 def read_call(fn: Callable[..., Any], args: Any, kwargs: Any) -> Program:
-    """The program of `fn(*args, **kwargs)`. Pytrees and NNX objects among these stay unchanged."""
-    return Program(_trace(fn, *split((args, kwargs)), linked=False).closed)
+    return Program(trace_call(fn, args, kwargs)[0])
 
 
 def trace_whole(

@@ -128,14 +128,19 @@ class Tiler:
         return Candidate((bool(to_store), excess, cost), loops, isolated, to_store)
 
     def _iterated(self, passes: Collection[Pass]) -> list[Value]:
-        """A kernel matrix that an unrolled solver reads in each step is faster stored."""
+        """A kernel matrix that an unrolled solver reads in each step is faster stored.
+
+        A mask that all layers of a model share is not.
+        """
         uses = Counter(op for each in passes for op in {job.op for job in each.jobs})
         often = {op for op, count in uses.items() if count > MAX_PASSES}
+        made = (x for job in self.graph.jobs if job.op in often for x in job.results)
+        full = (x.value for x in made if x.dims == flat(x.axes) and x.value in self.region.values)
         return [
-            value
-            for op in often
-            for value in self.region.values.intersection(op.results)
-            if not often.issuperset(value.readers) and bytes_of(value) <= self._bounds.kept
+            x
+            for x in full
+            if x.dtype != bool and bytes_of(x) <= self._bounds.kept
+            if not often.issuperset(x.readers)
         ]
 
 

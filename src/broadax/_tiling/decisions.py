@@ -1,6 +1,6 @@
 """What becomes of each large array, and why, in the user's terms."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from math import prod
 from typing import NamedTuple
 
@@ -9,18 +9,18 @@ from jax import lax
 from .._drawing.words import place
 from .._integers.arguments import Shape
 from .._jaxpr.graph import Op, Value, flood
+from .._jaxpr.primitives import primitive
 from .growth import GROWTH, bytes_of, depth_of, made_from, maker_of, readers_of, size_of
 from .jobs import Graph, extent
 from .loops import Step, placed
-from .signatures import signature_of
+from .signatures import is_move, signature_of
+from .terms import Terms
 
 RETURNED = "is returned"
 SHARDED = "may be sharded, and tiles would add communication; use `shard_map`"
 SYMBOLIC = "has a symbolic size"
 LAYER = "is a layer's result, which costs too much to compute twice"
-
-Exits = Mapping[tuple[str, int], str]
-"""For the large results of a run, by the line that makes them, why they must leave it."""
+SAVED = "is kept for the backward pass"
 
 
 class Decision(NamedTuple):
@@ -56,16 +56,17 @@ def named(value: Value) -> str:
 
 
 def at(op: Op) -> str:
-    return f"`{op.name}` at {place(*op.place())}"
+    name = "checkpoint" if op.primitive is primitive("remat2") else op.name
+    return f"`{name}` at {place(*op.place())}"
 
 
-def reason_of(decision: Decision, exits: Exits) -> str | None:
+def reason_of(decision: Decision, terms: Terms) -> str | None:
     """It reads on from the array's name: "is read whole by `cholesky` at gp.py:21"."""
     value, ops, cause, *_ = decision
     if not isinstance(cause, Value):
         return cause
     is_own = cause is value or cause.maker in ops
-    if is_own and (reason := _why_whole(cause, exits)):
+    if is_own and (reason := _why_whole(cause, terms)):
         return reason
     if cause is not value:
         where = f", made by {at(cause.maker)}" if isinstance(cause.maker, Op) else ""
@@ -76,27 +77,34 @@ def reason_of(decision: Decision, exits: Exits) -> str | None:
     if all(GROWTH * size_of(x) <= size_of(value) for x in op.operands) and depth_of(op):
         return LAYER
     if any(size_of(x) >= GROWTH * size_of(value) for x in op.operands):
-        return f"is the result of {at(op)}, which reduces a larger array"
+        return f"is what {at(op)} makes of a larger array"
     return "is not much larger than the arrays that it is computed from"
 
 
-def _why_whole(value: Value, exits: Exits) -> str | None:
+def _why_whole(value: Value, terms: Terms) -> str | None:
     for reader in readers_of(value):
         if signature_of(reader) is None:
             return f"is read whole by {at(reader)}"
     if len(readers_of(value)) < len(value.readers):
-        return exits.get(maker_of(value).place(), RETURNED)
+        return terms.exit_of(value) or RETURNED
     return None
 
 
 def other_chains(
-    ops: Iterable[Op], decisions: Sequence[Decision], least: int
+    ops: Iterable[Op], decisions: Sequence[Decision], least: int, terms: Terms
 ) -> Iterator[Decision]:
     """One for each chain of values that `ops` store, over `least` bytes, and not yet decided on.
 
-    A chain goes on while the size stays. It is named for its first value.
+    A chain goes on while the size stays. It is named for its first value. What is only returned
+    is no intermediate.
     """
-    large = {x: None for op in ops for x in op.results if bytes_of(x) > least}
+
+    def is_returned(value: Value) -> bool:
+        later = [x for op in readers_of(value) for x in op.results if is_move(op)]
+        return _why_whole(value, terms) == RETURNED or any(map(is_returned, later))
+
+    results = (x for op in ops for x in op.results if bytes_of(x) > least)
+    large = {x: None for x in results if not is_returned(x)}
 
     def onward(value: Value) -> list[Value]:
         near = *made_from(value), *(x for op in readers_of(value) for x in op.results)
@@ -105,7 +113,7 @@ def other_chains(
     decided = (x for each in decisions if each.cause for x in _values_of(each) if x in large)
     seen = flood(decided, onward)
     for value in large:
-        if value not in seen and not _is_view(value):
+        if value not in seen and (not is_move(maker_of(value)) or _why_whole(value, terms)):
             seen |= flood([value], onward)
             yield left_alone(value, (), value)
 
@@ -117,11 +125,3 @@ def _values_of(decision: Decision) -> list[Value]:
 def _links(a: Value, b: Value) -> bool:
     later = max(maker_of(a), maker_of(b), key=lambda op: op.number)
     return later.primitive is not lax.dot_general_p and signature_of(later) is not None
-
-
-def _is_view(value: Value) -> bool:
-    """Whether it only repeats or rearranges another, or counts."""
-    op = maker_of(value)
-    signature = signature_of(op)
-    moves = op.primitive in (lax.iota_p, lax.reshape_p, lax.squeeze_p)
-    return bool(signature and (signature.moves or moves)) and _why_whole(value, {}) is None

@@ -4,13 +4,20 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
+import jax
+from jax.extend import core
+
 from .._integers.arguments import check_callable
 from .._jaxpr.graph import Program
 from .._jaxpr.wrappers import transformed
 from .primitive import evaluate
+from .terms import Terms
 
 Params = ParamSpec("Params")
 Result = TypeVar("Result")
+
+SWITCHED_OFF = jax.make_user_context(False)
+"""Inside `with SWITCHED_OFF(True):`, `fast` changes nothing. JAX's caches tell the two apart."""
 
 
 def _checked(max_bytes: Any) -> int | None:
@@ -54,6 +61,9 @@ def fast(fn: Callable[Params, Result], *, max_bytes: int | None = None) -> Calla
     bound = _checked(max_bytes)
 
     def run(program: Program, arrays: Sequence[Any]) -> Sequence[Any]:
-        return evaluate(program.top.body.held, arrays, bound)
+        closed = program.top.body.held
+        if SWITCHED_OFF.value:
+            return core.jaxpr_as_fun(closed)(*arrays)
+        return evaluate(closed, arrays, Terms(bound))
 
     return transformed(fn, run, "fast")

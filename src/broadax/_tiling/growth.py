@@ -5,13 +5,14 @@ tile read it. A *view* only repeats a stored array, or counts along an axis, and
 can be computed again wherever they are needed.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import cached_property
 from math import prod
 
 from jax import lax
 
 from .._arrays.primitives import broadcast_p
-from .._jaxpr.graph import Op, Value, top_of
+from .._jaxpr.graph import Op, Value, flood, top_of
 from .._jaxpr.primitives import primitives
 from .._jaxpr.wiring import bodies_of
 from .bounds import MINOR, Bounds
@@ -27,6 +28,8 @@ SELECTIONS = primitives("reduce_max reduce_min cummax cummin top_k sort")
 _RANKINGS = SELECTIONS | {lax.argmax_p, lax.argmin_p}
 _BROADCASTS = frozenset({lax.broadcast_in_dim_p, broadcast_p, lax.iota_p})
 _KEEP_VIEWS = ELEMENTWISE | {lax.transpose_p, lax.squeeze_p}
+_JOINS = primitives("concatenate pad stack")
+"""These make a larger array, but no broadcast."""
 _CHEAP = _KEEP_VIEWS | _BROADCASTS | REDUCERS.keys() - primitives("dot_general gather top_k")
 
 
@@ -102,9 +105,17 @@ class Growth:
         """For each view and virtual value, the size of the largest stored array behind it."""
         self._pairs: set[Value] = set()
         """The virtual values that come from a broadcast of one array against another."""
-        self._ranked, self._multiplied = _uses(ops, bounds.least // MINOR)
+        self._ops = ops
         for op in filter(known, ops):
             self._visit(op)
+
+    @cached_property
+    def _ranked(self) -> set[Value]:
+        return _scores(self._ops, self._bounds.least // MINOR)
+
+    @cached_property
+    def _multiplied(self) -> set[Value]:
+        return _multiplied(self._ops)
 
     def _source(self, value: Value) -> int:
         return self._sources.get(value) or size_of(value)
@@ -112,6 +123,8 @@ class Growth:
     def _visit(self, op: Op) -> None:
         arrays = [value for value in op.operands if value.shape]
         source = max(map(self._source, arrays), default=1)
+        if op.primitive in _JOINS and self.virtual.isdisjoint(arrays):
+            source = size_of(op.results[0])
         size = max(map(size_of, op.results), default=0)
         inherited = max((size_of(x) for x in arrays if x in self.virtual), default=0)
         repeats = op.primitive in _KEEP_VIEWS and len(arrays) == 1 and arrays[0] in self.views
@@ -135,8 +148,8 @@ class Growth:
         pairs = not self._pairs.isdisjoint(arrays) or (
             op.primitive in ELEMENTWISE and not inherited
         )
-        wide = size > LAYER_WIDTH * source or not self._ranked.isdisjoint(op.results)
-        layer = depth_of(op) >= LAYER_WIDTH and not (pairs or wide)
+        narrow = not pairs and size <= LAYER_WIDTH * source
+        layer = depth_of(op) >= LAYER_WIDTH and narrow and self._ranked.isdisjoint(op.results)
         if any(map(self._stored, op.results)):
             self.kept += op.results
         elif self._with_layers or not layer:
@@ -181,20 +194,33 @@ class Growth:
         return cheap and all(map(is_at_hand, op.operands)) and not self._stored(op.results[0])
 
 
-def _uses(ops: Sequence[Op], least: int) -> tuple[set[Value], set[Value]]:
-    """The values that are ranked, as by `max`, and those that go into a matmul.
+def _scores(ops: Sequence[Op], least: int) -> set[Value]:
+    """The values over `least` bytes in each chain of one size that is ranked, as by `max`.
 
-    Both may happen after other operations that keep their size.
+    The backward pass of a softmax is such a chain too, though its maximum may be stored already.
     """
-    ranked: set[Value] = set()
-    multiplied: set[Value] = set()
-    for op in reversed(ops):
-        large = [x for x in op.operands if bytes_of(x) > least]
-        if op.primitive is lax.dot_general_p:
-            multiplied.update(large)
-        elif large:
-            ranked.update(large if is_or_holds(op, _RANKINGS) else ())
-            for uses in ranked, multiplied:
-                size = sum(size_of(x) for x in op.results if x in uses)
-                uses.update(x for x in large if size_of(x) <= GROWTH * size)
-    return ranked, multiplied
+
+    def alike(value: Value) -> Iterator[Value]:
+        for op in (*readers_of(value), value.maker):
+            if isinstance(op, Op) and op.primitive is not lax.dot_general_p:
+                yield from (x for x in (*op.operands, *op.results) if size_of(x) == size_of(value))
+
+    def ranks(op: Op) -> bool:
+        if op.primitive is lax.exp_p and (shift := op.operands[0].maker):
+            return shift.primitive is lax.sub_p and size_of(shift.operands[1]) < size_of(
+                op.results[0]
+            )
+        return is_or_holds(op, _RANKINGS)
+
+    large = ((op, x) for op in ops for x in op.operands if bytes_of(x) > least)
+    return flood((x for op, x in large if ranks(op)), alike)
+
+
+def _multiplied(ops: Sequence[Op]) -> set[Value]:
+    """The values that go into a matmul, at once or after operations that keep their size."""
+
+    def before(value: Value) -> list[Value]:
+        sources = made_from(value) if value.maker and not depth_of(maker_of(value)) else []
+        return [x for x in sources if size_of(x) <= GROWTH * size_of(value)]
+
+    return flood((x for op in ops if depth_of(op) for x in op.operands), before)

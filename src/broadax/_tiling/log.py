@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 from .._jaxpr.graph import Op, Value
-from .decisions import Decision, Exits, left_alone, named, reason_of
+from .decisions import Decision, named, reason_of
+from .terms import Terms
 
 logger = logging.getLogger("broadax.fast")
 
@@ -28,22 +29,23 @@ def is_on() -> bool:
     return _records.get() is not None or logger.isEnabledFor(logging.INFO)
 
 
-def tell(decisions: Iterable[Decision], exits: Exits) -> None:
+def tell(decisions: Iterable[Decision], terms: Terms) -> None:
     for decision in decisions:
         value, ops, _, tile, passes = decision
-        reason = reason_of(decision, exits)
+        reason = reason_of(decision, terms)
         if (records := _records.get()) is not None:
             records.append(decision._replace(cause=reason))
         if tile is None:
-            logger.info("not tiled: %s: %s %s", _lines([value.maker]), named(value), reason)
+            stays(value, str(reason))
         else:
             how = f"{passes} pass{'es' * (passes != 1)} over tiles of {list(tile)}"
             logger.info("tiled: %s: %s in %s", _lines(ops), named(value), how)
 
 
 def stays(value: Value, reason: str) -> None:
-    if is_on() and isinstance(value.maker, Op):
-        tell([left_alone(value, (), reason)], {})
+    """Tells the logger alone."""
+    if logger.isEnabledFor(logging.INFO) and isinstance(value.maker, Op):
+        logger.info("not tiled: %s: %s %s", _lines([value.maker]), named(value), reason)
 
 
 def _lines(makers: Iterable[object]) -> str:

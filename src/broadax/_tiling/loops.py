@@ -143,8 +143,9 @@ def _nested(
     def is_large(dims: Sequence[Dim]) -> bool:
         return 4 * extent(dims, sizes) * MINOR > sizing.tile and not sizes.keys() >= set(dims)
 
-    def is_computed(x: Tensor) -> bool:
-        return x.computed and is_large(x.dims)
+    makers = (job for each in group for job in each.jobs if job.results[0].computed)
+    large = (job for job in makers if any(is_large(x.dims) for x in job.results))
+    is_computed = {x for job in large for x in job.results}.__contains__
 
     def is_sink(job: Job) -> bool:
         seen = zip(job.op.operands, job.seen, strict=True)

@@ -24,7 +24,7 @@ from .._jaxpr.parameters import Eqn, types_in
 from .._jaxpr.primitives import CUSTOM_CALLS
 from . import log
 from .bounds import Bounds, bounds_for
-from .decisions import SHARDED, Exits, other_chains
+from .decisions import SHARDED, Decision, other_chains
 from .emit.blocks import Reduce, Style, plain_reduce
 from .emit.tiles import run_nest
 from .planner import Schedule, scheduled
@@ -32,6 +32,7 @@ from .products import with_matmuls
 from .runs import opens
 from .signatures import SIGNATURES
 from .sums import planned
+from .terms import Terms
 
 
 def _for_floats(tuned: Reduce) -> Reduce:
@@ -49,24 +50,24 @@ ACCELERATOR = Style(1, 1, plain_reduce, False)
 
 
 def lower(
-    context: mlir.LoweringRuleContext, *operands: Any, jaxpr: core.Jaxpr, max_bytes: int | None
+    context: mlir.LoweringRuleContext, *operands: Any, jaxpr: core.Jaxpr, terms: Terms
 ) -> Any:
     """One rule for all platforms: JAX cannot export several rules that it may not cache."""
 
     def is_call(eqn: Eqn) -> bool:
-        return eqn.primitive in CUSTOM_CALLS or opens(eqn, max_bytes)
+        return eqn.primitive in CUSTOM_CALLS or opens(eqn, terms.max_bytes)
 
     def run(style: Style, *arguments: Any) -> Sequence[Any]:
         outputs = [True] * len(jaxpr.outvars)
         flat, _ = partial_eval.dce_jaxpr(inlined(jaxpr, is_call), outputs, instantiate=True)
-        bounds = bounds_for(max_bytes, style is CPU)
+        bounds = bounds_for(terms.max_bytes, style is CPU)
         if all(is_whole(context, aval) for aval in (*context.avals_in, *context.avals_out)):
             stored = [library_may_read(context, x) for x in operands]
             flat = with_matmuls(flat, bounds.least) if style is CPU else flat
-            return _run(flat, arguments, style, bounds, stored)
+            return _run(flat, arguments, style, bounds, stored, terms)
         if log.is_on():
             decisions = scheduled(top_of(flat), bounds).decisions
-            log.tell((x._replace(cause=x.cause or SHARDED, tile=None) for x in decisions), {})
+            log.tell((x._replace(cause=x.cause or SHARDED, tile=None) for x in decisions), terms)
         return jax.core.eval_jaxpr(jaxpr, (), *arguments)
 
     on_cpu, elsewhere = partial(run, CPU), partial(run, ACCELERATOR)
@@ -79,13 +80,18 @@ def lower(
 
 
 def _run(
-    held: Any, arguments: Sequence[Any], style: Style, bounds: Bounds, stored: list[bool]
+    held: Any,
+    arguments: Sequence[Any],
+    style: Style,
+    bounds: Bounds,
+    stored: list[bool],
+    terms: Terms,
 ) -> list[Any]:
     """`stored` says which arguments lie in memory in full."""
     scope = top_of(without_duplicates(held, SIGNATURES))
     schedule = scheduled(scope, bounds)
     if log.is_on():
-        _tell(schedule, bounds, {})
+        log.tell(_decisions(schedule, bounds, terms), terms)
     given = *getattr(held, "consts", ()), *arguments
     values = dict(zip((*scope.constants, *scope.inputs), given, strict=True))
 
@@ -107,9 +113,9 @@ def _run(
     return list(map(read, scope.outputs))
 
 
-def _tell(schedule: Schedule, bounds: Bounds, exits: Exits) -> None:
-    others = other_chains(schedule.stored_by(), schedule.decisions, bounds.tile)
-    log.tell([*schedule.decisions, *others], exits)
+def _decisions(schedule: Schedule, bounds: Bounds, terms: Terms) -> list[Decision]:
+    others = other_chains(schedule.stored_by(), schedule.decisions, bounds.tile, terms)
+    return [*schedule.decisions, *others]
 
 
 def _plainly(ops: list[Op], eqns: list[Eqn], values: dict[Value, Any]) -> dict[Value, Any]:

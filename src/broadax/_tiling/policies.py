@@ -16,9 +16,11 @@ from .._jaxpr.graph import top_of
 from .._jaxpr.parameters import Eqn
 from .._jaxpr.primitives import run_p
 from .bounds import bounds_for
+from .decisions import SAVED
 from .growth import bytes_of
 from .rematerialisation import makers_of, rematerialised_in
 from .runs import wrapped
+from .terms import exits_for
 
 
 def _overruled(policy: Callable[..., Any], jaxpr: core.Jaxpr, max_bytes: int | None) -> Any:
@@ -37,15 +39,21 @@ def _overruled(policy: Callable[..., Any], jaxpr: core.Jaxpr, max_bytes: int | N
 
 def split_by_policy(policy: Callable[..., Any], unknown: Any, needed: Any, eqn: Eqn) -> Any:
     """Into a run for the forward pass and one for the backward pass, as JAX splits a call."""
-    jaxpr, max_bytes = eqn.params["jaxpr"], eqn.params["max_bytes"]
+    jaxpr, terms = eqn.params["jaxpr"], eqn.params["terms"]
     call_p = core.primitives.closed_call_p
     call = eqn.replace(primitive=call_p, params={"call_jaxpr": closed_jaxpr(jaxpr)})
     rule: Any = partial_eval.partial_eval_jaxpr_custom_rules[call_p]
-    forward, backward, *rest = rule(_overruled(policy, jaxpr, max_bytes), unknown, needed, call)
+    forward, backward, *rest = rule(
+        _overruled(policy, jaxpr, terms.max_bytes), unknown, needed, call
+    )
 
     def as_run(half: Eqn) -> Eqn:
         body = open_jaxpr(half.params["call_jaxpr"])
-        return half.replace(primitive=run_p, params=eqn.params | {"jaxpr": body})
+        saved = (x for x in top_of(body).outputs if not any(x.var is y for y in jaxpr.outvars))
+        exits = terms.exits + exits_for((x, SAVED) for x in saved)
+        return half.replace(
+            primitive=run_p, params={"jaxpr": body, "terms": terms._replace(exits=exits)}
+        )
 
     return as_run(forward), as_run(backward), *rest
 
@@ -53,7 +61,7 @@ def split_by_policy(policy: Callable[..., Any], unknown: Any, needed: Any, eqn: 
 def bind(trace: Any, operands: Any, avals: Any, params: dict[str, Any]) -> Any:
     """With the flag `jax_remat3`, a trace applies the policy, to the matmuls that it is sent."""
     if has_checkpoint_policy(trace):
-        jaxpr = wrapped(params["jaxpr"], params["max_bytes"], matmuls_apart=True)
+        jaxpr = wrapped(params["jaxpr"], params["terms"], matmuls_apart=True)
         if any(eqn.primitive is not run_p for eqn in jaxpr.eqns):
             with core.set_current_trace(trace):
                 return jax.core.eval_jaxpr(jaxpr, (), *operands)

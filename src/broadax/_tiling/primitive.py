@@ -23,12 +23,13 @@ from .._jaxpr.primitives import run_p
 from . import policies
 from .lowering import lower
 from .runs import depending_on, wrapped
+from .terms import Terms
 
 
 def evaluate(
-    closed: Any, arguments: Sequence[Any], max_bytes: int | None, late: Sequence[bool] = ()
+    closed: Any, arguments: Sequence[Any], terms: Terms, late: Sequence[bool] = ()
 ) -> list[Any]:
-    jaxpr = open_jaxpr(wrapped(closed, max_bytes, late))
+    jaxpr = open_jaxpr(wrapped(closed, terms, late))
     return list(jax.core.eval_jaxpr(jaxpr, closed.consts, *arguments))
 
 
@@ -37,9 +38,9 @@ def _traced(fn: Callable[..., Any], arguments: Sequence[Any]) -> Any:
 
 
 def _in_its_width(rule: Callable[..., Any]) -> Callable[..., Any]:
-    def wrapper(*arguments: Any, jaxpr: core.Jaxpr, max_bytes: int | None) -> Any:
+    def wrapper(*arguments: Any, jaxpr: core.Jaxpr, terms: Terms) -> Any:
         with wide_enough_for(types_in(jaxpr)):
-            return rule(*arguments, jaxpr=jaxpr, max_bytes=max_bytes)
+            return rule(*arguments, jaxpr=jaxpr, terms=terms)
 
     return wrapper
 
@@ -48,23 +49,21 @@ def _call(*operands: Any, jaxpr: core.Jaxpr, **_: Any) -> list[Any]:
     return jax.core.eval_jaxpr(jaxpr, (), *operands)
 
 
-def _apply(*operands: Any, jaxpr: core.Jaxpr, max_bytes: int | None) -> Any:
+def _apply(*operands: Any, jaxpr: core.Jaxpr, terms: Terms) -> Any:
     """Where `debug_nans` or `debug_infs` objects, each operation runs alone, to name the cause."""
     try:
         with wide_enough_for(var.aval for var in jaxpr.invars):
-            return xla.apply_primitive(
-                run_p, *operands, jaxpr=first_alike(jaxpr), max_bytes=max_bytes
-            )
+            return xla.apply_primitive(run_p, *operands, jaxpr=first_alike(jaxpr), terms=terms)
     except FloatingPointError as error:
         found = error
     _call(*operands, jaxpr=jaxpr)
     raise found
 
 
-def _checked(fn: Callable[..., Any], *operands: Any, max_bytes: int | None, **_: Any) -> Any:
+def _checked(fn: Callable[..., Any], *operands: Any, terms: Terms, **_: Any) -> Any:
     """`fn` is a run's program with the checks of `checkify`, which are tiled with the rest."""
     closed, structured = traced_flat(fn, *operands)
-    return structured(evaluate(closed, operands, max_bytes))
+    return structured(evaluate(closed, operands, terms))
 
 
 def _reached(held: Any, marked: Sequence[bool]) -> list[bool]:
@@ -80,7 +79,7 @@ def _merged(marked: Sequence[bool], these: Sequence[Any], others: Sequence[Any])
     return [next(supply) if mark else x for mark, x in zip(marked, others, strict=True)]
 
 
-def _jvp(primals: Any, tangents: Any, *, jaxpr: core.Jaxpr, max_bytes: int | None) -> Any:
+def _jvp(primals: Any, tangents: Any, *, jaxpr: core.Jaxpr, terms: Terms) -> Any:
     """Which outputs have no tangent must be kept: a zero that is computed can meet an infinity."""
     moving = [type(t) is not ad.Zero and t.dtype != jax.dtypes.float0 for t in tangents]
     count = len(primals)
@@ -97,7 +96,7 @@ def _jvp(primals: Any, tangents: Any, *, jaxpr: core.Jaxpr, max_bytes: int | Non
     closed = inlined(_traced(both, arguments), is_plain_call)
     outputs = len(jaxpr.outvars)
     moved = _reached(closed, late)[outputs:]
-    results = evaluate(_only(closed, [True] * outputs + moved), arguments, max_bytes, late)
+    results = evaluate(_only(closed, [True] * outputs + moved), arguments, terms, late)
     zeros = [ad.Zero(var.aval.to_tangent_aval()) for var in jaxpr.outvars]
     return results[:outputs], _merged(moved, results[outputs:], zeros)
 
@@ -108,7 +107,7 @@ def _only(held: Any, kept: Sequence[bool]) -> Any:
     return with_steps(held, jaxpr.eqns, list(compress(jaxpr.outvars, kept)))
 
 
-def _transpose(cts: Any, *operands: Any, jaxpr: core.Jaxpr, max_bytes: int | None) -> list[Any]:
+def _transpose(cts: Any, *operands: Any, jaxpr: core.Jaxpr, terms: Terms) -> list[Any]:
     linear = list(map(ad.is_undefined_primal, operands))
     fixed = [not mark for mark in linear]
     given = [
@@ -129,18 +128,16 @@ def _transpose(cts: Any, *operands: Any, jaxpr: core.Jaxpr, max_bytes: int | Non
     arguments = [*compress(operands, fixed), *compress(cts, given)]
     closed = inlined(_traced(back, arguments), is_plain_call)
     reached = _reached(closed, [i >= count for i in range(len(arguments))])
-    results = evaluate(_only(closed, reached), arguments, max_bytes)
+    results = evaluate(_only(closed, reached), arguments, terms)
     nothing = [None] * len(operands)
     return _merged(linear, _merged(reached, results, nothing[: len(reached)]), nothing)
 
 
-def _batch(
-    axis: Any, operands: Any, dims: Any, /, *, jaxpr: core.Jaxpr, max_bytes: int | None
-) -> Any:
+def _batch(axis: Any, operands: Any, dims: Any, /, *, jaxpr: core.Jaxpr, terms: Terms) -> Any:
     mapped = [dim is not None for dim in dims]
     out_dims = [0 if mark else None for mark in _reached(jaxpr, mapped)]
     if not any(mapped):
-        return run_p.bind(*operands, jaxpr=jaxpr, max_bytes=max_bytes), out_dims
+        return run_p.bind(*operands, jaxpr=jaxpr, terms=terms), out_dims
     fn = jax.vmap(
         lambda flat: jax.core.eval_jaxpr(jaxpr, (), *flat),
         (tuple(dims),),
@@ -148,12 +145,12 @@ def _batch(
         axis_name=axis.name,
         spmd_axis_name=axis.spmd_name,
     )
-    return evaluate(_traced(fn, operands), operands, max_bytes), out_dims
+    return evaluate(_traced(fn, operands), operands, terms), out_dims
 
 
-def _partial_eval(trace: Any, *tracers: Any, jaxpr: core.Jaxpr, max_bytes: int | None) -> Any:
+def _partial_eval(trace: Any, *tracers: Any, jaxpr: core.Jaxpr, terms: Terms) -> Any:
     """The part that is known is run now. That is how `scan` lifts constant work out of its loop."""
-    split = wrapped(jaxpr, max_bytes, [not tracer.is_known() for tracer in tracers])
+    split = wrapped(jaxpr, terms, [not tracer.is_known() for tracer in tracers])
     values = dict(zip(split.invars, tracers, strict=True))
 
     def read(variables: Sequence[Any]) -> list[Any]:
@@ -174,7 +171,7 @@ def _without_dead_code(used: list[bool], eqn: Any) -> tuple[list[bool], Any]:
 
 run_p.def_impl(_apply)
 run_p.def_bind_with_trace(policies.bind)
-run_p.def_abstract_eval(lambda *_, jaxpr, max_bytes: [var.aval for var in jaxpr.outvars])
+run_p.def_abstract_eval(lambda *_, jaxpr, terms: [var.aval for var in jaxpr.outvars])
 ad.primitive_jvps[run_p] = _in_its_width(_jvp)
 ad.primitive_transposes[run_p] = _in_its_width(_transpose)
 batching.fancy_primitive_batchers[run_p] = _in_its_width(_batch)

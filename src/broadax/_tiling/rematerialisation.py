@@ -13,9 +13,9 @@ from .._jaxpr.primitives import CUSTOM_CALLS, primitives, run_p
 from .._jaxpr.wiring import WIRINGS, bodies_of
 from .bounds import Bounds
 from .decisions import SHARDED, SYMBOLIC
-from .growth import Growth, bytes_of, depth_of, maker_of
+from .growth import Growth, bytes_of, depth_of, made_from, maker_of
 from .regions import needed_whole, regions_of
-from .signatures import signature_of
+from .signatures import is_move, signature_of
 from .ties import Tie, ties_of
 
 MAX_DEPTH = 256
@@ -62,7 +62,7 @@ def makers_of(values: Iterable[Value]) -> dict[Value, Op]:
 
 class Rematerialised(NamedTuple):
     again: dict[Value, Op]
-    """The virtual values and the views, with their makers."""
+    """The virtual values, the views and what is as cheap, with their makers."""
     ties: list[Tie]
     """Whoever computes a tied value again must do so with its way too."""
 
@@ -84,7 +84,15 @@ def rematerialised_in(
     found = Growth(scope.ops, known, bounds, is_stored, with_layers=False)
     regions = (x for x in regions_of(found, bounds.least) if x.is_large(bounds) and not x.rival)
     virtual = {value for region in regions for value in region.values}
-    return Rematerialised(makers_of(virtual | found.views), ties_of(scope.ops, virtual, known))
+
+    def cheap(value: Value) -> list[Value]:
+        """Passed on, `w.T` or `w / 8` would be a copy of `w`."""
+        made = (x for x in made_from(value) if x.maker and known(maker_of(x)))
+        return [x for x in made if x in found.lazy or x in found.views or is_move(maker_of(x))]
+
+    return Rematerialised(
+        makers_of(flood(virtual, cheap) | found.views), ties_of(scope.ops, virtual, known)
+    )
 
 
 class Recipe(NamedTuple):

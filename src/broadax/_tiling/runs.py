@@ -21,6 +21,7 @@ from .._jaxpr.primitives import primitives, run_p
 from .._jaxpr.wiring import bodies_of
 from . import log
 from .bounds import bounds_for
+from .decisions import SAVED, at
 from .growth import bytes_of, made_from, readers_of
 from .rematerialisation import (
     Recipe,
@@ -33,6 +34,7 @@ from .rematerialisation import (
 )
 from .residuals import without_large_residuals
 from .signatures import REDUCERS
+from .terms import Terms, exits_for
 
 _MATMULS = primitives("dot_general conv_general_dilated")
 
@@ -40,7 +42,7 @@ _MATMULS = primitives("dot_general conv_general_dilated")
 def opens(eqn: Eqn, max_bytes: int | None) -> bool:
     """Whether the equations that it holds can be merged into a run with this bound."""
     if eqn.primitive is run_p:
-        return eqn.params["max_bytes"] in (None, max_bytes)
+        return eqn.params["terms"].max_bytes in (None, max_bytes)
     return is_plain_call(eqn) or is_choice_for_kernels(eqn)
 
 
@@ -56,14 +58,19 @@ def _dead_in(scope: Scope) -> set[Op]:
 
 
 def wrapped(
-    held: Any, max_bytes: int | None, late: Sequence[bool] = (), matmuls_apart: bool = False
+    held: Any,
+    terms: Terms,
+    late: Sequence[bool] = (),
+    matmuls_apart: bool = False,
+    owner: Op | None = None,
 ) -> Any:
-    """The jaxpr `held` in runs.
+    """The jaxpr `held` in runs. `owner` is the operation that it is a body of, if any.
 
     `late` marks inputs, such as tangents, whose dependants get runs of their own. JAX can then
     separate the forward pass from its derivative without opening a run. With `matmuls_apart`, a
     matmul or a convolution stands between two runs, unless it reads or makes a virtual value.
     """
+    max_bytes = terms.max_bytes
 
     def flattened(held: Any) -> Any:
         return inlined(held, partial(opens, max_bytes=max_bytes))
@@ -92,11 +99,23 @@ def wrapped(
             else:
                 groups += [op, []]
 
-    wanted, eqns = set(scope.outputs), []
+    wanted, eqns = dict[Value, Op | None].fromkeys(scope.outputs), []
+    """Each value that something later needs, and an operation that reads it."""
+
+    def why_it_leaves(value: Value) -> str | None:
+        if reader := wanted[value]:
+            if not fits_a_run(reader):
+                return f"is read whole by {at(reader)}"
+            is_saved = value not in after and not after.isdisjoint(reader.operands)
+            return (
+                SAVED if is_saved else f"is read by {at(reader)}, after control flow or an effect"
+            )
+        return f"is a result of {at(owner)}" if owner else terms.exit_of(value)
+
     for group in reversed(groups):
         if isinstance(group, Op):
-            if group.eqn.effects or group in kept or not wanted.isdisjoint(group.results):
-                wanted.update(group.operands)
+            if group.eqn.effects or group in kept or not wanted.keys().isdisjoint(group.results):
+                wanted |= dict.fromkeys(group.operands, group)
                 eqns.append(_with_wrapped_bodies(group, max_bytes))
                 if group.primitive in REDUCERS and (reason := obstacle(group)):
                     log.stays(group.operands[0], reason)
@@ -105,8 +124,10 @@ def wrapped(
         unread = [value for op in group if op in kept for value in op.results]
         if outputs or unread:
             inputs, ops, _ = _recipe([*outputs, *unread], group, remat)
-            wanted.update(inputs)
-            eqns.append(_run(Recipe(inputs, ops, outputs), max_bytes))
+            exits = exits_for((x, why_it_leaves(x)) for x in outputs if x.shape)
+            readers = {x: op for op in ops for x in op.operands}
+            wanted |= {x: readers.get(x) for x in inputs if x not in wanted}
+            eqns.append(_run(Recipe(inputs, ops, outputs), Terms(max_bytes, exits)))
     return with_steps(flat, eqns[::-1])
 
 
@@ -125,18 +146,18 @@ def _with_wrapped_bodies(op: Op, max_bytes: int | None) -> Eqn:
     params = op.eqn.params
     if op.eqn.primitive is not run_p:
         for body in bodies_of(op.eqn):
-            params = replaced(params, body.path, wrapped(body.held, max_bytes))
+            params = replaced(params, body.path, wrapped(body.held, Terms(max_bytes), owner=op))
     return op.eqn.replace(params=params)
 
 
-def _run(recipe: Recipe, max_bytes: int | None) -> Eqn:
+def _run(recipe: Recipe, terms: Terms) -> Eqn:
     invars, outvars = ([x.var for x in values] for values in (recipe.inputs, recipe.outputs))
-    jaxpr = assembled(invars, [_with_wrapped_bodies(op, max_bytes) for op in recipe.ops], outvars)
+    eqns = [_with_wrapped_bodies(op, terms.max_bytes) for op in recipe.ops]
     # Scopes and metadata stay with its equations. The run takes only their line and their mesh.
     like = recipe.ops[0].eqn
     source = like.source_info.replace(name_stack=like.source_info.name_stack[:0])
     with like.ctx.manager:
         mesh = jax.sharding.get_abstract_mesh()
-    params = {"jaxpr": jaxpr, "max_bytes": max_bytes}
+    params = {"jaxpr": assembled(invars, eqns, outvars), "terms": terms}
     with jax.sharding.use_abstract_mesh(mesh):
         return core.new_jaxpr_eqn(invars, outvars, run_p, params, core.no_effects, source)

@@ -236,3 +236,9 @@ def signature_of(op: Op) -> Signature | None:
         if all(map(_holds_numbers, (*op.operands, *op.results)))
         else None
     )
+
+
+def is_move(op: Op) -> bool:
+    """Whether it only repeats or rearranges its operand, or counts."""
+    signature = signature_of(op)
+    return bool(signature and (signature.moves or op.primitive in (lax.iota_p, *RESHAPES)))
