@@ -1,5 +1,7 @@
 """What XLA:CPU wants of a tile: its size, its layout, and how to reduce it."""
 
+from collections.abc import Iterable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -65,3 +67,15 @@ def reduce_floats(name: str, x: jax.Array, axes: tuple[int, ...], steps: int) ->
     found = jnp.where(x == lax.expand_dims(extreme, axes), places, np.inf)
     first = lax.reduce_min(written_out(jnp.where(jnp.isnan(x), places - count, found)), axes)
     return jnp.where(first < 0, first + count, first)
+
+
+def once_ready(number: np.ndarray, arrays: Iterable[jax.Array]) -> jax.Array:
+    """`number`, which seems to depend on `arrays`.
+
+    XLA:CPU starts all that it can at once. It would fill the results of every loop in a model
+    before the first layer runs, and keep them all that time.
+    """
+    never, held = lax.optimization_barrier((False, list(arrays)))
+    for x in held:
+        never &= x[(0,) * x.ndim].astype(bool)
+    return jnp.where(never, never.astype(number.dtype), number)

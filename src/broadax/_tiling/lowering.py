@@ -1,14 +1,14 @@
 """Running a straight-line program as its platform is best served: in tiles, with planned sums."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
+from jax.extend.mlir import ir
 from jax.interpreters import mlir, partial_eval
 
 from .._arrays.sharding import is_whole
@@ -49,6 +49,18 @@ ACCELERATOR = Style(1, 1, plain_reduce, False)
 """GPU and TPU compilers choose layouts themselves, so their tiles keep the program's axis order."""
 
 
+class _Origin(NamedTuple):
+    """What is known of an argument from the operation that gives it."""
+
+    is_stored: bool
+    library_may_read: bool
+
+
+def _is_stored(operand: Any) -> bool:
+    stores = "stablehlo.dot_general", "stablehlo.while", "stablehlo.optimization_barrier"
+    return isinstance(operand.owner, ir.Block) or operand.owner.name in stores
+
+
 def lower(
     context: mlir.LoweringRuleContext, *operands: Any, jaxpr: core.Jaxpr, terms: Terms
 ) -> Any:
@@ -62,9 +74,9 @@ def lower(
         flat, _ = partial_eval.dce_jaxpr(inlined(jaxpr, is_call), outputs, instantiate=True)
         bounds = bounds_for(terms.max_bytes, style is CPU)
         if all(is_whole(context, aval) for aval in (*context.avals_in, *context.avals_out)):
-            stored = [library_may_read(context, x) for x in operands]
+            origins = [_Origin(_is_stored(x), library_may_read(context, x)) for x in operands]
             flat = with_matmuls(flat, bounds.least) if style is CPU else flat
-            return _run(flat, arguments, style, bounds, stored, terms)
+            return _run(flat, arguments, style, bounds, origins, terms)
         if log.is_on():
             decisions = scheduled(top_of(flat), bounds).decisions
             log.tell((x._replace(cause=x.cause or SHARDED, tile=None) for x in decisions), terms)
@@ -84,12 +96,12 @@ def _run(
     arguments: Sequence[Any],
     style: Style,
     bounds: Bounds,
-    stored: list[bool],
+    origins: list[_Origin],
     terms: Terms,
 ) -> list[Any]:
-    """`stored` says which arguments lie in memory in full."""
     scope = top_of(without_duplicates(held, SIGNATURES))
-    schedule = scheduled(scope, bounds)
+    inputs = list(zip(scope.inputs, origins, strict=True))
+    schedule = scheduled(scope, bounds, {x for x, origin in inputs if not origin.is_stored})
     if log.is_on():
         log.tell(_decisions(schedule, bounds, terms), terms)
     given = *getattr(held, "consts", ()), *arguments
@@ -98,7 +110,7 @@ def _run(
     def read(value: Value) -> Any:
         return jnp.asarray(value.var.val, value.dtype) if value.is_literal else values[value]
 
-    in_memory = set(itertools.compress(scope.inputs, stored))
+    in_memory = {x for x, origin in inputs if origin.library_may_read}
     plain: list[Op] = []
     for step in (*schedule.steps, None):
         if isinstance(step, Op):

@@ -59,8 +59,11 @@ class Schedule(NamedTuple):
                 yield from (job.op for x in step.steps if isinstance(x, Loop) for job in x.sinks)
 
 
-def scheduled(scope: Scope, bounds: Bounds) -> Schedule:
-    """Each round plans all regions, and stores the values that turn out to be in the way."""
+def scheduled(scope: Scope, bounds: Bounds, unstored: Collection[Value] = ()) -> Schedule:
+    """Each round plans all regions, and stores the values that turn out to be in the way.
+
+    `unstored` has the inputs that XLA may compute where they are read.
+    """
     signatures = {op: signature for op in scope.ops if (signature := signature_of(op))}
     whole = needed_whole(scope.ops, signatures.__contains__)
     stored: dict[Value, str] = {}
@@ -77,7 +80,7 @@ def scheduled(scope: Scope, bounds: Bounds) -> Schedule:
     for attempt in itertools.count(1):
         found = Growth(scope.ops, signatures.__contains__, bounds, is_stored)
         regions, kept = [], set(found.kept)
-        for region in regions_of(found, bounds.least):
+        for region in regions_of(found, bounds.least, unstored):
             if cause := _obstacle(region, bounds, kept, stored):
                 drop(region, cause)
             else:

@@ -30,8 +30,7 @@ class Style(NamedTuple):
     min_run: int
     """If the last axis is shorter than this, the longest takes its place."""
     reduce: Reduce
-    has_cheap_branches: bool
-    """Whether a `cond` in each tile costs next to nothing. A GPU waits for its predicate."""
+    on_cpu: bool
 
     def order(self, dims: Collection[Dim], extents: Extents) -> tuple[Dim, ...]:
         dims = [dim for dim in extents if dim in dims]

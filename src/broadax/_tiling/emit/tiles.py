@@ -15,6 +15,7 @@ from jax.interpreters import ad
 
 from ..._arrays.operands import accumulator
 from ..._arrays.rounding import cast
+from ..._cpu import tiles as cpu
 from ..._jaxpr.equations import in_place_of, traced_flat
 from ..._jaxpr.graph import Value, flood
 from .. import bits
@@ -138,7 +139,7 @@ class _Tile:
 
     def _apart(self, job: Job, places: int) -> list[Block]:
         """The results of `job`, with the same bits for each reader, in each of so many `places`."""
-        if places == 1 and not self.setting.style.has_cheap_branches:
+        if places == 1 and not self.setting.style.on_cpu:  # a GPU waits for a branch's predicate
             return lax.optimization_barrier(self._made(job))
         isolated = self.setting.schedule.isolated
 
@@ -206,17 +207,21 @@ class _Tile:
         new = zip(total.state, total.reducer.merge(old, share, self.windows), strict=True)
         return total._replace(state=[updated(array, part, x.dims, inner) for array, part in new])
 
-    def _filled(self, x: Tensor, number: np.ndarray) -> jax.Array:
+    def _filled(self, x: Tensor, number: np.ndarray, loop: Loop) -> jax.Array:
+        """The first state of the result `x`."""
         shape = tuple(extents_of(x.dims, self.windows).values())
         aval = x.value.var.aval
         sharding = aval.sharding.update(spec=jax.sharding.PartitionSpec())
         aval = aval.update(shape=shape, dtype=number.dtype, weak_type=False, sharding=sharding)
-        return jnp.full_like(ad.zeros_like_aval(aval), number)
+        fill: Any = number
+        if self.setting.style.on_cpu and not self.windows and x.nbytes({}) > cpu.MIN_BYTES:
+            fill = cpu.once_ready(number, map(self.setting.read, _stored_behind(x, loop)))
+        return jnp.full_like(ad.zeros_like_aval(aval), fill)
 
     def _begun(self, job: Job, loop: Loop) -> _Total:
         sizes = next(sizes for each, sizes in placed([loop], {}) if each.results == job.results)
         reducer = reducer_for(job, _count(job.reduced, sizes))
-        state = [self._filled(job.results[0], number) for number in reducer.start]
+        state = [self._filled(job.results[0], number, loop) for number in reducer.start]
         return _Total(reducer, frozenset(self.windows), state)
 
     def _loop(self, loop: Loop, totals: Totals) -> None:
@@ -237,7 +242,7 @@ class _Tile:
             arrays = [updated(array, tile.array(x), x.dims, window) for array, x in pairs]
             return [total.state for total in inner.values()], arrays
 
-        first = [self._filled(x, np.zeros((), x.value.dtype)) for x in written]
+        first = [self._filled(x, np.zeros((), x.value.dtype), loop) for x in written]
         zero, count = (np.array(n, self.setting.index_type) for n in (0, loop.count))
         # XLA would unroll a loop of one step, and fuse into it what computes its operands.
         end = count if count > 1 else bits.hidden(count)
@@ -261,6 +266,15 @@ class _Tile:
             for x in job.operands:
                 if x not in made and sizes.keys().isdisjoint(x.dims):
                     self.block(x, True)
+
+
+def _stored_behind(x: Tensor, loop: Loop) -> list[Value]:
+    """The stored arrays that `loop` computes `x` from."""
+    jobs = [job for job, _ in placed([loop], {})]
+    makers = {made: job for job in jobs for made in job.results}
+    behind = flood([x], lambda each: makers[each].operands if each in makers else ())
+    read = (each for job in jobs for each in job.operands if each in behind and each not in makers)
+    return list(dict.fromkeys(each.value for each in read if each.dims and not each.computed))
 
 
 def _lowest(x: Tensor) -> np.ndarray:
