@@ -10,7 +10,7 @@ from jax import lax
 from jax.experimental import hijax
 from jax.extend import core
 from jax.extend.mlir import ir
-from jax.interpreters import mlir
+from jax.interpreters import ad, mlir
 from jaxlib.version import __version_info__ as _JAXLIB
 
 _BEFORE_0_12 = jax.__version_info__ < (0, 12)
@@ -71,6 +71,25 @@ def library_may_read(context: mlir.LoweringRuleContext, operand: Any) -> bool:
         and function.operation.name == "func.func"
         and ir.StringAttr(function.attributes["sym_name"]).value == "main"
     )
+
+
+def lowered_as_it_is(
+    context: mlir.LoweringRuleContext, jaxpr: core.Jaxpr, operands: Sequence[Any]
+) -> Sequence[Any]:
+    """Lowers a jaxpr that has no effects or constants. `mlir.lower_fun` would trace it again."""
+    module = context.module_context
+    results, _ = mlir.jaxpr_subcomp(
+        module.replace(platforms=context.platforms) if context.platforms else module,
+        jaxpr,
+        context.name_stack,
+        mlir.TokenSet(),
+        (),
+        *operands,
+        dim_var_values=context.dim_var_values,
+        const_lowering=context.const_lowering,
+        outer_traceback=None,
+    )
+    return results
 
 
 def written_out(x: jax.Array) -> jax.Array:
@@ -134,6 +153,21 @@ def scan_layout(constants: int, carries: int, inputs: int, outputs: int) -> dict
     eqns = jax.make_jaxpr(scan)([scalar] * constants, [scalar] * carries, [vector] * inputs).eqns
     (params,) = (eqn.params for eqn in eqns if eqn.primitive is lax.scan_p)
     return {key: params[key] for key in params.keys() - {"jaxpr", "length", "reverse", "unroll"}}
+
+
+def transposed(jaxpr: core.Jaxpr, operands: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
+    """The cotangents of the `operands` that are undefined primals, in which `jaxpr` is linear."""
+    linear = [i for i, x in enumerate(operands) if ad.is_undefined_primal(x)]
+    if backward_pass := vars(ad).get("backward_pass"):  # from 0.11 on; it spares one trace
+        results = backward_pass(jaxpr, True, (), operands, cotangents)
+        return [ad.instantiate_zeros(results[i]) for i in linear]
+
+    def fn(*these: Any) -> Any:
+        given = dict(enumerate(operands)) | dict(zip(linear, these, strict=True))
+        return jax.core.eval_jaxpr(jaxpr, (), *given.values())
+
+    examples = (ad.zeros_like_aval(operands[i].aval) for i in linear)
+    return list(jax.linear_transpose(fn, *examples)(list(cotangents)))
 
 
 def as_dce_rule(rule: Callable[[list[bool], Any], Any]) -> Callable[..., Any]:

@@ -9,14 +9,22 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
+import numpy as np
 from jax.interpreters import mlir
 
-_WIDE = "float64", "int64", "uint64", "complex128"
+_WIDE = frozenset(map(np.dtype, ("float64", "int64", "uint64", "complex128")))
+
+
+def is_wide(aval: Any) -> bool:
+    return getattr(aval, "dtype", None) in _WIDE
+
+
+def wide_if(wide: bool) -> AbstractContextManager[Any]:
+    return jax.enable_x64() if wide else nullcontext()
 
 
 def wide_enough_for(avals: Iterable[Any]) -> AbstractContextManager[Any]:
-    wide = any(getattr(getattr(aval, "dtype", None), "name", "") in _WIDE for aval in avals)
-    return jax.enable_x64() if wide else nullcontext()
+    return wide_if(any(map(is_wide, avals)))
 
 
 def lowering_of(fn: Callable[..., Any]) -> Callable[..., Any]:

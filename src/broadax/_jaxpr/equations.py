@@ -1,6 +1,6 @@
 """Making changed copies of equations and jaxprs."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,6 +11,11 @@ from jax.extend import core, source_info_util
 
 from .._compat import constants_of, open_jaxpr, with_jaxpr
 from .parameters import Eqn
+
+
+def variables_in(atoms: Iterable[Any]) -> list[core.Var]:
+    """Those that are no literals."""
+    return [x for x in atoms if type(x) is not core.Literal]
 
 
 def retyped(var: Any, dtype: np.dtype) -> core.Var:

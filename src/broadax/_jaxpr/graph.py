@@ -143,8 +143,8 @@ class Op:
 
     def place(self) -> tuple[str, int]:
         """The user's file and line. Failing that, where broadax was called from."""
-        frame = self.user_frame or locations.line_and_libraries(locations.callers())[0]
-        return locations.file_and_line(frame)
+        frame = self.user_frame
+        return locations.file_and_line(frame) if frame else locations.place_of(self.eqn)
 
 
 Node: TypeAlias = Op | Link
@@ -189,15 +189,13 @@ def _made_by(node: Link, value: Value) -> None:
 class Program:
     """The graph of a closed jaxpr. It `warns` of each primitive in it that it cannot follow.
 
-    A `shallow` one holds the top scope alone: control flow is an operation like any other there.
-
     Attributes:
         ops: Every operation, in program order.
         scopes: Every scope, each after those inside it.
     """
 
-    def __init__(self, closed: Any, shallow: bool = False, warns: bool = True) -> None:
-        self._shallow, self._warns = shallow, warns
+    def __init__(self, closed: Any, warns: bool = True) -> None:
+        self._warns = warns
         self.ops: list[Op] = []
         self.scopes: list[Scope] = []
         self._forward: defaultdict[Any, list[Op]] = defaultdict(list)
@@ -255,8 +253,7 @@ class Program:
         return not any(twin.call_site == op.call_site for twin in alike)
 
     def _connect(self, op: Op) -> None:
-        if not self._shallow:
-            op.wiring = wiring_of(op.eqn) or self._unknown(op)
+        op.wiring = wiring_of(op.eqn) or self._unknown(op)
         op.bodies = [self._scope(body, op) for body in op.wiring.bodies]
         carries = [Link(op, carries=True) for _ in op.wiring.carried]
         entries = defaultdict(lambda: Link(op), zip(op.wiring.carried, carries, strict=True))
@@ -303,4 +300,25 @@ _WARNED: dict[Any, Any] = {}
 
 
 def top_of(held: Any) -> Scope:
-    return Program(held, shallow=True).top
+    """The top scope alone, in which control flow is an operation like any other.
+
+    It is built for speed, and says nothing of transformations or backward passes.
+    """
+    jaxpr, context, wiring = open_jaxpr(held), Context(), Wiring()
+    values = {var: Value(var, 0) for var in (*jaxpr.constvars, *jaxpr.invars)}
+
+    def read(variables: Iterable[Any]) -> list[Value]:
+        return [Value(x, 0) if type(x) is core.Literal else values[x] for x in variables]
+
+    scope = Scope(Body((), held), None, read(jaxpr.constvars), read(jaxpr.invars))
+    for number, eqn in enumerate(jaxpr.eqns):
+        op = Op(eqn, primitive_of(eqn), number, None, context, wiring, read(eqn.invars), [])
+        scope.ops.append(op)
+        for value in op.operands:
+            value.readers.append(op)
+        for var in eqn.outvars:
+            values[var] = value = Value(var, 0, op)
+            op.results.append(value)
+    scope.outputs = read(jaxpr.outvars)
+    scope.exits = [_read_by(Link(None), value) for value in scope.outputs]
+    return scope

@@ -1,9 +1,10 @@
 """Replacing calls by the equations that they hold."""
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax import lax
@@ -49,28 +50,39 @@ def _looked_up(names: Mapping[Any, Any], variables: Sequence[Any]) -> list[Any]:
 
 def inlined(held: Any, opens: Callable[[Eqn], bool]) -> Any:
     """The jaxpr `held`, with the calls that `opens` picks written out, unless they have effects."""
+    jaxpr = open_jaxpr(held)
     eqns: list[Eqn] = []
 
-    def write(jaxpr: core.Jaxpr, inputs: Sequence[Any], call: Eqn | None) -> list[Any]:
-        names = dict(zip((*jaxpr.constvars, *jaxpr.invars), inputs, strict=True))
-        renamed = partial(_looked_up, names)
+    def write(jaxpr: core.Jaxpr, names: dict[Any, Any], call: _Call | None) -> list[Any]:
+        """Only what a call holds needs new variables, since it may be called twice."""
+
+        def renamed(atoms: Sequence[Any]) -> list[Any]:
+            return [x if type(x) is core.Literal else names.get(x, x) for x in atoms]
+
         for eqn in jaxpr.eqns:
-            eqn = _placed_in(call, eqn) if call else eqn
-            if (body := _pure_body(eqn) if opens(eqn) else None) is not None:
+            operands = renamed(eqn.invars)
+            if opens(eqn) and (body := _pure_body(eqn)) is not None:
+                eqn = eqn.replace(source_info=call.source_of(eqn)) if call else eqn
                 inner = open_jaxpr(body)
                 constants = [core.Var(v.aval) for v in inner.constvars]
                 for var, value in zip(constants, getattr(body, "consts", ()), strict=True):
                     eqns.append(constant(eqn, value, var))
-                operands = renamed(eqn.invars[len(eqn.invars) - len(inner.invars) :])
-                results = write(inner, [*constants, *operands], eqn)
-            else:
+                given = *constants, *operands[len(operands) - len(inner.invars) :]
+                inputs = dict(zip((*inner.constvars, *inner.invars), given, strict=True))
+                names.update(zip(eqn.outvars, write(inner, inputs, _Call.of(eqn)), strict=True))
+            elif call:
                 results = [core.Var(v.aval) for v in eqn.outvars]
-                eqns.append(with_variables(eqn, renamed(eqn.invars), results, eqn.params))
-            names.update(zip(eqn.outvars, results, strict=True))
+                names.update(zip(eqn.outvars, results, strict=True))
+                eqns.append(eqn.replace(operands, results, source_info=call.source_of(eqn)))
+            elif names and any(map(operator.is_not, operands, eqn.invars)):
+                eqns.append(with_variables(eqn, operands, eqn.outvars, eqn.params))
+            else:
+                eqns.append(eqn)
         return renamed(jaxpr.outvars)
 
-    jaxpr = open_jaxpr(held)
-    outputs = write(jaxpr, [*jaxpr.constvars, *jaxpr.invars], None)
+    if not any(opens(eqn) for eqn in jaxpr.eqns):
+        return held
+    outputs = write(jaxpr, {}, None)
     return with_steps(held, eqns, outputs)
 
 
@@ -93,13 +105,21 @@ def _pure_body(call: Eqn) -> Any:
     return None if any(eqn.effects for eqn in (call, *open_jaxpr(body).eqns)) else body
 
 
-def _placed_in(call: Eqn, eqn: Eqn) -> Eqn:
-    """`eqn` with the scopes of `call`, and with its source line if it has none of the user's."""
-    own, outer = eqn.source_info, call.source_info
-    traceback = own.traceback if locations.user_frame(own.traceback) else outer.traceback
-    called = f"jit({call.params['name']})" if call.primitive is primitive("jit") else None
-    name_stack = (outer.name_stack.extend(called) if called else outer.name_stack) + own.name_stack
-    return eqn.replace(source_info=own.replace(traceback=traceback, name_stack=name_stack))
+class _Call(NamedTuple):
+    traceback: Any
+    name_stack: Any
+
+    @staticmethod
+    def of(eqn: Eqn) -> "_Call":
+        traceback, stack = eqn.source_info.traceback, eqn.source_info.name_stack
+        is_jit = eqn.primitive is primitive("jit")
+        return _Call(traceback, stack.extend(f"jit({eqn.params['name']})") if is_jit else stack)
+
+    def source_of(self, eqn: Eqn) -> Any:
+        """That of `eqn`, with the call's scopes, and its line if `eqn` has none of the user's."""
+        own = eqn.source_info
+        traceback = own.traceback if locations.user_frame(own.traceback) else self.traceback
+        return own.replace(traceback=traceback, name_stack=self.name_stack + own.name_stack)
 
 
 @dataclass(eq=False, frozen=True)

@@ -121,3 +121,8 @@ def _line(code: CodeType, instruction: int) -> int:
 
 def file_and_line(frame: Frame) -> tuple[str, int]:
     return frame[0].co_filename, _line(*frame)
+
+
+def place_of(eqn: Any) -> tuple[str, int]:
+    """The user's file and line. Failing that, where broadax was called from."""
+    return file_and_line(user_frame(eqn.source_info.traceback) or line_and_libraries(callers())[0])

@@ -15,14 +15,13 @@ from .._internals import PMAP_FILE, is_from_debug_nans
 from . import locations
 from .calls import trace_whole
 from .fingerprints import fingerprint
-from .graph import Program
 from .parameters import Eqn, jaxprs_in
 from .skeletons import Skeleton, keeping_identity, objects_in, split
 from .states import state_key
 from .statics import has_plain_bindings
 
-Run = Callable[[Program, Sequence[Any]], Sequence[Any]]
-"""Evaluates a program, or one that is to replace it, on its arguments."""
+Run = Callable[[Any, Sequence[Any]], Sequence[Any]]
+"""Evaluates a closed jaxpr, or one that is to replace it, on its arguments."""
 Outcome = tuple[Sequence[Any], Skeleton]
 
 
@@ -91,14 +90,14 @@ class _Transform:
     def in_line(self, arrays: list[Any], call: Skeleton) -> Outcome:
         """Inside a trace the equations join the caller's program as they are, locations and all."""
         closed, outcome = self._traced(arrays, call)
-        return self.run(Program(closed), arrays), outcome
+        return self.run(closed, arrays), outcome
 
     def compiled(self, arrays: list[Any], call: Skeleton) -> Outcome:
         """To be jitted, for plain arguments."""
         closed, outcome = self._traced(arrays, call)
         _check_processes(closed, self.name)
         _check_donation(closed, self.name)
-        return self.run(Program(closed), arrays), outcome
+        return self.run(closed, arrays), outcome
 
     def _given(self, arrays: list[Any], call: Skeleton) -> Hashable:
         state = state_key(self.fn, *(static.value for static in call.statics if not static.plain))
@@ -114,7 +113,7 @@ class _Transform:
         if last.changed is None or last.given != given:
             closed, outcome = self._traced(arrays, call)
             _check_processes(closed, self.name)
-            run = functools.partial(self.run, Program(closed))
+            run = functools.partial(self.run, closed)
             known = given and not any(isinstance(x, jax.core.Tracer) for x in closed.consts)
             self.last = now = _Call(given, fingerprint(closed), outcome) if known else _Call()
             if not known or now != last or self._given(arrays, call) != given:

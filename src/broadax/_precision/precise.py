@@ -88,7 +88,8 @@ def precise(
         raise TypeError(f"forward must be True or False, but got {forward!r}")
     chosen = DEFAULT_KINDS if kinds is None else chosen_names(kinds, KINDS, "kind")
 
-    def run(program: Program, arrays: Sequence[Any]) -> Sequence[Any]:
+    def run(closed: Any, arrays: Sequence[Any]) -> Sequence[Any]:
+        program = Program(closed)
         return _evaluate(program, rewrite(program, forward, chosen), arrays)
 
     return transformed(fn, run, "precise")

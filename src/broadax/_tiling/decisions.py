@@ -2,13 +2,15 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jax import lax
 
 from .._drawing.words import place
 from .._integers.arguments import Shape
 from .._jaxpr.graph import Op, Value, flood
+from .._jaxpr.locations import place_of
+from .._jaxpr.parameters import Eqn, name_of
 from .._jaxpr.primitives import primitive
 from .growth import GROWTH, bytes_of, depth_of, made_from, maker_of, readers_of, size_of
 from .jobs import Graph, extent
@@ -51,13 +53,13 @@ def left_alone(value: Value, ops: Sequence[Op], cause: str | Value) -> Decision:
     return Decision(value, ops, cause)
 
 
-def named(value: Value) -> str:
-    return f"{value.dtype}{list(value.shape)}"
+def named(array: Any) -> str:
+    return f"{array.dtype}{list(array.shape)}"
 
 
-def at(op: Op) -> str:
-    name = "checkpoint" if op.primitive is primitive("remat2") else op.name
-    return f"`{name}` at {place(*op.place())}"
+def at(eqn: Eqn) -> str:
+    name = "checkpoint" if eqn.primitive is primitive("remat2") else name_of(eqn)
+    return f"`{name}` at {place(*place_of(eqn))}"
 
 
 def reason_of(decision: Decision, terms: Terms) -> str | None:
@@ -69,24 +71,24 @@ def reason_of(decision: Decision, terms: Terms) -> str | None:
     if is_own and (reason := _why_whole(cause, terms)):
         return reason
     if cause is not value:
-        where = f", made by {at(cause.maker)}" if isinstance(cause.maker, Op) else ""
+        where = f", made by {at(cause.maker.eqn)}" if isinstance(cause.maker, Op) else ""
         return f"is not much larger than {named(cause)}{where}, which is stored anyway"
     op = maker_of(value)
     if signature_of(op) is None:
-        return f"is made whole by {at(op)}"
+        return f"is made whole by {at(op.eqn)}"
     if all(GROWTH * size_of(x) <= size_of(value) for x in op.operands) and depth_of(op):
         return LAYER
     if any(size_of(x) >= GROWTH * size_of(value) for x in op.operands):
-        return f"is what {at(op)} makes of a larger array"
+        return f"is what {at(op.eqn)} makes of a larger array"
     return "is not much larger than the arrays that it is computed from"
 
 
 def _why_whole(value: Value, terms: Terms) -> str | None:
     for reader in readers_of(value):
         if signature_of(reader) is None:
-            return f"is read whole by {at(reader)}"
+            return f"is read whole by {at(reader.eqn)}"
     if len(readers_of(value)) < len(value.readers):
-        return terms.exit_of(value) or RETURNED
+        return terms.exit_of(maker_of(value).eqn) or RETURNED
     return None
 
 

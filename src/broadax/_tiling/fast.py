@@ -10,6 +10,7 @@ from jax.extend import core
 from .._integers.arguments import check_callable
 from .._jaxpr.graph import Program
 from .._jaxpr.wrappers import transformed
+from .glance import glance_at
 from .primitive import evaluate
 from .terms import Terms
 
@@ -60,10 +61,11 @@ def fast(fn: Callable[Params, Result], *, max_bytes: int | None = None) -> Calla
     check_callable(fn, "fast")
     bound = _checked(max_bytes)
 
-    def run(program: Program, arrays: Sequence[Any]) -> Sequence[Any]:
-        closed = program.top.body.held
+    def run(closed: Any, arrays: Sequence[Any]) -> Sequence[Any]:
         if SWITCHED_OFF.value:
             return core.jaxpr_as_fun(closed)(*arrays)
+        if not glance_at(closed).is_straight:
+            Program(closed)  # which warns of each primitive that hides a program from us
         return evaluate(closed, arrays, Terms(bound))
 
     return transformed(fn, run, "fast")

@@ -26,11 +26,11 @@ makes at most so many times as many. It is too costly for what it saves to be co
 
 SELECTIONS = primitives("reduce_max reduce_min cummax cummin top_k sort")
 _RANKINGS = SELECTIONS | {lax.argmax_p, lax.argmin_p}
-_BROADCASTS = frozenset({lax.broadcast_in_dim_p, broadcast_p, lax.iota_p})
-_KEEP_VIEWS = ELEMENTWISE | {lax.transpose_p, lax.squeeze_p}
+BROADCASTS = frozenset({lax.broadcast_in_dim_p, broadcast_p, lax.iota_p})
+KEEP_VIEWS = ELEMENTWISE | {lax.transpose_p, lax.squeeze_p}
 _JOINS = primitives("concatenate pad stack")
 """These make a larger array, but no broadcast."""
-_CHEAP = _KEEP_VIEWS | _BROADCASTS | REDUCERS.keys() - primitives("dot_general gather top_k")
+_CHEAP = KEEP_VIEWS | BROADCASTS | REDUCERS.keys() - primitives("dot_general gather top_k")
 
 
 def size_of(value: Value) -> int:
@@ -127,10 +127,10 @@ class Growth:
             source = size_of(op.results[0])
         size = max(map(size_of, op.results), default=0)
         inherited = max((size_of(x) for x in arrays if x in self.virtual), default=0)
-        repeats = op.primitive in _KEEP_VIEWS and len(arrays) == 1 and arrays[0] in self.views
+        repeats = op.primitive in KEEP_VIEWS and len(arrays) == 1 and arrays[0] in self.views
         if op.primitive is lax.iota_p:
             source = op.results[0].shape[op.eqn.params["dimension"]]
-        if (op.primitive in _BROADCASTS and not inherited) or (repeats and size >= GROWTH * source):
+        if (op.primitive in BROADCASTS and not inherited) or (repeats and size >= GROWTH * source):
             self.views.update(op.results)
             self._sources.update(dict.fromkeys(op.results, source))
             return

@@ -5,12 +5,15 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from .._jaxpr.graph import Op, Value
+from .._jaxpr.locations import place_of
+from .._jaxpr.parameters import Eqn
 from .decisions import Decision, named, reason_of
+from .growth import maker_of
 from .terms import Terms
 
 logger = logging.getLogger("broadax.fast")
 
+_STAYS = "not tiled: %s: %s %s"
 _records: ContextVar[list[Decision] | None] = ContextVar("broadax_records", default=None)
 
 
@@ -36,18 +39,17 @@ def tell(decisions: Iterable[Decision], terms: Terms) -> None:
         if (records := _records.get()) is not None:
             records.append(decision._replace(cause=reason))
         if tile is None:
-            stays(value, str(reason))
+            logger.info(_STAYS, _lines([maker_of(value).eqn]), named(value), reason)
         else:
             how = f"{passes} pass{'es' * (passes != 1)} over tiles of {list(tile)}"
-            logger.info("tiled: %s: %s in %s", _lines(ops), named(value), how)
+            logger.info("tiled: %s: %s in %s", _lines(op.eqn for op in ops), named(value), how)
 
 
-def stays(value: Value, reason: str) -> None:
-    """Tells the logger alone."""
-    if logger.isEnabledFor(logging.INFO) and isinstance(value.maker, Op):
-        logger.info("not tiled: %s: %s %s", _lines([value.maker]), named(value), reason)
+def never_run(reduction: Eqn, reason: str) -> None:
+    """Tells the logger of a reduction that no run may hold."""
+    if logger.isEnabledFor(logging.INFO):
+        logger.info(_STAYS, _lines([reduction]), named(reduction.invars[0].aval), reason)
 
 
-def _lines(makers: Iterable[object]) -> str:
-    places = {op.place() for op in makers if isinstance(op, Op)}
-    return ", ".join(f"{file}:{line}" for file, line in sorted(places))
+def _lines(eqns: Iterable[Eqn]) -> str:
+    return ", ".join(f"{file}:{line}" for file, line in sorted(set(map(place_of, eqns))))

@@ -1,8 +1,9 @@
 """Running a straight-line program as its platform is best served: in tiles, with planned sums."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,22 +13,23 @@ from jax.extend.mlir import ir
 from jax.interpreters import mlir, partial_eval
 
 from .._arrays.sharding import is_whole
-from .._arrays.wide import wide_enough_for
-from .._compat import library_may_read
+from .._arrays.wide import wide_if
+from .._compat import library_may_read, lowered_as_it_is
 from .._cpu import tiles as cpu
 from .._cpu.sum_plan import MIN_RUN
 from .._jaxpr.duplicates import without_duplicates
-from .._jaxpr.equations import assembled
+from .._jaxpr.equations import assembled, with_steps
 from .._jaxpr.graph import Op, Value, top_of
 from .._jaxpr.inlining import inlined
-from .._jaxpr.parameters import Eqn, types_in
+from .._jaxpr.parameters import Eqn
 from .._jaxpr.primitives import CUSTOM_CALLS
 from . import log
 from .bounds import Bounds, bounds_for
 from .decisions import SHARDED, Decision, other_chains
 from .emit.blocks import Reduce, Style, plain_reduce
 from .emit.tiles import run_nest
-from .planner import Schedule, scheduled
+from .glance import glance_at
+from .planner import Nest, scheduled
 from .products import with_matmuls
 from .runs import opens
 from .signatures import SIGNATURES
@@ -49,85 +51,103 @@ ACCELERATOR = Style(1, 1, plain_reduce, False)
 """GPU and TPU compilers choose layouts themselves, so their tiles keep the program's axis order."""
 
 
-class _Origin(NamedTuple):
-    """What is known of an argument from the operation that gives it."""
-
-    is_stored: bool
-    library_may_read: bool
-
-
-def _is_stored(operand: Any) -> bool:
-    stores = "stablehlo.dot_general", "stablehlo.while", "stablehlo.optimization_barrier"
-    return isinstance(operand.owner, ir.Block) or operand.owner.name in stores
-
-
 def lower(
     context: mlir.LoweringRuleContext, *operands: Any, jaxpr: core.Jaxpr, terms: Terms
 ) -> Any:
     """One rule for all platforms: JAX cannot export several rules that it may not cache."""
-
-    def is_call(eqn: Eqn) -> bool:
-        return eqn.primitive in CUSTOM_CALLS or opens(eqn, terms.max_bytes)
-
-    def run(style: Style, *arguments: Any) -> Sequence[Any]:
-        outputs = [True] * len(jaxpr.outvars)
-        flat, _ = partial_eval.dce_jaxpr(inlined(jaxpr, is_call), outputs, instantiate=True)
-        bounds = bounds_for(terms.max_bytes, style is CPU)
-        if all(is_whole(context, aval) for aval in (*context.avals_in, *context.avals_out)):
-            origins = [_Origin(_is_stored(x), library_may_read(context, x)) for x in operands]
-            flat = with_matmuls(flat, bounds.least) if style is CPU else flat
-            return _run(flat, arguments, style, bounds, origins, terms)
-        if log.is_on():
-            decisions = scheduled(top_of(flat), bounds).decisions
-            log.tell((x._replace(cause=x.cause or SHARDED, tile=None) for x in decisions), terms)
-        return jax.core.eval_jaxpr(jaxpr, (), *arguments)
-
-    on_cpu, elsewhere = partial(run, CPU), partial(run, ACCELERATOR)
     platforms = set(context.platforms or context.module_context.platforms)
-    fn: Callable[..., Any] = on_cpu if "cpu" in platforms else elsewhere
-    if platforms > {"cpu"}:
-        fn = partial(lax.platform_dependent, cpu=on_cpu, default=elsewhere)
-    with wide_enough_for(types_in(jaxpr)):
+    styles = [CPU] * ("cpu" in platforms) + [ACCELERATOR] * (platforms != {"cpu"})
+    with wide_if(glance_at(jaxpr).is_wide):
+        first, *other = (_Run(context, operands, jaxpr, terms, style) for style in styles)
+        if not (other or first.tiles) and glance_at(jaxpr).is_straight:
+            return lowered_as_it_is(context, first.plain(), operands)
+        fn = partial(lax.platform_dependent, cpu=first, default=other[0]) if other else first
         return mlir.lower_fun(fn, multiple_results=True)(context, *operands)
 
 
-def _run(
-    held: Any,
-    arguments: Sequence[Any],
-    style: Style,
-    bounds: Bounds,
-    origins: list[_Origin],
-    terms: Terms,
-) -> list[Any]:
-    scope = top_of(without_duplicates(held, SIGNATURES))
-    inputs = list(zip(scope.inputs, origins, strict=True))
-    schedule = scheduled(scope, bounds, {x for x, origin in inputs if not origin.is_stored})
-    if log.is_on():
-        log.tell(_decisions(schedule, bounds, terms), terms)
-    given = *getattr(held, "consts", ()), *arguments
-    values = dict(zip((*scope.constants, *scope.inputs), given, strict=True))
-
-    def read(value: Value) -> Any:
-        return jnp.asarray(value.var.val, value.dtype) if value.is_literal else values[value]
-
-    in_memory = {x for x, origin in inputs if origin.library_may_read}
-    plain: list[Op] = []
-    for step in (*schedule.steps, None):
-        if isinstance(step, Op):
-            plain.append(step)
-            continue
-        eqns = [planned(op, in_memory) if style is CPU else op.eqn for op in plain]
-        values |= _plainly(plain, eqns, values)
-        plain = []
-        if step:
-            long = style is CPU and step.region.has_long_rows
-            values |= run_nest(step, schedule, CPU_LONG_ROWS if long else style, read)
-    return list(map(read, scope.outputs))
+def _is_stored(operand: Any) -> bool:
+    """Whether XLA cannot fuse what computes `operand` into its readers."""
+    stores = "stablehlo.dot_general", "stablehlo.while", "stablehlo.optimization_barrier"
+    return isinstance(operand.owner, ir.Block) or operand.owner.name in stores
 
 
-def _decisions(schedule: Schedule, bounds: Bounds, terms: Terms) -> list[Decision]:
-    others = other_chains(schedule.stored_by(), schedule.decisions, bounds.tile, terms)
-    return [*schedule.decisions, *others]
+class _Run:
+    """A run as it is planned for one platform. Calling it traces it."""
+
+    def __init__(
+        self,
+        context: mlir.LoweringRuleContext,
+        operands: Sequence[Any],
+        jaxpr: core.Jaxpr,
+        terms: Terms,
+        style: Style,
+    ) -> None:
+        self.jaxpr, self.terms, self.style = jaxpr, terms, style
+        glance, bounds = glance_at(jaxpr), bounds_for(terms.max_bytes, style.on_cpu)
+        whole = all(is_whole(context, aval) for aval in {*context.avals_in, *context.avals_out})
+        self.plans_sums = whole and style.on_cpu and glance.has_sums
+        self.tiles = self.changes = False
+        if glance.may_tile(bounds) or log.is_on():
+            flat = without_duplicates(self._flat(), SIGNATURES)
+            self.scope = top_of(with_matmuls(flat, bounds.least) if style.on_cpu else flat)
+            inputs = zip(self.scope.inputs, operands, strict=True)
+            self.schedule = scheduled(
+                self.scope, bounds, {x for x, y in inputs if not _is_stored(y)}
+            )
+            self.changes = whole and glance.may_tile(bounds)
+            self.tiles = self.changes and any(isinstance(x, Nest) for x in self.schedule.steps)
+            self._tell(bounds, whole)
+        if self.plans_sums and not self.changes:
+            self.scope, self.changes = top_of(self._flat()), True
+        if self.plans_sums:
+            inputs = zip(self.scope.inputs, operands, strict=True)
+            self.in_memory = {x for x, y in inputs if library_may_read(context, y)}
+
+    def _flat(self) -> core.Jaxpr:
+        def is_call(eqn: Eqn) -> bool:
+            return eqn.primitive in CUSTOM_CALLS or opens(eqn, self.terms.max_bytes)
+
+        flat, outputs = inlined(self.jaxpr, is_call), [True] * len(self.jaxpr.outvars)
+        if flat is self.jaxpr and glance_at(flat).is_straight and not log.is_on():
+            return flat  # JAX has dropped its dead code already
+        return partial_eval.dce_jaxpr(flat, outputs, instantiate=True)[0]
+
+    def _tell(self, bounds: Bounds, whole: bool) -> None:
+        if log.is_on():
+            decisions: Iterable[Decision] = self.schedule.decisions
+            others = other_chains(
+                self.schedule.stored_by(), self.schedule.decisions, bounds.tile, self.terms
+            )
+            if not whole:
+                decisions = (x._replace(cause=x.cause or SHARDED, tile=None) for x in decisions)
+            log.tell([*decisions, *others], self.terms)
+
+    def _equations(self, ops: Sequence[Op]) -> list[Eqn]:
+        return [planned(op, self.in_memory) if self.plans_sums else op.eqn for op in ops]
+
+    def plain(self) -> core.Jaxpr:
+        """Its program, given that it has no tiles."""
+        if not self.changes:
+            return self.jaxpr
+        return with_steps(self.scope.body.held, self._equations(self.scope.ops))
+
+    def __call__(self, *arguments: Any) -> list[Any]:
+        if not self.tiles:
+            return jax.core.eval_jaxpr(self.plain(), (), *arguments)
+        values = dict(zip(self.scope.inputs, arguments, strict=True))
+
+        def read(value: Value) -> Any:
+            return jnp.asarray(value.var.val, value.dtype) if value.is_literal else values[value]
+
+        for is_plain, group in itertools.groupby(self.schedule.steps, lambda x: isinstance(x, Op)):
+            steps: list[Any] = list(group)
+            if is_plain:
+                values |= _plainly(steps, self._equations(steps), values)
+                continue
+            for nest in steps:
+                long = self.style.on_cpu and nest.region.has_long_rows
+                values |= run_nest(nest, self.schedule, CPU_LONG_ROWS if long else self.style, read)
+        return list(map(read, self.scope.outputs))
 
 
 def _plainly(ops: list[Op], eqns: list[Eqn], values: dict[Value, Any]) -> dict[Value, Any]:

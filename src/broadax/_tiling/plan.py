@@ -20,8 +20,8 @@ from . import log
 from .bounds import bounds_for
 from .decisions import Decision, other_chains, reason_of
 from .fast import SWITCHED_OFF, fast
+from .glance import fits_a_run, obstacle
 from .growth import maker_of, stored_bytes
-from .rematerialisation import fits_a_run, obstacle
 from .report import Intermediate, Plan
 from .terms import Terms
 
@@ -89,14 +89,18 @@ def _outside_runs(held: Any, least: int) -> Iterator[Decision]:
     """No lowering tells of these: what a `scan` stacks, what is sharded, and all outside `fast`."""
     ops = [op for op in top_of(inlined(held, is_plain_call)).ops if op.primitive is not run_p]
     plain = (
-        op for op in ops if op.primitive is lax.scan_p or fits_a_run(op) or not bodies_of(op.eqn)
+        op
+        for op in ops
+        if op.primitive is lax.scan_p or fits_a_run(op.eqn) or not bodies_of(op.eqn)
     )
     for decision in other_chains(plain, (), least, Terms(None)):
         op = maker_of(decision.value)
-        reason = OUTSIDE if fits_a_run(op) else obstacle(op) or reason_of(decision, Terms(None))
+        reason = (
+            OUTSIDE if fits_a_run(op.eqn) else obstacle(op.eqn) or reason_of(decision, Terms(None))
+        )
         yield decision._replace(cause=reason)
     for op in ops:
-        for body in () if fits_a_run(op) else bodies_of(op.eqn):
+        for body in () if fits_a_run(op.eqn) else bodies_of(op.eqn):
             yield from _outside_runs(body.held, least)
 
 

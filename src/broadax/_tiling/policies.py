@@ -12,20 +12,23 @@ from jax.interpreters import partial_eval
 
 from .._compat import closed_jaxpr, open_jaxpr
 from .._internals import has_checkpoint_policy
+from .._jaxpr.equations import variables_in
 from .._jaxpr.graph import top_of
 from .._jaxpr.parameters import Eqn
 from .._jaxpr.primitives import run_p
-from .bounds import bounds_for
+from .bounds import Bounds, bounds_for
 from .decisions import SAVED
+from .glance import glance_at
 from .growth import bytes_of
 from .rematerialisation import makers_of, rematerialised_in
 from .runs import wrapped
 from .terms import exits_for
 
 
-def _overruled(policy: Callable[..., Any], jaxpr: core.Jaxpr, max_bytes: int | None) -> Any:
+def _overruled(policy: Callable[..., Any], jaxpr: core.Jaxpr, bounds: Bounds) -> Any:
     """A policy is told only a primitive and its operands' types, so those stand for an equation."""
-    bounds = bounds_for(max_bytes, on_cpu=True)
+    if not glance_at(jaxpr).may_tile(bounds):
+        return policy
     remat = rematerialised_in(top_of(jaxpr), bounds)
     large = (value for value in remat.again if bytes_of(value) > bounds.kept)
     ops = makers_of([*large, *(x for tie in remat.ties for x in tie.way)]).values()
@@ -40,17 +43,17 @@ def _overruled(policy: Callable[..., Any], jaxpr: core.Jaxpr, max_bytes: int | N
 def split_by_policy(policy: Callable[..., Any], unknown: Any, needed: Any, eqn: Eqn) -> Any:
     """Into a run for the forward pass and one for the backward pass, as JAX splits a call."""
     jaxpr, terms = eqn.params["jaxpr"], eqn.params["terms"]
+    bounds = bounds_for(terms.max_bytes, on_cpu=True)
     call_p = core.primitives.closed_call_p
     call = eqn.replace(primitive=call_p, params={"call_jaxpr": closed_jaxpr(jaxpr)})
     rule: Any = partial_eval.partial_eval_jaxpr_custom_rules[call_p]
-    forward, backward, *rest = rule(
-        _overruled(policy, jaxpr, terms.max_bytes), unknown, needed, call
-    )
+    forward, backward, *rest = rule(_overruled(policy, jaxpr, bounds), unknown, needed, call)
 
     def as_run(half: Eqn) -> Eqn:
         body = open_jaxpr(half.params["call_jaxpr"])
-        saved = (x for x in top_of(body).outputs if not any(x.var is y for y in jaxpr.outvars))
-        exits = terms.exits + exits_for((x, SAVED) for x in saved)
+        results = set(variables_in(body.outvars)).difference(variables_in(jaxpr.outvars))
+        saved = {x: eqn for eqn in body.eqns for x in eqn.outvars if x in results}
+        exits = terms.exits + exits_for(saved, lambda *_: SAVED, bounds.least)
         return half.replace(
             primitive=run_p, params={"jaxpr": body, "terms": terms._replace(exits=exits)}
         )

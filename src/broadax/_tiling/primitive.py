@@ -11,16 +11,15 @@ import jax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir, partial_eval, xla
 
-from .._arrays.wide import wide_enough_for
-from .._compat import as_dce_rule, open_jaxpr
+from .._arrays.wide import wide_enough_for, wide_if
+from .._compat import as_dce_rule, open_jaxpr, transposed
 from .._internals import checkify_as
 from .._jaxpr.equations import traced_flat, with_steps
 from .._jaxpr.fingerprints import first_alike
-from .._jaxpr.graph import top_of
 from .._jaxpr.inlining import inlined, is_plain_call
-from .._jaxpr.parameters import types_in
 from .._jaxpr.primitives import run_p
 from . import policies
+from .glance import glance_at
 from .lowering import lower
 from .runs import depending_on, wrapped
 from .terms import Terms
@@ -39,7 +38,7 @@ def _traced(fn: Callable[..., Any], arguments: Sequence[Any]) -> Any:
 
 def _in_its_width(rule: Callable[..., Any]) -> Callable[..., Any]:
     def wrapper(*arguments: Any, jaxpr: core.Jaxpr, terms: Terms) -> Any:
-        with wide_enough_for(types_in(jaxpr)):
+        with wide_if(glance_at(jaxpr).is_wide):
             return rule(*arguments, jaxpr=jaxpr, terms=terms)
 
     return wrapper
@@ -68,9 +67,9 @@ def _checked(fn: Callable[..., Any], *operands: Any, terms: Terms, **_: Any) -> 
 
 def _reached(held: Any, marked: Sequence[bool]) -> list[bool]:
     """For each output, whether it depends on a marked input."""
-    scope = top_of(held)
-    reached = depending_on(compress(scope.inputs, marked))
-    return [value in reached for value in scope.outputs]
+    jaxpr = open_jaxpr(held)
+    reached = depending_on(jaxpr, marked)
+    return [type(x) is not core.Literal and x in reached for x in jaxpr.outvars]
 
 
 def _merged(marked: Sequence[bool], these: Sequence[Any], others: Sequence[Any]) -> list[Any]:
@@ -118,15 +117,10 @@ def _transpose(cts: Any, *operands: Any, jaxpr: core.Jaxpr, terms: Terms) -> lis
     count = sum(fixed)
 
     def back(flat: Sequence[Any]) -> Any:
-        def fn(*these: Any) -> Any:
-            known = _merged(fixed, flat[:count], operands)
-            return jax.core.eval_jaxpr(needed, (), *_merged(linear, these, known))
-
-        examples = (ad.zeros_like_aval(x.aval) for x in compress(operands, linear))
-        return jax.linear_transpose(fn, *examples)(list(flat[count:]))
+        return transposed(needed, _merged(fixed, flat[:count], operands), flat[count:])
 
     arguments = [*compress(operands, fixed), *compress(cts, given)]
-    closed = inlined(_traced(back, arguments), is_plain_call)
+    closed = _traced(back, arguments)
     reached = _reached(closed, [i >= count for i in range(len(arguments))])
     results = evaluate(_only(closed, reached), arguments, terms)
     nothing = [None] * len(operands)

@@ -5,14 +5,12 @@ from typing import NamedTuple
 
 import jax
 
-from .._internals import HIGH_LEVEL
 from .._jaxpr.graph import Node, Op, Scope, Value, flood, top_of
-from .._jaxpr.inlining import constant_p, is_choice_for_kernels, is_plain_call
-from .._jaxpr.parameters import jaxprs_in
-from .._jaxpr.primitives import CUSTOM_CALLS, primitives, run_p
-from .._jaxpr.wiring import WIRINGS, bodies_of
+from .._jaxpr.inlining import is_choice_for_kernels, is_plain_call
+from .._jaxpr.primitives import CUSTOM_CALLS, primitive, run_p
+from .._jaxpr.wiring import bodies_of
 from .bounds import Bounds
-from .decisions import SHARDED, SYMBOLIC
+from .glance import fits_a_run
 from .growth import Growth, bytes_of, depth_of, made_from, maker_of
 from .regions import needed_whole, regions_of
 from .signatures import is_move, signature_of
@@ -22,32 +20,12 @@ MAX_DEPTH = 256
 """A matmul that sums over more features is computed again only if it is too large to keep."""
 
 
-def obstacle(op: Op) -> str | None:
-    """Why the types of `op` rule out tiles, in words for the log."""
-    for value in (*op.operands, *op.results):
-        if not all(type(n) is int for n in value.shape):
-            return SYMBOLIC
-        if (sharding := getattr(value.var.aval, "sharding", None)) and sharding.mesh.explicit_axes:
-            return SHARDED
-    return None
-
-
-def fits_a_run(op: Op) -> bool:
-    """Whether `op` may go inside `run_p`: it has no effect, and is no loop or branch."""
-    calls = op.primitive in CUSTOM_CALLS
-    plain = calls or not (bodies_of(op.eqn) or HIGH_LEVEL in op.eqn.params)
-    plain &= op.primitive in WIRINGS or not any(jaxprs_in(op.eqn.params))
-    return plain and takes_arrays(op) and not op.eqn.effects and not obstacle(op)
-
-
 def _may_repeat(op: Op) -> bool:
     is_call = is_plain_call(op.eqn) or is_choice_for_kernels(op.eqn)
     if is_call or op.primitive in (*CUSTOM_CALLS, run_p):
         return not op.eqn.effects and all(map(_may_repeat, top_of(bodies_of(op.eqn)[-1].held).ops))
-    return (
-        op.primitive in (*primitives("custom_lin platform_index"), constant_p)
-        or signature_of(op) is not None
-    )
+    is_constant = not (op.operands or op.eqn.effects)
+    return is_constant or op.primitive is primitive("custom_lin") or signature_of(op) is not None
 
 
 def takes_arrays(op: Op) -> bool:
@@ -75,7 +53,7 @@ def rematerialised_in(
     scope: Scope, bounds: Bounds, spared: Collection[tuple[Value, Node]] = ()
 ) -> Rematerialised:
     """The values to compute again. The readers in `spared` can do so too."""
-    known = {op for op in scope.ops if fits_a_run(op) and _may_repeat(op)}.__contains__
+    known = {op for op in scope.ops if fits_a_run(op.eqn) and _may_repeat(op)}.__contains__
     whole = needed_whole(scope.ops, known, spared)
 
     def is_stored(x: Value) -> bool:

@@ -3,35 +3,31 @@
 Tiles depend on the platform, on the mesh and on the shapes after `vmap`, which only the lowering
 knows. So a run waits inside `run_p` until then. Control flow and effects stand between the runs,
 and a virtual value never passes from one run to the next: each computes it again.
+
+Every program that is given to `fast` comes through here, so this works on bare equations, by their
+numbers, and builds no graph unless something may be tiled.
 """
 
-from collections import ChainMap
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend import core
 
-from .._jaxpr.equations import assembled, with_steps
-from .._jaxpr.graph import Op, Scope, Value, flood, top_of
+from .._compat import open_jaxpr
+from .._jaxpr.equations import assembled, variables_in, with_steps
+from .._jaxpr.graph import Op, Value, flood, top_of
 from .._jaxpr.inlining import inlined, is_choice_for_kernels, is_plain_call
 from .._jaxpr.parameters import Eqn, replaced
 from .._jaxpr.primitives import primitives, run_p
 from .._jaxpr.wiring import bodies_of
 from . import log
-from .bounds import bounds_for
-from .decisions import SAVED, at
-from .growth import bytes_of, made_from, readers_of
-from .rematerialisation import (
-    Recipe,
-    Rematerialised,
-    fits_a_run,
-    makers_of,
-    obstacle,
-    recipe_for,
-    rematerialised_in,
-)
+from .bounds import Bounds, bounds_for
+from .decisions import RETURNED, SAVED, at
+from .glance import fits_a_run, glance_at, is_large, obstacle
+from .growth import maker_of
+from .rematerialisation import makers_of, rematerialised_in
 from .residuals import without_large_residuals
 from .signatures import REDUCERS
 from .terms import Terms, exits_for
@@ -46,15 +42,44 @@ def opens(eqn: Eqn, max_bytes: int | None) -> bool:
     return is_plain_call(eqn) or is_choice_for_kernels(eqn)
 
 
-def depending_on(values: Iterable[Value]) -> set[Value]:
-    return flood(values, lambda value: (x for op in readers_of(value) for x in op.results))
+def depending_on(jaxpr: core.Jaxpr, marked: Iterable[bool]) -> set[core.Var]:
+    """The `marked` inputs, and all that is computed from them."""
+    reached = {var for var, mark in zip(jaxpr.invars, marked, strict=False) if mark}
+    for eqn in jaxpr.eqns if reached else ():
+        if not reached.isdisjoint(variables_in(eqn.invars)):
+            reached.update(eqn.outvars)
+    return reached
 
 
-def _dead_in(scope: Scope) -> set[Op]:
-    """The operations that lead to no output and no effect."""
-    acting = (op for op in scope.ops if op.eqn.effects)
-    live = flood([*scope.outputs, *(x for op in acting for x in op.operands)], made_from)
-    return {op for op in scope.ops if not op.eqn.effects and live.isdisjoint(op.results)}
+def _dead_in(jaxpr: core.Jaxpr) -> set[int]:
+    """The equations that lead to no output and no effect."""
+    live, dead = set(variables_in(jaxpr.outvars)), set()
+    for number, eqn in reversed(list(enumerate(jaxpr.eqns))):
+        if eqn.effects or not live.isdisjoint(eqn.outvars):
+            live.update(variables_in(eqn.invars))
+        else:
+            dead.add(number)
+    return dead
+
+
+class _Again(NamedTuple):
+    """`Rematerialised`, in variables and the numbers of equations."""
+
+    makers: Mapping[core.Var, int]
+    ways: Sequence[tuple[int, Mapping[core.Var, int]]]
+    """For each tie, the maker of its value, and the makers on its way."""
+
+
+def _again(flat: Any, bounds: Bounds, dead: Collection[int]) -> _Again:
+    scope = top_of(flat)
+    spared = {(x, scope.ops[number]) for number in dead for x in scope.ops[number].operands}
+    found = rematerialised_in(scope, bounds, spared)
+
+    def numbered(makers: Mapping[Value, Op]) -> dict[core.Var, int]:
+        return {value.var: op.number for value, op in makers.items()}
+
+    ways = [(maker_of(tie.value).number, numbered(makers_of(tie.way))) for tie in found.ties]
+    return _Again(numbered(found.again), ways)
 
 
 def wrapped(
@@ -62,102 +87,118 @@ def wrapped(
     terms: Terms,
     late: Sequence[bool] = (),
     matmuls_apart: bool = False,
-    owner: Op | None = None,
+    owner: Eqn | None = None,
 ) -> Any:
-    """The jaxpr `held` in runs. `owner` is the operation that it is a body of, if any.
+    """The jaxpr `held` in runs. `owner` is the equation that it is a body of, if any.
 
     `late` marks inputs, such as tangents, whose dependants get runs of their own. JAX can then
     separate the forward pass from its derivative without opening a run. With `matmuls_apart`, a
     matmul or a convolution stands between two runs, unless it reads or makes a virtual value.
     """
-    max_bytes = terms.max_bytes
+    flattened = partial(inlined, opens=partial(opens, max_bytes=terms.max_bytes))
+    bounds = bounds_for(terms.max_bytes, on_cpu=True)  # the lowest of any platform
+    glance = glance_at(held)
+    may_tile, is_one_run = glance.may_tile(bounds), glance.is_straight and not matmuls_apart
+    if may_tile or any(late) or not is_one_run:
+        held = flattened(held)
+    if may_tile:
+        held = without_large_residuals(held, flattened, bounds)
+    jaxpr = open_jaxpr(held)
+    eqns, after, dead = jaxpr.eqns, depending_on(jaxpr, late), _dead_in(jaxpr)
+    again = _again(held, bounds, dead) if may_tile else _Again({}, ())
 
-    def flattened(held: Any) -> Any:
-        return inlined(held, partial(opens, max_bytes=max_bytes))
+    def stands_alone(eqn: Eqn) -> bool:
+        if matmuls_apart and eqn.primitive in _MATMULS:
+            arrays = variables_in((*eqn.invars, *eqn.outvars))
+            if again.makers.keys().isdisjoint(x for x in arrays if is_large(x, bounds.least)):
+                return True
+        return not fits_a_run(eqn)
 
-    bounds = bounds_for(max_bytes, on_cpu=True)  # the lowest of any platform
-    flat = without_large_residuals(flattened(held), flattened, bounds)
-    scope = top_of(flat)
-    after = depending_on(x for x, is_late in zip(scope.inputs, late, strict=False) if is_late)
-    dead = _dead_in(scope)
-    remat = rematerialised_in(scope, bounds, {(x, op) for op in dead for x in op.operands})
-    # Dead code is dropped only when it is lowered, since `checkify` checks it too.
-    kept = {op for op in dead if after.isdisjoint(op.operands)}
-
-    def is_apart(op: Op) -> bool:
-        large = (x for x in (*op.operands, *op.results) if bytes_of(x) > bounds.least)
-        return matmuls_apart and op.primitive in _MATMULS and remat.again.keys().isdisjoint(large)
-
-    groups: list[Op | list[Op]] = []
-    for is_late in (False, True):
-        groups.append([])
-        for op in scope.ops:
-            if after.isdisjoint(op.operands) == is_late:
-                continue
-            if fits_a_run(op) and not is_apart(op):
-                groups[-1].append(op)  # type: ignore[union-attr]
+    halves: tuple[list[Any], list[Any]] = [[]], [[]]
+    for number, eqn in enumerate(eqns):
+        is_late = bool(after) and not after.isdisjoint(variables_in(eqn.invars))
+        # Dead code is dropped only when it is lowered, since `checkify` checks it too.
+        if not (is_late and number in dead):
+            if is_one_run or not stands_alone(eqn):
+                halves[is_late][-1].append(number)
             else:
-                groups += [op, []]
+                halves[is_late].extend([number, []])
 
-    wanted, eqns = dict[Value, Op | None].fromkeys(scope.outputs), []
-    """Each value that something later needs, and an operation that reads it."""
+    wanted: dict[core.Var, Eqn | None] = dict.fromkeys(variables_in(jaxpr.outvars))
+    """Each value that something later needs, and an equation that reads it."""
 
-    def why_it_leaves(value: Value) -> str | None:
-        if reader := wanted[value]:
-            if not fits_a_run(reader):
-                return f"is read whole by {at(reader)}"
-            is_saved = value not in after and not after.isdisjoint(reader.operands)
-            return (
-                SAVED if is_saved else f"is read by {at(reader)}, after control flow or an effect"
+    def why_it_leaves(var: core.Var, maker: Eqn) -> str:
+        if (reader := wanted[var]) is None:
+            return f"is a result of {at(owner)}" if owner else terms.exit_of(maker) or RETURNED
+        if not fits_a_run(reader):
+            return f"is read whole by {at(reader)}"
+        is_saved = var not in after and not after.isdisjoint(variables_in(reader.invars))
+        return SAVED if is_saved else f"is read by {at(reader)}, after control flow or an effect"
+
+    def with_wrapped_bodies(eqn: Eqn) -> Eqn:
+        if glance.is_straight or eqn.primitive is run_p or not (bodies := bodies_of(eqn)):
+            return eqn
+        params = eqn.params
+        for body in bodies:
+            params = replaced(
+                params, body.path, wrapped(body.held, Terms(terms.max_bytes), owner=eqn)
             )
-        return f"is a result of {at(owner)}" if owner else terms.exit_of(value)
+        return eqn.replace(params=params)
 
-    for group in reversed(groups):
-        if isinstance(group, Op):
-            if group.eqn.effects or group in kept or not wanted.keys().isdisjoint(group.results):
-                wanted |= dict.fromkeys(group.operands, group)
-                eqns.append(_with_wrapped_bodies(group, max_bytes))
-                if group.primitive in REDUCERS and (reason := obstacle(group)):
-                    log.stays(group.operands[0], reason)
+    steps = []
+    for group in reversed([*halves[False], *halves[True]]):
+        if isinstance(group, int):
+            eqn = eqns[group]
+            if eqn.effects or group in dead or not wanted.keys().isdisjoint(eqn.outvars):
+                wanted |= dict.fromkeys(variables_in(eqn.invars), eqn)
+                steps.append(with_wrapped_bodies(eqn))
+                if eqn.primitive in REDUCERS and (reason := obstacle(eqn)):
+                    log.never_run(eqn, reason)
             continue
-        outputs = [value for op in group for value in op.results if value in wanted]
-        unread = [value for op in group if op in kept for value in op.results]
-        if outputs or unread:
-            inputs, ops, _ = _recipe([*outputs, *unread], group, remat)
-            exits = exits_for((x, why_it_leaves(x)) for x in outputs if x.shape)
-            readers = {x: op for op in ops for x in op.operands}
-            wanted |= {x: readers.get(x) for x in inputs if x not in wanted}
-            eqns.append(_run(Recipe(inputs, ops, outputs), Terms(max_bytes, exits)))
-    return with_steps(flat, eqns[::-1])
+        outputs = {x: eqns[i] for i in group for x in eqns[i].outvars if x in wanted}
+        if needed := _needed(eqns, group, outputs, dead, again):
+            made = {x for eqn in needed for x in eqn.outvars}
+            inputs = {x: eqn for eqn in needed for x in variables_in(eqn.invars) if x not in made}
+            exits = exits_for(outputs, why_it_leaves, bounds.least)
+            wanted |= {x: eqn for x, eqn in inputs.items() if x not in wanted}
+            body = assembled(list(inputs), list(map(with_wrapped_bodies, needed)), list(outputs))
+            steps.append(_run(body, Terms(terms.max_bytes, exits)))
+    return with_steps(held, steps[::-1])
 
 
-def _recipe(outputs: list[Value], own: list[Op], remat: Rematerialised) -> Recipe:
-    inside = ChainMap({x: op for op in own for x in op.results}, remat.again)
+def _needed(
+    eqns: Sequence[Eqn],
+    group: Sequence[int],
+    outputs: Collection[core.Var],
+    dead: Collection[int],
+    again: _Again,
+) -> list[Eqn]:
+    """The equations of the run that gives `outputs`: its own, and those that it computes again."""
+    if not again.makers:
+        return [eqns[number] for number in group]
+    makers = {x: number for number in group for x in eqns[number].outvars}
+    ends = [*map(makers.__getitem__, outputs), *(number for number in group if number in dead)]
+
+    def before(number: int) -> Iterable[int]:
+        found = (makers.get(x, again.makers.get(x)) for x in variables_in(eqns[number].invars))
+        return (number for number in found if number is not None)
+
     while True:
-        recipe = recipe_for(outputs, inside)
-        ops = set(recipe.ops)
-        ways = (x for tie in remat.ties if tie.value.maker in ops for x in tie.way)
-        if not (more := makers_of(x for x in ways if x not in inside)):
-            return recipe
-        inside.update(more)
+        needed, count = flood(ends, before), len(makers)
+        for maker, way in again.ways:
+            makers |= way if maker in needed else {}
+        if len(makers) == count:
+            return [eqns[number] for number in sorted(needed)]
 
 
-def _with_wrapped_bodies(op: Op, max_bytes: int | None) -> Eqn:
-    params = op.eqn.params
-    if op.eqn.primitive is not run_p:
-        for body in bodies_of(op.eqn):
-            params = replaced(params, body.path, wrapped(body.held, Terms(max_bytes), owner=op))
-    return op.eqn.replace(params=params)
-
-
-def _run(recipe: Recipe, terms: Terms) -> Eqn:
-    invars, outvars = ([x.var for x in values] for values in (recipe.inputs, recipe.outputs))
-    eqns = [_with_wrapped_bodies(op, terms.max_bytes) for op in recipe.ops]
+def _run(jaxpr: core.Jaxpr, terms: Terms) -> Eqn:
     # Scopes and metadata stay with its equations. The run takes only their line and their mesh.
-    like = recipe.ops[0].eqn
+    like = jaxpr.eqns[0]
     source = like.source_info.replace(name_stack=like.source_info.name_stack[:0])
     with like.ctx.manager:
         mesh = jax.sharding.get_abstract_mesh()
-    params = {"jaxpr": assembled(invars, eqns, outvars), "terms": terms}
+    params = {"jaxpr": jaxpr, "terms": terms}
     with jax.sharding.use_abstract_mesh(mesh):
-        return core.new_jaxpr_eqn(invars, outvars, run_p, params, core.no_effects, source)
+        return core.new_jaxpr_eqn(
+            jaxpr.invars, jaxpr.outvars, run_p, params, core.no_effects, source
+        )

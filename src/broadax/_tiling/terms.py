@@ -1,27 +1,35 @@
 """What a run is told besides its equations."""
 
-from collections.abc import Iterable
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
-from .._jaxpr.graph import Op, Value
+from .._jaxpr.locations import place_of
+from .._jaxpr.parameters import Eqn
 
-Exits: TypeAlias = tuple[tuple[tuple[str, int], str], ...]
-"""Why results leave a run, by the line that makes them: JAX's transforms change all else."""
+Exits: TypeAlias = tuple[tuple[tuple[str, int] | None, str], ...]
+"""Why results leave a run, by the line that makes them: JAX's transforms change all else.
+
+The entry for `None` stands for the small results, which a `vmap` may yet make large.
+"""
 
 
 class Terms(NamedTuple):
     max_bytes: int | None
     exits: Exits = ()
-    """Only for the reasons that the user is given. A result without one is returned."""
+    """Only for the reasons that the user is given."""
 
     def __repr__(self) -> str:
         return f"max_bytes={self.max_bytes}"
 
-    def exit_of(self, value: Value) -> str | None:
-        known = self.exits and isinstance(value.maker, Op)
-        return dict(self.exits).get(value.maker.place()) if known else None  # type: ignore[union-attr]
+    def exit_of(self, maker: Eqn) -> str | None:
+        exits = dict(self.exits)
+        return exits.get(place_of(maker), exits.get(None)) if exits else None
 
 
-def exits_for(reasons: Iterable[tuple[Value, str | None]]) -> Exits:
-    pairs = ((x.maker.place(), why) for x, why in reasons if why and isinstance(x.maker, Op))
-    return tuple(dict(pairs).items())
+def exits_for(makers: Mapping[Any, Eqn], why: Callable[[Any, Eqn], str], least: int) -> Exits:
+    """For the variables in `makers`. One is large from `least` bytes on, at four an element."""
+    sizes = {var: 4 * var.aval.size for var in makers}
+    small = max((var for var in makers if sizes[var] <= least), key=sizes.__getitem__, default=None)
+    exits: dict[Any, str] = {} if small is None else {None: why(small, makers[small])}
+    exits |= {place_of(eqn): why(var, eqn) for var, eqn in makers.items() if sizes[var] > least}
+    return tuple(exits.items())

@@ -104,7 +104,7 @@ class _Tile:
     def array(self, x: Tensor) -> jax.Array:
         return self.block(x, False).array(extents_of(x.dims, self.windows))
 
-    def _keep(self, tensors: Sequence[Tensor], blocks: Iterable[Block]) -> None:
+    def keep(self, tensors: Sequence[Tensor], blocks: Iterable[Block]) -> None:
         for x, block in zip(tensors, blocks, strict=True):
             self.blocks[x, False] = block
             self.blocks.pop((x, True), None)
@@ -123,15 +123,15 @@ class _Tile:
             else:
                 isolated = self.setting.schedule.isolated
                 places = max(isolated.get(x.value, 0) for x in step.results)
-                self._keep(step.results, self._apart(step, places) if places else self._made(step))
+                self.keep(step.results, self._apart(step, places) if places else self.made(step))
                 self.jobs.update((x, step) for x in step.results if x.computed)
 
-    def _operation(self, job: Job) -> Operation:
+    def operation(self, job: Job) -> Operation:
         return Operation(job, self.block, self.windows, self.setting.style)
 
-    def _made(self, job: Job) -> list[Block]:
+    def made(self, job: Job) -> list[Block]:
         with in_place_of(job.op.eqn):
-            blocks = self._operation(job).run()
+            blocks = self.operation(job).run()
             if job.results[0].value in self.setting.schedule.rounded:
                 zero = cast(self.setting.zero, dtype=job.results[0].value.dtype)
                 blocks = [block.map(lambda product: product + zero) for block in blocks]
@@ -140,7 +140,7 @@ class _Tile:
     def _apart(self, job: Job, places: int) -> list[Block]:
         """The results of `job`, with the same bits for each reader, in each of so many `places`."""
         if places == 1 and not self.setting.style.on_cpu:  # a GPU waits for a branch's predicate
-            return lax.optimization_barrier(self._made(job))
+            return lax.optimization_barrier(self.made(job))
         isolated = self.setting.schedule.isolated
 
         def before(job: Job) -> Iterable[Job]:
@@ -151,7 +151,7 @@ class _Tile:
         def compute() -> list[Block]:
             tile = self._child()
             for each in sorted(flood([job], before), key=lambda each: each.op.number):
-                tile._keep(each.results, tile._made(each))
+                tile.keep(each.results, tile.made(each))
             return [tile.block(x, False) for x in job.results]
 
         closed, structured = traced_flat(compute)
@@ -165,14 +165,14 @@ class _Tile:
         elif job.op.primitive is lax.reduce_max_p:
             blocks = [self._peak(job, job.operands[0])]
         else:
-            blocks = self._operation(job).run()
+            blocks = self.operation(job).run()
         return [block.array(extents) for block in blocks]
 
     def _peak(self, job: Job, scores: Tensor) -> Block:
         """The largest of the fresh `scores` along the dims that `job` reduces. Jobs share it."""
         key = scores, frozenset(job.reduced)
         if key not in self.peaks:
-            operation = self._operation(job)
+            operation = self.operation(job)
             block = operation.only_fresh(self.block(scores, True), _lowest(scores))
             self.peaks[key] = reduced("max", block, job.reduced, operation.extents, operation.style)
         return self.peaks[key]
@@ -181,12 +181,12 @@ class _Tile:
         """The job's own chain, with the tile's largest score as the shift, and its own total."""
         assert job.softmax
         scores, shift, _, total, (sub, exp, *rest, last) = job.softmax
-        operation, tile = self._operation(job), self._child()
+        operation, tile = self.operation(job), self._child()
         peak = self._peak(job, scores)
         fresh = operation.only_fresh(self.block(scores, True), _lowest(scores))
-        tile._keep([scores, shift], [fresh, peak.map(as_shift)])
+        tile.keep([scores, shift], [fresh, peak.map(as_shift)])
         for each in sub, exp:
-            tile._keep(each.results, tile._made(each))
+            tile.keep(each.results, tile.made(each))
         weights = []
         if total:
             dtype = total.value.dtype
@@ -194,12 +194,12 @@ class _Tile:
             powers = powers.map(lambda x: cast(x, dtype=accumulator(x.dtype, dtype)))
             weight = reduced("sum", powers, job.reduced, operation.extents, operation.style)
             divisor = weight.map(lambda x: cast(jnp.where(x == 0, 1, x), dtype=dtype))
-            tile._keep([total], [divisor])
+            tile.keep([total], [divisor])
             # What the terms are divided by is rounded. The true total is still their weight.
             weights = [weight]
         for each in rest:
-            tile._keep(each.results, tile._made(each))
-        return [peak, *weights, *tile._operation(last).run()]
+            tile.keep(each.results, tile.made(each))
+        return [peak, *weights, *tile.operation(last).run()]
 
     def _merged(self, total: _Total, x: Tensor, share: Arrays) -> _Total:
         inner = {dim: window for dim, window in self.windows.items() if dim not in total.outer}
@@ -256,7 +256,7 @@ class _Tile:
             arrays += running[job.results[0]].reducer.finish(last[job.results[0]])
         for x, array in zip(written, arrays, strict=True):
             block = block_of(cast(array, dtype=x.value.dtype), extents_of(x.dims, self.windows))
-            self._keep([x], [block])
+            self.keep([x], [block])
 
     def _style_invariants(self, loop: Loop) -> None:
         """What each tile reads whole is laid out once. If none reads it so, XLA drops that."""

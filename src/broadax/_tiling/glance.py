@@ -1,0 +1,134 @@
+"""One quick look at a jaxpr, which spares most programs the analysis that would find nothing."""
+
+import functools
+from math import prod
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import core
+
+from .._arrays.wide import is_wide
+from .._compat import open_jaxpr
+from .._cpu.sum_plan import SMALL
+from .._cpu.tiles import MAX_SPLIT
+from .._internals import HIGH_LEVEL
+from .._jaxpr.inlining import is_plain_call
+from .._jaxpr.parameters import Eqn, jaxprs_in, primitive_of
+from .._jaxpr.primitives import CUSTOM_CALLS
+from .._jaxpr.wiring import WIRINGS, bodies_of
+from .bounds import Bounds
+from .decisions import SHARDED, SYMBOLIC
+from .growth import BROADCASTS, GROWTH, KEEP_VIEWS
+from .signatures import SIGNATURES
+
+
+class _Type(NamedTuple):
+    size: int
+    nbytes: int
+    obstacle: str | None
+    fits: bool
+    is_wide: bool
+
+
+@functools.lru_cache(maxsize=4096)
+def _type(aval: Any) -> _Type:
+    shape, sharding = getattr(aval, "shape", ()), getattr(aval, "sharding", None)
+    static = all(type(n) is int for n in shape)
+    obstacle = (
+        SYMBOLIC if not static else SHARDED if sharding and sharding.mesh.explicit_axes else None
+    )
+    size = prod(shape) if static else 0
+    nbytes = size * max(getattr(getattr(aval, "dtype", None), "itemsize", 0), 4)
+    fits = type(aval) is jax.core.ShapedArray and not obstacle
+    return _Type(size, nbytes, obstacle, fits, is_wide(aval))
+
+
+def obstacle(eqn: Eqn) -> str | None:
+    """Why the types of `eqn` rule out tiles."""
+    return next(filter(None, (_type(x.aval).obstacle for x in (*eqn.invars, *eqn.outvars))), None)
+
+
+def is_large(var: Any, least: int) -> bool:
+    return _type(var.aval).nbytes > least
+
+
+def _is_plain(eqn: Eqn) -> bool:
+    kind = eqn.primitive
+    if kind in SIGNATURES or kind in CUSTOM_CALLS:
+        return not eqn.effects
+    holds = bodies_of(eqn) if primitive_of(eqn) in WIRINGS else any(jaxprs_in(eqn.params))
+    return not (holds or eqn.effects or HIGH_LEVEL in eqn.params)
+
+
+def fits_a_run(eqn: Eqn) -> bool:
+    """Whether `eqn` may go inside `run_p`: it has no effect, and is no loop or branch."""
+    return _is_plain(eqn) and all(_type(x.aval).fits for x in (*eqn.invars, *eqn.outvars))
+
+
+class Glance(NamedTuple):
+    is_straight: bool
+    """Whether one run can hold it as it is, calls and all."""
+    is_wide: bool
+    """Whether it has a 64-bit type."""
+    has_sums: bool
+    """Whether it has a sum that is worth planning for the CPU."""
+    grown: int
+    """The bytes of the largest value that may have grown, other than by a deep matmul."""
+    product: int
+    """The same, by a deep matmul."""
+
+    def may_tile(self, bounds: Bounds) -> bool:
+        return self.grown * GROWTH > bounds.least or self.product * GROWTH > bounds.least_product
+
+
+_GLANCES: WeakKeyDictionary[core.Jaxpr, Glance] = WeakKeyDictionary()
+
+
+def glance_at(held: Any) -> Glance:
+    jaxpr = open_jaxpr(held)
+    if jaxpr not in _GLANCES:
+        _GLANCES[jaxpr] = _glance(jaxpr)
+    return _GLANCES[jaxpr]
+
+
+def _glance(jaxpr: core.Jaxpr) -> Glance:
+    types = {var: _type(var.aval) for var in (*jaxpr.constvars, *jaxpr.invars)}
+    sources = {var: each.size for var, each in types.items()}
+    """The size of each value, or for a view that of the array behind it."""
+    straight, wide, sums, grown, product = True, False, False, 0, 0
+    for eqn in jaxpr.eqns:
+        kind, operands = eqn.primitive, [x for x in eqn.invars if type(x) is not core.Literal]
+        if kind not in SIGNATURES or eqn.effects:
+            inner = [glance_at(held) for _, held in jaxprs_in(eqn.params)]
+            straight &= (_is_plain(eqn) or is_plain_call(eqn)) and not eqn.effects
+            for each in inner:
+                straight &= each.is_straight
+                wide, sums = wide or each.is_wide, sums or each.has_sums
+                grown, product = max(grown, each.grown), max(product, each.product)
+        first: Any = eqn.invars[0].aval if eqn.invars else None
+        sizes = [sources[x] for x in operands]
+        source = max(sizes, default=1)
+        for var in eqn.outvars:
+            own = types[var] = _type(var.aval)
+            sources[var] = own.size
+            if kind in BROADCASTS or (kind in KEEP_VIEWS and len(operands) == 1):
+                sources[var] = source
+            elif kind is lax.dot_general_p and own.size >= GROWTH * min(sizes, default=1):
+                (summed, _), _ = eqn.params["dimension_numbers"]
+                if own.size and prod(first.shape[i] for i in summed) > MAX_SPLIT:
+                    product = max(product, own.nbytes)
+                else:
+                    grown = max(grown, own.nbytes)
+            elif own.size >= GROWTH * source:
+                grown = max(grown, own.nbytes)
+        if kind not in SIGNATURES:  # its body may multiply two views, and reduce that
+            views = [types[x].nbytes for x in operands if types[x].size >= GROWTH * source]
+            grown = max([grown, *views])
+        elif kind is lax.reduce_sum_p and jnp.issubdtype(first.dtype, jnp.floating):
+            sums |= _type(first).size >= SMALL or first.dtype.itemsize < 4
+    distinct = set(types.values())
+    straight &= all(each.fits for each in distinct)
+    return Glance(straight, wide or any(each.is_wide for each in distinct), sums, grown, product)
