@@ -8,7 +8,8 @@ from .dims import Sizes
 from .growth import bytes_of, depth_of, size_of
 from .jobs import Job, Tensor, extent
 from .loops import Loop, Step, parts_of, row_bytes
-from .regions import Region
+from .regions import Region, is_deep_product
+from .signatures import REDUCERS
 
 STEP = 2**16
 """What a step of a loop costs by itself."""
@@ -60,6 +61,9 @@ def cost_left_alone(region: Region, bounds: Bounds) -> float:
     if bytes_of(region.largest) > bounds.kept:
         return inf
     factor = FRESH_MEMORY if region.has_long_rows else SHORT_ROWS
+    sinks = [REDUCERS.get(op.primitive) for op in region.sinks]
+    if is_deep_product(region.largest) and sinks == ["sum"]:
+        return 0  # the CPU library runs a matmul, arithmetic and one sum in tiles of its own
     arrays = {x for op in region.ops for x in (*op.operands, *op.results)}
     products = sum(depth_of(op) * size_of(op.results[0]) for op in region.ops)
     return STEP + factor * sum(map(bytes_of, arrays)) + products * bounds.multiply_add

@@ -84,6 +84,7 @@ class Growth:
         lazy: Large values that follow cheaply from the arguments, as `keys / 8` does. A tile
             computes its share of them, so that they are no copy of a whole operand.
         kept: The values that would be virtual if they were not stored.
+        unstored: The inputs that XLA may compute where they are read.
     """
 
     def __init__(
@@ -92,6 +93,7 @@ class Growth:
         known: Callable[[Op], bool],
         bounds: Bounds,
         stored: Callable[[Value], bool],
+        unstored: Collection[Value] = (),
         with_layers: bool = True,
     ) -> None:
         self.views: set[Value] = set()
@@ -100,6 +102,7 @@ class Growth:
         self.layers: set[Value] = set()
         self.lazy: set[Value] = set()
         self.kept: list[Value] = []
+        self.unstored = unstored
         self._bounds, self._stored, self._with_layers = bounds, stored, with_layers
         self._sources: dict[Value, int] = {}
         """For each view and virtual value, the size of the largest stored array behind it."""
@@ -152,7 +155,7 @@ class Growth:
         layer = depth_of(op) >= LAYER_WIDTH and narrow and self._ranked.isdisjoint(op.results)
         if any(map(self._stored, op.results)):
             self.kept += op.results
-        elif self._with_layers or not layer:
+        elif not layer or (self._with_layers and nbytes > self._bounds.kept):
             self._sources.update(dict.fromkeys(op.results, source))
             marks = (self.virtual, True), (self.grown, grows), (self.layers, layer)
             for values, holds in (*marks, (self._pairs, pairs)):
@@ -187,7 +190,8 @@ class Growth:
         def is_at_hand(x: Value) -> bool:
             if x in self.views:
                 return all(map(is_at_hand, made_from(x)))
-            return x in self.lazy or not made_from(x) or bytes_of(x) <= self._bounds.tile
+            is_argument = not made_from(x) and x not in self.unstored
+            return is_argument or x in self.lazy or bytes_of(x) <= self._bounds.tile
 
         shapes = {tuple(n for n in x.shape if n != 1) for x in (*op.operands, *op.results)}
         cheap = op.primitive in _CHEAP or (op.primitive in RESHAPES and len(shapes) == 1)

@@ -85,23 +85,25 @@ class _Run:
         self.jaxpr, self.terms, self.style = jaxpr, terms, style
         glance, bounds = glance_at(jaxpr), bounds_for(terms.max_bytes, style.on_cpu)
         whole = all(is_whole(context, aval) for aval in {*context.avals_in, *context.avals_out})
+        may_tile, self.tiles = whole and glance.may_tile(bounds), False
         self.plans_sums = whole and style.on_cpu and glance.has_sums
-        self.tiles = self.changes = False
-        if glance.may_tile(bounds) or log.is_on():
-            flat = without_duplicates(self._flat(), SIGNATURES)
-            self.scope = top_of(with_matmuls(flat, bounds.least) if style.on_cpu else flat)
-            inputs = zip(self.scope.inputs, operands, strict=True)
-            self.schedule = scheduled(
-                self.scope, bounds, {x for x, y in inputs if not _is_stored(y)}
-            )
-            self.changes = whole and glance.may_tile(bounds)
-            self.tiles = self.changes and any(isinstance(x, Nest) for x in self.schedule.steps)
+        if not (may_tile or self.plans_sums or log.is_on()):
+            return
+        flat = self._flat()
+        if may_tile and style.on_cpu:
+            flat = with_matmuls(flat, bounds.least)
+        inputs = dict(zip(flat.invars, operands, strict=True))
+        if may_tile or log.is_on():
+            self.scope = top_of(without_duplicates(flat, SIGNATURES))
+            unstored = {x for x in self.scope.inputs if not _is_stored(inputs[x.var])}
+            self.schedule = scheduled(self.scope, bounds, unstored)
+            self.tiles = may_tile and any(isinstance(x, Nest) for x in self.schedule.steps)
             self._tell(bounds, whole)
-        if self.plans_sums and not self.changes:
-            self.scope, self.changes = top_of(self._flat()), True
         if self.plans_sums:
-            inputs = zip(self.scope.inputs, operands, strict=True)
-            self.in_memory = {x for x, y in inputs if library_may_read(context, y)}
+            # Without tiles, duplicates stay: XLA then stores just what it would without `fast`.
+            self.scope = self.scope if self.tiles else top_of(flat)
+            readable = (x for x in self.scope.inputs if library_may_read(context, inputs[x.var]))
+            self.in_memory = set(readable)
 
     def _flat(self) -> core.Jaxpr:
         def is_call(eqn: Eqn) -> bool:
@@ -127,7 +129,7 @@ class _Run:
 
     def plain(self) -> core.Jaxpr:
         """Its program, given that it has no tiles."""
-        if not self.changes:
+        if not self.plans_sums:
             return self.jaxpr
         return with_steps(self.scope.body.held, self._equations(self.scope.ops))
 

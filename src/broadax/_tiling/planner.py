@@ -78,9 +78,9 @@ def scheduled(scope: Scope, bounds: Bounds, unstored: Collection[Value] = ()) ->
         decisions.append(left_alone(region.largest, region.ops, cause))
 
     for attempt in itertools.count(1):
-        found = Growth(scope.ops, signatures.__contains__, bounds, is_stored)
+        found = Growth(scope.ops, signatures.__contains__, bounds, is_stored, unstored)
         regions, kept = [], set(found.kept)
-        for region in regions_of(found, bounds.least, unstored):
+        for region in regions_of(found, bounds.least):
             if cause := _obstacle(region, bounds, kept, stored):
                 drop(region, cause)
             else:

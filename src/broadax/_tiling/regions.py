@@ -101,11 +101,8 @@ def is_deep_product(value: Value) -> bool:
     return depth_of(maker_of(value)) > MAX_SPLIT
 
 
-def regions_of(found: Growth, least: int, unstored: Collection[Value] = ()) -> list[Region]:
-    """Those whose largest value takes over `least` bytes, in program order.
-
-    `unstored` has the inputs that XLA may compute where they are read.
-    """
+def regions_of(found: Growth, least: int) -> list[Region]:
+    """Those whose largest value takes over `least` bytes, in program order."""
 
     def touching(value: Value) -> list[Op]:
         return [maker_of(value), *readers_of(value)]
@@ -126,14 +123,12 @@ def regions_of(found: Growth, least: int, unstored: Collection[Value] = ()) -> l
         if bytes_of(largest) > least:
             ops = sorted({op for x in values for op in touching(x)}, key=lambda op: op.number)
             sinks = frozenset(op for op in ops if values.isdisjoint(op.results))
-            rival = next(_rivals(ops, largest, found, kept, unstored), None)
+            rival = next(_rivals(ops, largest, found, kept), None)
             regions.append(Region(frozenset(values), tuple(ops), sinks, largest, rival))
     return sorted(regions, key=lambda region: region.ops[0].number)
 
 
-def _rivals(
-    ops: Sequence[Op], largest: Value, found: Growth, kept: set[Value], unstored: Collection[Value]
-) -> Iterator[Value]:
+def _rivals(ops: Sequence[Op], largest: Value, found: Growth, kept: set[Value]) -> Iterator[Value]:
     """A loop's operands and results lie in memory, whereas XLA could have fused them away.
 
     Those of a matmul lie in memory anyway.
@@ -146,6 +141,6 @@ def _rivals(
                 yield x
         for x in () if is_matmul else op.operands:
             if not (x in found.virtual or x in found.views or x in found.lazy):
-                fusible = x in unstored or (made_from(x) and maker_of(x).primitive in _FUSED)
+                fusible = x in found.unstored or (made_from(x) and maker_of(x).primitive in _FUSED)
                 if (GROWTH if fusible else 1) * stored_bytes(x) > bytes_of(largest):
                     yield x
