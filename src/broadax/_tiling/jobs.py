@@ -219,7 +219,7 @@ class Graph:
         dims = tuple(dict.fromkeys(flat(map(flat, results if pointwise else (*seen, *results)))))
         if op.primitive is lax.iota_p:
             dims = results[0][op.eqn.params["dimension"]]
-        elif pointwise and not is_sink:
+        elif pointwise and op.results[0] in self._computed:
             dims = tuple(dim for dim in dims if any(dim in x.dims for x in operands))
         made = tuple(
             Tensor(x, axes, tuple(dim for dim in flat(axes) if dim in dims), x in self._computed)

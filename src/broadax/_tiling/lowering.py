@@ -85,6 +85,7 @@ class _Run:
         self.jaxpr, self.terms, self.style = jaxpr, terms, style
         glance, bounds = glance_at(jaxpr), bounds_for(terms.max_bytes, style.on_cpu)
         whole = all(is_whole(context, aval) for aval in {*context.avals_in, *context.avals_out})
+        self.room = bounds.room
         may_tile, self.tiles = whole and glance.may_tile(bounds), False
         self.plans_sums = whole and style.on_cpu and glance.has_sums
         if not (may_tile or self.plans_sums or log.is_on()):
@@ -125,7 +126,7 @@ class _Run:
             log.tell([*decisions, *others], self.terms)
 
     def _equations(self, ops: Sequence[Op]) -> list[Eqn]:
-        return [planned(op, self.in_memory) if self.plans_sums else op.eqn for op in ops]
+        return [planned(op, self.in_memory, self.room) if self.plans_sums else op.eqn for op in ops]
 
     def plain(self) -> core.Jaxpr:
         """Its program, given that it has no tiles."""

@@ -5,12 +5,14 @@ from collections.abc import Collection, Iterable, Iterator
 import jax.numpy as jnp
 from jax import lax
 
+from .._arrays.operands import is_narrow
 from .._arrays.primitives import as_sum_to_shape, lowered_sum_p
 from .._compat import LIBRARY_FUSES_WRONGLY
 from .._cpu.sum_plan import MIN_RUN
 from .._jaxpr.graph import Op, Value, flood
 from .._jaxpr.parameters import Eqn
 from .._jaxpr.primitives import primitives
+from .growth import bytes_of
 from .signatures import ELEMENTWISE
 
 _ARITHMETIC = primitives(
@@ -53,10 +55,20 @@ def _is_clear_of_the_faults(x: Value, in_memory: Collection[Value]) -> bool:
     )
 
 
-def planned(op: Op, in_memory: Collection[Value]) -> Eqn:
-    """The equation of `op`, or its replacement if it is a sum of floats."""
+def planned(op: Op, in_memory: Collection[Value], room: int) -> Eqn:
+    """The equation of `op`, or its replacement if it is a sum of floats.
+
+    A plan may store an operand that XLA would fuse away, so one of over `room` bytes gets none.
+    """
     params, (x, *_) = as_sum_to_shape(op.eqn), op.operands or op.results
     if params is None or not jnp.issubdtype(x.dtype, jnp.floating):
+        return op.eqn
+    if (
+        x.maker
+        and x.maker.primitive in ELEMENTWISE
+        and bytes_of(x) > room
+        and not is_narrow(x.dtype)
+    ):
         return op.eqn
     # The library computes an operand row by row, and pays for each. A loop does not.
     short_rows = (
