@@ -10,10 +10,13 @@ MINOR = 16
 """A value that is this many times under a bound is simply stored."""
 MATMUL_ROWS = 128
 """With fewer rows in a tile, a matmul spends its time on reading its other operand."""
+_ACCELERATOR = (2048, MATMUL_ROWS), 1 / 100
+"""An H100's data sheet gives over 100 multiply-adds in bfloat16 for each byte from its memory. So a
+tile needs many rows before updating a weight's gradient costs little beside computing it."""
 
 
 class Bounds(NamedTuple):
-    """All in bytes."""
+    """The sizes are in bytes."""
 
     least: int
     """A broadcast that is no larger is not tiled."""
@@ -26,17 +29,21 @@ class Bounds(NamedTuple):
     product_tile: int
     """In place of `tile`, for the result of a deep matmul."""
     room: int
-    """The most that they may take, if that keeps `MATMUL_ROWS` whole rows in a tile."""
+    """The most that they may take, if that keeps `matmul_rows` whole rows in a tile."""
     kept: int
     """The largest value that is stored where that is faster."""
+    matmul_rows: tuple[int, ...]
+    """The least rows to try in the tile of a matmul."""
     multiply_add: float
     """How many bytes are moved in the time of one multiply-add of a matmul."""
 
 
 def bounds_for(max_bytes: int | None, on_cpu: bool) -> Bounds:
-    price = cpu.MULTIPLY_ADD if on_cpu else 1 / 100
+    matmuls = ((MATMUL_ROWS,), cpu.MULTIPLY_ADD) if on_cpu else _ACCELERATOR
     if max_bytes is None and on_cpu:
         least = cpu.MIN_BYTES, cpu.MIN_LONG_BYTES, cpu.MIN_PRODUCT_BYTES
-        return Bounds(*least, cpu.TILE_BYTES, cpu.PRODUCT_TILE_BYTES, cpu.ROOM_BYTES, 2**30, price)
+        return Bounds(
+            *least, cpu.TILE_BYTES, cpu.PRODUCT_TILE_BYTES, cpu.ROOM_BYTES, 2**30, *matmuls
+        )
     bound = max_bytes or 2**30
-    return Bounds(bound, bound, bound, bound, bound, 4 * bound, bound, price)
+    return Bounds(bound, bound, bound, bound, bound, 4 * bound, bound, *matmuls)

@@ -107,7 +107,8 @@ class Tiler:
 
     def _sizings(self) -> Iterator[Sizing]:
         tile = self._tile
-        yield Sizing(tile, self.region.room_bytes(self._bounds), MATMUL_ROWS, 1)
+        for rows in self._bounds.matmul_rows:
+            yield Sizing(tile, self.region.room_bytes(self._bounds), rows, 1)
         yield Sizing(tile, tile, MATMUL_ROWS, SQUARE_FROM)
         yield Sizing(tile, tile, 1, 1)  # only for a bound that is too tight for the others
 

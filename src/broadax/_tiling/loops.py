@@ -149,8 +149,10 @@ def _nested(
 
     def is_sink(job: Job) -> bool:
         seen = zip(job.op.operands, job.seen, strict=True)
-        views = (is_large(flat(axes)) for x, axes in seen if x in job.region.values)
-        reads = any(map(is_computed, job.operands)) or any(views)
+        views = (flat(axes) for x, axes in seen if x in job.region.values)
+        reads = any(map(is_computed, job.operands)) or any(
+            is_large([x for x in dims if x in job.dims]) for dims in views
+        )
         return reads and not is_computed(job.results[0])
 
     def may_hold(x: Tensor) -> bool:

@@ -33,6 +33,7 @@ from .planner import Nest, scheduled
 from .products import with_matmuls
 from .runs import opens
 from .signatures import SIGNATURES
+from .slices import with_early_slices
 from .sums import planned
 from .terms import Terms
 
@@ -93,18 +94,20 @@ class _Run:
         flat = self._flat()
         if may_tile and style.on_cpu:
             flat = with_matmuls(flat, bounds.least)
-        inputs = dict(zip(flat.invars, operands, strict=True))
         if may_tile or log.is_on():
-            self.scope = top_of(without_duplicates(flat, SIGNATURES))
-            unstored = {x for x in self.scope.inputs if not _is_stored(inputs[x.var])}
+            self.scope = top_of(
+                without_duplicates(with_early_slices(flat, bounds.least), SIGNATURES)
+            )
+            inputs = zip(self.scope.inputs, operands, strict=True)
+            unstored = {x for x, operand in inputs if not _is_stored(operand)}
             self.schedule = scheduled(self.scope, bounds, unstored)
             self.tiles = may_tile and any(isinstance(x, Nest) for x in self.schedule.steps)
             self._tell(bounds, whole)
         if self.plans_sums:
             # Without tiles, duplicates stay: XLA then stores just what it would without `fast`.
             self.scope = self.scope if self.tiles else top_of(flat)
-            readable = (x for x in self.scope.inputs if library_may_read(context, inputs[x.var]))
-            self.in_memory = set(readable)
+            inputs = zip(self.scope.inputs, operands, strict=True)
+            self.in_memory = {x for x, operand in inputs if library_may_read(context, operand)}
 
     def _flat(self) -> core.Jaxpr:
         def is_call(eqn: Eqn) -> bool:

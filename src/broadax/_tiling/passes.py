@@ -181,4 +181,4 @@ def _large_dims(job: Job, is_computed: Callable[[Tensor], bool]) -> set[Dim]:
     """Those of the operands that make it a sink."""
     seen = zip(job.op.operands, job.seen, strict=True)
     dims = {dim for x, axes in seen if x in job.region.values for dim in flat(axes)}
-    return dims.union(*(x.dims for x in job.operands if is_computed(x)))
+    return dims.union(*(x.dims for x in job.operands if is_computed(x))).intersection(job.dims)
