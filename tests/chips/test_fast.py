@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 import broadax as bx
 from benchmarks import pairwise
 from chips.compilers import array, compiled, mesh_of, scratch
+from tests.tiling import heads
 from tests.tiling.cases import PROGRAMS, density, loss_of
 
 pytestmark = pytest.mark.usefixtures("default_promotion")
@@ -65,3 +66,21 @@ def test_a_program_under_the_bound_is_compiled_as_without(chip, fn):
     gradient = partial(jax.value_and_grad, argnums=(0, 1))
     stock, ours = (compiled(f, x, x) for f in (gradient(fn), bx.fast(gradient(fn))))
     assert operations(ours) == operations(stock)
+
+
+@pytest.mark.parametrize("way", ["gradient inside", "gradient outside"])
+def test_a_language_models_head(chip, way):
+    """Stock JAX takes 48 GiB on an H100."""
+    mesh, both = mesh_of(chip), partial(jax.value_and_grad, argnums=(0, 1))
+    h, w = (array(mesh, (rows, 2048), jnp.bfloat16) for rows in (65_536, 131_072))
+    fn = bx.fast(both(heads.plain)) if way == "gradient inside" else both(bx.fast(heads.plain))
+    assert scratch(compiled(fn, h, w, array(mesh, (65_536,), jnp.int32))) <= 4 * 2**30
+
+
+def test_a_plan_for_a_chip_that_is_not_there(chip):
+    mesh = mesh_of(chip)
+    a = array(mesh, (32_768, 512), jnp.bfloat16)
+    plan = bx.plan(jax.grad(heads.two_sided, (0, 1)), a, a)
+    assert plan.device == mesh.devices.flat[0].device_kind
+    assert plan.arrays[0].tiled
+    assert plan.scratch < plan.stock_scratch / 2

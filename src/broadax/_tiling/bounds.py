@@ -10,9 +10,10 @@ MINOR = 16
 """A value that is this many times under a bound is simply stored."""
 MATMUL_ROWS = 128
 """With fewer rows in a tile, a matmul spends its time on reading its other operand."""
-_ACCELERATOR = (2048, MATMUL_ROWS), 1 / 100
-"""An H100's data sheet gives over 100 multiply-adds in bfloat16 for each byte from its memory. So a
-tile needs many rows before updating a weight's gradient costs little beside computing it."""
+_ACCELERATOR_MULTIPLY_ADD = 1 / 100
+"""An H100's data sheet gives over 100 multiply-adds in bfloat16 for each byte from its memory."""
+_ACCELERATOR_ROWS = 2048, 512, MATMUL_ROWS
+"""Only with many rows does updating a weight's gradient cost little beside computing it."""
 
 
 class Bounds(NamedTuple):
@@ -36,14 +37,15 @@ class Bounds(NamedTuple):
     """The least rows to try in the tile of a matmul."""
     multiply_add: float
     """How many bytes are moved in the time of one multiply-add of a matmul."""
+    adds_in_place: bool
+    """Whether a matmul can add its result to a total without storing it first."""
 
 
 def bounds_for(max_bytes: int | None, on_cpu: bool) -> Bounds:
-    matmuls = ((MATMUL_ROWS,), cpu.MULTIPLY_ADD) if on_cpu else _ACCELERATOR
+    matmuls = (cpu.MULTIPLY_ADD, False) if on_cpu else (_ACCELERATOR_MULTIPLY_ADD, True)
     if max_bytes is None and on_cpu:
         least = cpu.MIN_BYTES, cpu.MIN_LONG_BYTES, cpu.MIN_PRODUCT_BYTES
-        return Bounds(
-            *least, cpu.TILE_BYTES, cpu.PRODUCT_TILE_BYTES, cpu.ROOM_BYTES, 2**30, *matmuls
-        )
-    bound = max_bytes or 2**30
-    return Bounds(bound, bound, bound, bound, bound, 4 * bound, bound, *matmuls)
+        tiles = cpu.TILE_BYTES, cpu.PRODUCT_TILE_BYTES, cpu.ROOM_BYTES
+        return Bounds(*least, *tiles, 2**30, (512, 256, MATMUL_ROWS), *matmuls)
+    bound, rows = (2**30, _ACCELERATOR_ROWS) if max_bytes is None else (max_bytes, (MATMUL_ROWS,))
+    return Bounds(bound, bound, bound, bound, bound, 4 * bound, bound, rows, *matmuls)

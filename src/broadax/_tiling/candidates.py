@@ -106,11 +106,11 @@ class Tiler:
                     yield x.value
 
     def _sizings(self) -> Iterator[Sizing]:
-        tile = self._tile
+        tile, in_place = self._tile, self._bounds.adds_in_place
         for rows in self._bounds.matmul_rows:
-            yield Sizing(tile, self.region.room_bytes(self._bounds), rows, 1)
-        yield Sizing(tile, tile, MATMUL_ROWS, SQUARE_FROM)
-        yield Sizing(tile, tile, 1, 1)  # only for a bound that is too tight for the others
+            yield Sizing(tile, self.region.room_bytes(self._bounds), rows, 1, in_place)
+        yield Sizing(tile, tile, MATMUL_ROWS, SQUARE_FROM, in_place)
+        yield Sizing(tile, tile, 1, 1, in_place)  # only for a bound too tight for the others
 
     def _judged(self, loops: dict[Pass, tuple[Step, ...]], single: set[Value]) -> Candidate:
         places: defaultdict[Value, list[tuple[Job, Sizes]]] = defaultdict(list)

@@ -40,13 +40,13 @@ def tiled(graph: Graph, nests: Sequence[Sequence[Step]]) -> Decision:
     largest = graph.region.largest
     axes = graph.usual_axes(largest)
     places = [place for steps in nests for place in placed(steps, {})]
+    making = [sizes for job, sizes in places if job.results[0].value in graph.region.values]
     tiles = (
         tuple(extent(axis, sizes) for axis in axes)
-        for _, sizes in places
-        if any(dim in sizes for axis in axes for dim in axis)
+        for sizes in making or [sizes for _, sizes in places]
     )
     ops = list(dict.fromkeys(job.op for job, _ in places))
-    return Decision(largest, ops, None, min(tiles, key=prod, default=largest.shape), len(nests))
+    return Decision(largest, ops, None, min(tiles, key=prod), len(nests))
 
 
 def left_alone(value: Value, ops: Sequence[Op], cause: str | Value) -> Decision:

@@ -21,7 +21,7 @@ from .._jaxpr.primitives import CUSTOM_CALLS
 from .._jaxpr.wiring import WIRINGS, bodies_of
 from .bounds import Bounds
 from .decisions import SHARDED, SYMBOLIC
-from .growth import BROADCASTS, GROWTH, KEEP_VIEWS
+from .growth import BROADCASTS, GROWTH, JOINS_ARRAYS, KEEP_VIEWS
 from .signatures import SIGNATURES
 
 
@@ -122,7 +122,7 @@ def _glance(jaxpr: core.Jaxpr) -> Glance:
                     product = max(product, own.nbytes)
                 else:
                     grown = max(grown, own.nbytes)
-            elif own.size >= GROWTH * source:
+            elif own.size >= GROWTH * source and kind not in JOINS_ARRAYS:
                 grown = max(grown, own.nbytes)
         if kind not in SIGNATURES:  # its body may multiply two views, and reduce that
             views = [types[x].nbytes for x in operands if types[x].size >= GROWTH * source]

@@ -28,7 +28,7 @@ SELECTIONS = primitives("reduce_max reduce_min cummax cummin top_k sort")
 _RANKINGS = SELECTIONS | {lax.argmax_p, lax.argmin_p}
 BROADCASTS = frozenset({lax.broadcast_in_dim_p, broadcast_p, lax.iota_p})
 KEEP_VIEWS = ELEMENTWISE | {lax.transpose_p, lax.squeeze_p}
-_JOINS = primitives("concatenate pad stack")
+JOINS_ARRAYS = primitives("concatenate pad stack")
 """These make a larger array, but no broadcast."""
 _CHEAP = KEEP_VIEWS | BROADCASTS | REDUCERS.keys() - primitives("dot_general gather top_k")
 
@@ -126,7 +126,7 @@ class Growth:
     def _visit(self, op: Op) -> None:
         arrays = [value for value in op.operands if value.shape]
         source = max(map(self._source, arrays), default=1)
-        if op.primitive in _JOINS and self.virtual.isdisjoint(arrays):
+        if op.primitive in JOINS_ARRAYS and self.virtual.isdisjoint(arrays):
             source = size_of(op.results[0])
         size = max(map(size_of, op.results), default=0)
         inherited = max((size_of(x) for x in arrays if x in self.virtual), default=0)
@@ -199,7 +199,7 @@ class Growth:
 
 
 def _scores(ops: Sequence[Op], least: int) -> set[Value]:
-    """The values over `least` bytes in each chain of one size that is ranked, as by `max`.
+    """The values over `least` bytes in each chain of about one size that is ranked, as by `max`.
 
     The backward pass of a softmax is such a chain too, though its maximum may be stored already.
     """
@@ -207,7 +207,8 @@ def _scores(ops: Sequence[Op], least: int) -> set[Value]:
     def alike(value: Value) -> Iterator[Value]:
         for op in (*readers_of(value), value.maker):
             if isinstance(op, Op) and op.primitive is not lax.dot_general_p:
-                yield from (x for x in (*op.operands, *op.results) if size_of(x) == size_of(value))
+                near = (*op.operands, *op.results)
+                yield from (x for x in near if 1 / GROWTH < size_of(x) / size_of(value) < GROWTH)
 
     def ranks(op: Op) -> bool:
         if op.primitive is lax.exp_p and (shift := op.operands[0].maker):

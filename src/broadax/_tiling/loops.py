@@ -17,6 +17,9 @@ from .jobs import Job, Tensor, extent
 from .passes import Pass, Rules, Staging
 from .signatures import ELEMENTWISE
 
+PIECES = 8
+"""So many pieces of a matmul's share take as much as a tile."""
+
 
 class Loop(NamedTuple):
     """Runs `body` for each `block` elements of `dim`. The results of `sinks` outlast it."""
@@ -93,6 +96,8 @@ class Sizing(NamedTuple):
     matmul_rows: int
     rows: int
     """The least block of any other loop. If over 1, tiles that are cut twice are about square."""
+    adds_in_place: bool
+    """Whether a matmul can add its result to a total without storing it first."""
 
 
 def _least_block(job: Job, dim: Dim, sizes: Sizes, sizing: Sizing) -> int:
@@ -129,10 +134,28 @@ def as_loops(
             bodies = _nested(group, rules, sizing, {**sizes, dim: block})
         if bodies is None:
             block = even_block(dim.size, max(sizing.tile // row, least), least)
-            bodies = [each.jobs for each in group]
+            inner = {**sizes, dim: block}
+            bodies = [[_in_pieces(job, sizing, inner) for job in each.jobs] for each in group]
         for each, body in zip(group, bodies, strict=True):
             loops[each] = _hoisted(Loop(dim, block, tuple(body), each.sinks))
     return loops
+
+
+def _in_pieces(job: Job, sizing: Sizing, sizes: Sizes) -> Step:
+    """A tile's share of a weight's gradient is as large as the weight, so it may need a loop."""
+    (result, *_), is_share = job.results, not sizes.keys().isdisjoint(job.reduced)
+    uncut = [dim for dim in result.dims if dim not in sizes]
+    nbytes = result.nbytes(sizes)
+    if (
+        sizing.adds_in_place
+        or job.softmax
+        or not (is_share and uncut and depth_of(job.op))
+        or nbytes <= sizing.tile
+    ):
+        return job
+    dim = max(uncut, key=lambda dim: dim.size)
+    most = max(sizing.tile // PIECES * dim.size // nbytes, sizing.matmul_rows)
+    return Loop(dim, even_block(dim.size, most), (job,), (job,))
 
 
 def _nested(

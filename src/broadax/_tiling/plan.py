@@ -18,7 +18,7 @@ from .._jaxpr.primitives import run_p
 from .._jaxpr.wiring import bodies_of
 from . import log
 from .bounds import bounds_for
-from .decisions import Decision, other_chains, reason_of
+from .decisions import Decision, at, other_chains
 from .fast import SWITCHED_OFF, fast
 from .glance import fits_a_run, obstacle
 from .growth import maker_of, stored_bytes
@@ -65,8 +65,9 @@ def plan(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
     least = min(
         bounds_for(x.max_bytes, device.platform == "cpu").tile for x in terms or [Terms(None)]
     )
-    decisions += _outside_runs(closed, least)
-    entries = {_key(x): x for x in (_entry(decision, here) for decision in decisions)}
+    with log.recording() as others:
+        log.tell(_outside_runs(closed, least), Terms(None))
+    entries = {_key(x): x for x in (_entry(decision, here) for decision in decisions + others)}
     ranked = sorted(entries.values(), key=lambda entry: -entry.nbytes)
     return Plan(scratch, stock, tuple(ranked), device.device_kind)
 
@@ -94,10 +95,8 @@ def _outside_runs(held: Any, least: int) -> Iterator[Decision]:
         if op.primitive is lax.scan_p or fits_a_run(op.eqn) or not bodies_of(op.eqn)
     )
     for decision in other_chains(plain, (), least, Terms(None)):
-        op = maker_of(decision.value)
-        reason = (
-            OUTSIDE if fits_a_run(op.eqn) else obstacle(op.eqn) or reason_of(decision, Terms(None))
-        )
+        eqn = maker_of(decision.value).eqn
+        reason = OUTSIDE if fits_a_run(eqn) else obstacle(eqn) or f"is made whole by {at(eqn)}"
         yield decision._replace(cause=reason)
     for op in ops:
         for body in () if fits_a_run(op.eqn) else bodies_of(op.eqn):

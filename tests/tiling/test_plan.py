@@ -1,0 +1,186 @@
+"""`plan` says what happens to each large array, and XLA's figures bear it out."""
+
+import dataclasses
+import linecache
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import linen
+from jax import lax
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import broadax as bx
+from tests.oracles import AUTO, EXPLICIT, scratch
+from tests.tiling import programs
+from tests.tiling.cases import PROGRAMS, density, kernel, loss_of, points
+
+ARGS = points(20_000), points(21_000)
+MATRIX = 4 * 20_000**2
+
+
+def test_a_tiled_array():
+    plan = bx.plan(density, *ARGS)
+    (array,) = plan.arrays
+    assert (array.shape, array.dtype, array.nbytes) == ((20_000, 21_000, 3), np.float32, 5.04e9)
+    assert (array.tiled, array.reason, array.library) == (True, None, None)
+    assert np.prod(array.tile) * 4 <= 2**24
+    assert array.filename == density.__code__.co_filename
+    assert "x[:, None] - y" in linecache.getline(array.filename, array.lineno)
+    assert (plan.scratch, plan.stock_scratch) == (
+        scratch(bx.fast(density), *ARGS),
+        scratch(density, *ARGS),
+    )
+    assert plan.device == jax.devices()[0].device_kind
+
+
+@pytest.mark.parametrize("name", ["Chamfer", "softmax both ways", "attention", "median", "picked"])
+@pytest.mark.parametrize("outside", [False, True])
+def test_the_memory_analysis_bears_out_what_is_tiled(name, outside):
+    loss = loss_of(PROGRAMS[name])
+    plan = bx.plan(jax.grad(bx.fast(loss)) if outside else jax.grad(loss), *ARGS)
+    assert plan.stock_scratch == scratch(jax.grad(loss), *ARGS)
+    assert plan.arrays[0].tiled
+    stays = sum(array.nbytes for array in plan.arrays if not array.tiled)
+    assert plan.scratch <= 2**26 + 4 * stays
+
+
+def at_scale(seed):
+    sizes = dict(zip("ijkl", [(300, 400, 3, 5), (700, 200, 20, 2)][seed % 2], strict=True))
+    return [jax.ShapeDtypeStruct([sizes[a] for a in x], jnp.float32) for x in programs.INPUTS]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_random_program_takes_no_more_memory_than_stock_and_than_its_plan_says(seed):
+    bound, loss = 2**17, programs.loss_of(programs.program(seed))
+    every = range(len(programs.INPUTS))
+    inside, outside = (
+        bx.fast(jax.grad(loss, every), max_bytes=bound),
+        jax.grad(bx.fast(loss, max_bytes=bound), every),
+    )
+    plan = bx.plan([inside, outside][seed // 2 % 2], *at_scale(seed))
+    assert plan.scratch <= plan.stock_scratch + 8 * bound
+    stays = [array.nbytes for array in plan.arrays if not array.tiled]
+    assert plan.scratch <= 8 * bound + 12 * sum(stays)
+    assert [x.nbytes for x in plan.arrays] == sorted((x.nbytes for x in plan.arrays), reverse=True)
+
+
+def solved(x, y):
+    return jnp.linalg.cholesky(kernel(x, x), symmetrize_input=False).sum()
+
+
+def looped(x, y):
+    k = kernel(x, x)
+    return lax.while_loop(lambda v: v.sum() < 9, lambda v: k @ v, x[:, 0])
+
+
+def stacked(x, y):
+    return lax.scan(lambda v, _: (v, jnp.sin(v)), x[:, 0], length=len(x))[1].std()
+
+
+def printed(x, y):
+    jax.debug.print("{}", kernel(x, x))
+
+
+def noisy(x, y):
+    return jnp.linalg.norm(jax.random.bits(jax.random.key(0), (len(x), len(x))).astype(float), 2)
+
+
+STAYS = {
+    solved: r"read whole by `cholesky` at test_plan.py:\d+",
+    looped: r"read whole by `while` at test_plan.py:\d+",
+    stacked: r"made whole by `scan` at test_plan.py:\d+",
+    printed: r"read whole by `debug_\w+` at test_plan.py:\d+",
+    noisy: r"made whole by `random_bits` at test_plan.py:\d+",
+    kernel: "returned",
+}
+
+
+@pytest.mark.parametrize("fn", STAYS)
+def test_an_array_that_stays_has_its_reason(fn, logged):
+    plan = bx.plan(fn, ARGS[0], ARGS[0])
+    stays = [x for x in plan.arrays if x.shape == (20_000, 20_000) and not x.tiled]
+    (array,) = (x for x in stays if re.fullmatch(STAYS[fn], x.reason))
+    assert array.tile is None
+    assert fn in (kernel, printed) or plan.scratch >= MATRIX
+    said = f"{array.filename}:{array.lineno}: {array.dtype}[20000, 20000] is {array.reason}"
+    assert f"not tiled: {said}" in logged("not tiled")
+
+
+def test_what_a_backward_pass_keeps_is_not_called_returned():
+    """So deep a matmul is not computed again unless its result is too large to keep."""
+    shapes = (2048, 1024), (50_000, 1024)
+    args = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
+    plan = bx.plan(jax.grad(bx.fast(lambda h, w: jax.nn.logsumexp(h @ w.T, 1).sum())), *args)
+    assert plan.arrays[0].reason == "kept for the backward pass"
+    assert "returned" not in [x.reason for x in plan.arrays]
+    assert plan.scratch <= plan.stock_scratch
+
+
+def test_the_bound_of_a_call_inside_counts_and_the_rest_is_outside():
+    def fn(x, y):
+        return bx.fast(density, max_bytes=2**16)(x, y) + jnp.sort(x[:, :1] * y[:, 0]).sum()
+
+    plan = bx.plan(jax.jit(fn), *ARGS)
+    assert np.prod(plan.arrays[0].tile) * 4 <= 2**16
+    assert plan.arrays[1].reason == "computed outside `fast`"
+    assert bx.plan(jax.jit(fn), *ARGS) == plan
+
+
+def test_planning_leaves_fast_switched_on():
+    fn = jax.jit(bx.fast(jax.grad(PROGRAMS["Chamfer"])))
+    plan = bx.plan(fn, *ARGS)
+    assert scratch(fn, *ARGS) == plan.scratch < plan.stock_scratch / 100
+
+
+@pytest.mark.parametrize("mesh", [AUTO, EXPLICIT])
+def test_a_sharded_program_says_so(mesh):
+    x = ARGS[0].update(sharding=NamedSharding(mesh, P("a")))
+    plan = bx.plan(jax.grad(density), x, ARGS[1].update(sharding=NamedSharding(mesh, P())))
+    assert "shard" in plan.arrays[0].reason
+    assert plan.scratch == plan.stock_scratch
+
+
+def test_it_takes_arguments_as_audit_does_and_runs_nothing():
+    def loss(model, params, x, *, fn, labels):
+        jax.debug.callback(pytest.fail, "it ran")
+        return fn(model.apply(params, x), labels).mean()
+
+    model = linen.Dense(20_000)
+    params = jax.eval_shape(model.init, jax.random.key(0), jnp.zeros(8))
+    x, labels = np.zeros((9000, 8), np.float32), np.zeros(9000, np.int32)
+    fn = optax.softmax_cross_entropy_with_integer_labels
+    (array,) = bx.plan(loss, model, params, x, fn=fn, labels=labels).arrays
+    assert (array.tiled, array.filename) == (True, __file__)
+    assert array.library.startswith("flax.linen")
+
+
+def test_a_plan_is_immutable_and_only_of_a_function():
+    plan = bx.plan(jnp.sin, ARGS[0])
+    assert plan.arrays == ()
+    assert str(plan).startswith("`fast` finds no large array")
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        plan.scratch = 0
+    with pytest.raises(TypeError, match="plan"):
+        bx.plan(ARGS[0])
+
+
+def test_the_text_and_the_html():
+    plan = bx.plan(solved, *ARGS)
+    verdict, _, header, *rows = str(plan).splitlines()
+    assert re.fullmatch(
+        r"`fast` tiles \d of \d large arrays: [\d.]+ GiB of scratch on .*JAX\.", verdict
+    )
+    assert header.split() == ["size", "array", "line", "outcome"]
+    assert re.match(r" +4\.5 GiB  float32\[20000, 20000, 3\] +cases.py:\d+ +tiled as \[", rows[0])
+    named = dataclasses.replace(plan.arrays[0], filename="<b>.py", library="<i>")
+    html = dataclasses.replace(plan, arrays=(named,), scratch=1, stock_scratch=4)._repr_html_()
+    assert "<b>" not in html
+    assert "<i>" not in html
+    assert "&lt;b&gt;.py" in html
+    stock, ours = map(int, re.findall(r"height:12px;width:(\d+)px", html))
+    assert stock == 4 * ours

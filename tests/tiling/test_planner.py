@@ -1,0 +1,156 @@
+"""Schedules as data. Nothing here is compiled."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from jax import lax
+from jax.interpreters import partial_eval
+
+import broadax as bx
+from broadax._compat import open_jaxpr
+from broadax._jaxpr.duplicates import without_duplicates
+from broadax._jaxpr.graph import top_of
+from broadax._jaxpr.inlining import inlined, is_plain_call
+from broadax._jaxpr.primitives import CUSTOM_CALLS
+from broadax._tiling import planner, runs
+from broadax._tiling.bounds import bounds_for
+from broadax._tiling.glance import glance_at
+from broadax._tiling.loops import Loop, even_block, placed
+from broadax._tiling.signatures import SIGNATURES
+from tests.tiling import programs
+from tests.tiling.cases import distances, kernel
+from tests.tiling.heads import plain
+
+
+def traced(fn, *shapes):
+    types = (x if hasattr(x, "dtype") else jax.ShapeDtypeStruct(x, jnp.float32) for x in shapes)
+    return jax.make_jaxpr(fn)(*types)
+
+
+def schedule_of(fn, *shapes, max_bytes=None, on_cpu=True):
+    closed = traced(fn, *shapes)
+    flat = open_jaxpr(inlined(closed, lambda x: is_plain_call(x) or x.primitive in CUSTOM_CALLS))
+    flat, _ = partial_eval.dce_jaxpr(flat, [True] * len(flat.outvars), instantiate=True)
+    scope = top_of(without_duplicates(flat, SIGNATURES))
+    return planner.scheduled(scope, bounds_for(max_bytes, on_cpu))
+
+
+def loops_in(steps):
+    """Each loop as its dim's size, its block, and the loops inside it."""
+    steps = (x for step in steps for x in (step.steps if type(step) is planner.Nest else [step]))
+    return [(x.dim.size, x.block, *loops_in(x.body)) for x in steps if type(x) is Loop]
+
+
+def jobs_in(schedule):
+    nests = (step for step in schedule.steps if type(step) is planner.Nest)
+    return [job for nest in nests for job, _ in placed(nest.steps, {})]
+
+
+def test_the_example_in_the_manual():
+    def fn(q, keys):
+        return jax.nn.logsumexp(q @ keys.T, axis=1)
+
+    schedule = schedule_of(fn, (4096, 64), (1_000_000, 64), max_bytes=2**20)
+    assert loops_in(schedule.steps) == [(4096, 256, (1_000_000, 400))]
+    assert [job.op.name for job in jobs_in(schedule)] == ["dot_general", "reduce_max", "reduce_sum"]
+    assert jobs_in(schedule)[-1].softmax
+
+
+def test_reductions_along_both_axes_share_a_loop():
+    schedule = schedule_of(
+        lambda x, y: ((k := kernel(x, y)).sum(0), k.max(1)), (9000, 3), (7000, 3)
+    )
+    assert len(loops_in(schedule.steps)) == 1
+
+
+def test_sorts_along_both_axes_get_a_loop_each():
+    def fn(x, y):
+        return [jnp.sort(distances(x, y), axis).take(3, axis) for axis in (0, 1)]
+
+    sizes = [size for size, _ in loops_in(schedule_of(fn, (9000, 3), (7000, 3)).steps)]
+    assert sorted(sizes) == [7000, 9000]
+
+
+def test_returned_distances_are_not_cut_along_their_features():
+    (decision,) = (x for x in schedule_of(distances, (3000, 768), (3000, 768)).decisions if x.tile)
+    assert decision.tile[2] == 768
+
+
+@pytest.mark.parametrize("on_cpu", [True, False])
+@pytest.mark.parametrize("tokens", [(100,), (130,), (8192,), (8, 1024), (1024, 8), (3, 5, 701)])
+def test_the_tile_of_a_matmul_has_128_rows_if_there_are_so_many(tokens, on_cpu):
+    labels = jax.ShapeDtypeStruct(tokens, jnp.int32)
+    shapes = (*tokens, 512), (3_000_000, 512), labels
+    schedule = schedule_of(jax.grad(plain, (0, 1)), *shapes, on_cpu=on_cpu)
+    (decision,) = (x for x in schedule.decisions if x.tile)
+    assert jnp.prod(jnp.array(decision.tile[:-1])) >= min(128, labels.size)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda q, keys: jax.nn.logsumexp(q @ keys.T, 1),
+        lambda q, keys: jax.nn.softmax(q @ keys.T / 8) @ keys,
+        lambda q, keys: lax.top_k(q @ keys.T, 5),
+        lambda q, keys: (q @ keys.T).argmin(1),
+    ],
+)
+def test_a_running_reducer_computes_the_scores_once(fn):
+    jobs = jobs_in(schedule_of(fn, (4096, 64), (10**7, 64)))
+    assert sum(job.op.results[0].shape == (4096, 10**7) and len(job.reduced) for job in jobs) == 1
+
+
+def test_leaving_it_alone_is_a_candidate():
+    """A second pass costs a second matmul, which a deep one does not repay."""
+
+    def fn(a, b):
+        return (scores := a @ b.T).max(0), jnp.tanh(scores - scores.mean()).max(1)
+
+    assert loops_in(schedule_of(fn, (8000, 16), (8000, 16)).steps)
+    assert not loops_in(schedule_of(fn, (8000, 2048), (8000, 2048)).steps)
+    assert loops_in(schedule_of(fn, (80_000, 2048), (80_000, 2048)).steps)
+
+
+def test_the_work_of_planning_grows_linearly(monkeypatch):
+    calls, ready = [], planner.Staging._ready
+    monkeypatch.setattr(planner.Staging, "_ready", lambda *args: calls.append(0) or ready(*args))
+
+    def work(count):
+        def fn(x, y):
+            d = distances(x, y)
+            return [jnp.exp(-d * (i + 1)).sum(i % 2) for i in range(count)]
+
+        calls.clear()
+        assert len(loops_in(schedule_of(fn, (5000, 3), (6000, 3)).steps)) == 1
+        return len(calls)
+
+    assert work(200) <= 11 * work(20)
+
+
+def test_a_program_with_nothing_to_tile_is_never_analysed(monkeypatch):
+    def fn(w, x):
+        return jax.nn.gelu(x @ w + w[0]).mean()
+
+    monkeypatch.setattr(runs, "top_of", None)
+    monkeypatch.setattr(planner, "Growth", None)
+    args = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((512, 2048), (1024, 512))]
+    for each in bx.fast(jax.grad(fn)), jax.grad(bx.fast(fn)):
+        assert "while" not in jax.jit(each).lower(*args).as_text()
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_glance_misses_nothing_that_would_be_tiled(seed):
+    fn, args = programs.program(seed), programs.arguments(seed, "float32")
+    for max_bytes in 300, 3000, 10_000:
+        tiles = loops_in(schedule_of(fn, *args, max_bytes=max_bytes).steps)
+        assert not tiles or glance_at(traced(fn, *args)).may_tile(bounds_for(max_bytes, True))
+
+
+@given(*[st.integers(1, 5000)] * 3)
+def test_a_block_keeps_its_limits_and_wastes_little(size, most, least):
+    least = min(least, most, size)
+    block = even_block(size, most, least)
+    assert least <= block <= min(size, max(most, 2 * least))
+    assert -(-size // block) * block <= size + max(size // 2, -(-size // block))
