@@ -12,7 +12,7 @@ MATMUL_ROWS = 128
 """With fewer rows in a tile, a matmul spends its time on reading its other operand."""
 _ACCELERATOR_MULTIPLY_ADD = 1 / 100
 """An H100's data sheet gives over 100 multiply-adds in bfloat16 for each byte from its memory."""
-_ACCELERATOR_ROWS = 2048, 512, MATMUL_ROWS
+_ACCELERATOR_ROWS = (2048, 2**32), (512, 2**32)
 """Only with many rows does updating a weight's gradient cost little beside computing it."""
 
 
@@ -30,11 +30,11 @@ class Bounds(NamedTuple):
     product_tile: int
     """In place of `tile`, for the result of a deep matmul."""
     room: int
-    """The most that they may take, if that keeps `matmul_rows` whole rows in a tile."""
+    """The most that they may take, if that keeps `MATMUL_ROWS` whole rows in a tile."""
     kept: int
     """The largest value that is stored where that is faster."""
-    matmul_rows: tuple[int, ...]
-    """The least rows to try in the tile of a matmul."""
+    taller: tuple[tuple[int, int], ...]
+    """More rows to try in the tile of a matmul, each with the bytes that they may take."""
     multiply_add: float
     """How many bytes are moved in the time of one multiply-add of a matmul."""
     adds_in_place: bool
@@ -46,6 +46,6 @@ def bounds_for(max_bytes: int | None, on_cpu: bool) -> Bounds:
     if max_bytes is None and on_cpu:
         least = cpu.MIN_BYTES, cpu.MIN_LONG_BYTES, cpu.MIN_PRODUCT_BYTES
         tiles = cpu.TILE_BYTES, cpu.PRODUCT_TILE_BYTES, cpu.ROOM_BYTES
-        return Bounds(*least, *tiles, 2**30, (512, 256, MATMUL_ROWS), *matmuls)
-    bound, rows = (2**30, _ACCELERATOR_ROWS) if max_bytes is None else (max_bytes, (MATMUL_ROWS,))
+        return Bounds(*least, *tiles, 2**30, ((256, cpu.ROOM_BYTES // 2),), *matmuls)
+    bound, rows = (2**30, _ACCELERATOR_ROWS) if max_bytes is None else (max_bytes, ())
     return Bounds(bound, bound, bound, bound, bound, 4 * bound, bound, rows, *matmuls)

@@ -107,8 +107,10 @@ class Tiler:
 
     def _sizings(self) -> Iterator[Sizing]:
         tile, in_place = self._tile, self._bounds.adds_in_place
-        for rows in self._bounds.matmul_rows:
-            yield Sizing(tile, self.region.room_bytes(self._bounds), rows, 1, in_place)
+        costly = self.region.has_costly_matmul
+        yield Sizing(tile, self._bounds.room if costly else tile, MATMUL_ROWS, 1, in_place)
+        for rows, room in self._bounds.taller if costly else ():
+            yield Sizing(tile, room, rows, 1, in_place)
         yield Sizing(tile, tile, MATMUL_ROWS, SQUARE_FROM, in_place)
         yield Sizing(tile, tile, 1, 1, in_place)  # only for a bound too tight for the others
 

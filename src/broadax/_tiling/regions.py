@@ -80,10 +80,10 @@ class Region:
     def tile_bytes(self, bounds: Bounds) -> int:
         return bounds.product_tile if is_deep_product(self.largest) else bounds.tile
 
-    def room_bytes(self, bounds: Bounds) -> int:
-        """A larger tile is worth its memory where it saves computing a costly matmul twice."""
-        costly = depth_of(maker_of(self.largest)) >= COSTLY_DEPTH
-        return bounds.room if costly else self.tile_bytes(bounds)
+    @property
+    def has_costly_matmul(self) -> bool:
+        """If so, a larger tile is worth its memory where it saves computing that twice."""
+        return depth_of(maker_of(self.largest)) >= COSTLY_DEPTH
 
     def is_large(self, bounds: Bounds) -> bool:
         x = self.largest
