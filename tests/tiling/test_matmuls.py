@@ -137,3 +137,21 @@ def test_a_feed_forward_block_is_computed_once(outside, max_bytes):
     fn = both(fast(feed_forward)) if outside else fast(both(feed_forward))
     assert matmuls(fn, *args) == matmuls(both(feed_forward), *args)
     assert scratch(fn, *args) <= scratch(both(feed_forward), *args) + 4 * MIB
+
+
+def test_a_scan_over_batches_keeps_no_copy_of_the_weights_for_each():
+    def loss(h, w, labels):
+        return lax.scan(lambda total, x: (total + plain(x[0], w, x[1]), None), 0.0, (h, labels))[0]
+
+    args = small_head()
+    assert_same(bx.fast(both(loss), max_bytes=2**17)(*args), jax.jit(both(loss))(*args))
+    large = array(32, 4096, 128), array(100_000, 128), array(32, 4096, dtype=jnp.int32)
+    assert scratch(bx.fast(both(loss)), *large) < 512 * MIB
+
+
+def test_a_head_for_each_example_of_a_batch(logged):
+    args, each = small_head(), partial(jax.vmap, in_axes=(0, None, 0))
+    assert_same(
+        each(bx.fast(both(plain), max_bytes=2**17))(*args), jax.jit(each(both(plain)))(*args)
+    )
+    assert logged("tiled")

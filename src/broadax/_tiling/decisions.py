@@ -79,7 +79,7 @@ def reason_of(decision: Decision, terms: Terms) -> str | None:
     if all(GROWTH * size_of(x) <= size_of(value) for x in op.operands) and depth_of(op):
         return LAYER
     if any(size_of(x) >= GROWTH * size_of(value) for x in op.operands):
-        return f"is what {at(op.eqn)} makes of a larger array"
+        return f"is the result of {at(op.eqn)} on a larger array"
     return "is not much larger than the arrays that it is computed from"
 
 

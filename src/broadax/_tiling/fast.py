@@ -1,4 +1,4 @@
-"""`fast`: running a function so that a broadcast which is only reduced is never stored."""
+"""`fast`: running a function so that a large array which is only reduced is never stored."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -32,20 +32,21 @@ def _checked(max_bytes: Any) -> int | None:
 
 
 def fast(fn: Callable[Params, Result], *, max_bytes: int | None = None) -> Callable[Params, Result]:
-    """`fn`, with each large broadcast that is only reduced computed tile by tile.
+    """`fn`, with each large broadcast or matmul that is only reduced computed tile by tile.
 
-    Such a broadcast, as in `((x[:, None] - y) ** 2).sum(-1).min(1)`, is then never stored whole. On
-    the CPU, the remaining sums are planned as `sum_to_shape` is. The results are the same up to
-    rounding, and derivatives may be taken inside or outside. What cannot be tiled is left as it is;
-    the logger `"broadax.fast"` says which lines, and why, at level `INFO`.
+    The pairs in `((x[:, None] - y) ** 2).sum(-1).min(1)`, or the logits in `logsumexp(h @ w.T, 1)`,
+    are then never stored whole. On the CPU, the remaining sums are planned as `sum_to_shape` is.
+    The results are the same up to rounding, and derivatives may be taken inside or outside. What
+    cannot be tiled is left as it is. `plan` says which lines, and why; so does the logger
+    `"broadax.fast"`, at level `INFO`.
 
     Arguments and state are handled as by `precise`, and the two nest in either order.
 
     Args:
         fn: Any function that JAX can trace.
-        max_bytes: The bound on a tile's intermediates. Smaller broadcasts are not tiled. By default
-            it is 1 GiB on a GPU or TPU. On the CPU it is 16 or 32 MiB, and tiling starts between
-            1 and 64 MiB, where it pays.
+        max_bytes: Smaller arrays are not tiled. For one that is, scratch is a few times this, plus
+            the running totals. By default it is 1 GiB on a GPU or TPU. On the CPU it is 16 or
+            32 MiB, and tiling starts between 1 and 64 MiB, where it pays.
 
     Raises:
         ValueError: If `max_bytes` is not positive. When called, if a write by `fn` would be lost.

@@ -115,7 +115,7 @@ def regions_of(found: Growth, least: int) -> list[Region]:
     def rank(value: Value) -> tuple[int, ...]:
         return bytes_of(value), is_deep_product(value), -_row_of(value), -maker_of(value).number
 
-    regions, left, kept = [], set(found.virtual), set(found.kept)
+    regions, left = [], set(found.virtual)
     while left:
         values = flood([left.pop()], neighbours)
         left -= values
@@ -123,23 +123,21 @@ def regions_of(found: Growth, least: int) -> list[Region]:
         if bytes_of(largest) > least:
             ops = sorted({op for x in values for op in touching(x)}, key=lambda op: op.number)
             sinks = frozenset(op for op in ops if values.isdisjoint(op.results))
-            rival = next(_rivals(ops, largest, found, kept), None)
+            rival = next(_rivals(ops, largest, found), None)
             regions.append(Region(frozenset(values), tuple(ops), sinks, largest, rival))
     return sorted(regions, key=lambda region: region.ops[0].number)
 
 
-def _rivals(ops: Sequence[Op], largest: Value, found: Growth, kept: set[Value]) -> Iterator[Value]:
+def _rivals(ops: Sequence[Op], largest: Value, found: Growth) -> Iterator[Value]:
     """A loop's operands and results lie in memory, whereas XLA could have fused them away.
 
     Those of a matmul lie in memory anyway.
     """
-    for op in ops:
-        is_matmul = op.primitive is lax.dot_general_p
+    for op in (op for op in ops if op.primitive is not lax.dot_general_p):
         for x in op.results:
-            large = x not in found.virtual and GROWTH * stored_bytes(x) > stored_bytes(largest)
-            if large and (x in kept or not is_matmul):
+            if x not in found.virtual and GROWTH * stored_bytes(x) > stored_bytes(largest):
                 yield x
-        for x in () if is_matmul else op.operands:
+        for x in op.operands:
             if not (x in found.virtual or x in found.views or x in found.lazy):
                 fusible = x in found.unstored or (made_from(x) and maker_of(x).primitive in _FUSED)
                 if (GROWTH if fusible else 1) * stored_bytes(x) > bytes_of(largest):

@@ -196,6 +196,9 @@ def _pass_recipes(first: Ports, seconds: dict[Any, Ports], bounds: Bounds) -> bo
     places = sorted({i for i, _ in found})
     first.outputs = [port for i, port in enumerate(outputs) if i not in places]
     given: dict[Value, Port] = {}
+    # What is the same in each step of a `scan` need not be stacked.
+    fixed = (x for x in first.inputs if x.role == "constant" and isinstance(x.outer, core.Var))
+    constants = {port.inner[0]: port for port in fixed}
     for second in {id(x): x for x in (seconds[outputs[i].outer] for i in places)}.values():
         own = [i for i in places if seconds[outputs[i].outer] is second]
         recipes = [
@@ -205,7 +208,8 @@ def _pass_recipes(first: Ports, seconds: dict[Any, Ports], bounds: Bounds) -> bo
         for body, recipe in enumerate(recipes):
             for value in recipe.inputs:
                 if value not in given:
-                    given[value] = first.give(_in_each_body(first, body, value.var))
+                    port = constants.get(value.var)
+                    given[value] = port or first.give(_in_each_body(first, body, value.var))
         each = [[given[value] for value in recipe.inputs] for recipe in recipes]
         _compute_inside(second, [outputs[i].outer for i in own], recipes, each)
     return True
