@@ -131,7 +131,7 @@ def test_the_work_of_planning_grows_linearly(monkeypatch):
 
 def test_a_program_with_nothing_to_tile_is_never_analysed(monkeypatch):
     def fn(w, x):
-        return jax.nn.gelu(x @ w + w[0]).mean()
+        return jax.nn.gelu(x @ w + w.mean(0)).mean()
 
     monkeypatch.setattr(runs, "top_of", None)
     monkeypatch.setattr(planner, "Growth", None)

@@ -28,7 +28,7 @@ SELECTIONS = primitives("reduce_max reduce_min cummax cummin top_k sort")
 _RANKINGS = SELECTIONS | {lax.argmax_p, lax.argmin_p}
 BROADCASTS = frozenset({lax.broadcast_in_dim_p, broadcast_p, lax.iota_p})
 KEEP_VIEWS = ELEMENTWISE | {lax.transpose_p, lax.squeeze_p}
-JOINS_ARRAYS = primitives("concatenate pad stack")
+JOINS_ARRAYS = primitives("concatenate stack")
 """These make a larger array, but no broadcast."""
 _CHEAP = KEEP_VIEWS | BROADCASTS | REDUCERS.keys() - primitives("dot_general gather top_k")
 
@@ -183,8 +183,12 @@ class Growth:
         if size < inherited and lost**2 > size:
             return False, False
         grows = size >= GROWTH * source
-        large = size >= inherited or nbytes > self._bounds.tile
-        return grows, grows or (large and op.primitive is not lax.dot_general_p)
+        if op.primitive is lax.dot_general_p:
+            # Unless it makes pairs or scores, it gives a total, such as a weight's gradient.
+            of_pairs = not self._pairs.isdisjoint(op.operands)
+            grows &= of_pairs or size >= GROWTH * inherited or op.results[0] in self._ranked
+            return grows, grows
+        return grows, grows or size >= inherited or nbytes > self._bounds.tile
 
     def _is_lazy(self, op: Op) -> bool:
         def is_at_hand(x: Value) -> bool:

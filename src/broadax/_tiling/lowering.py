@@ -93,7 +93,7 @@ class _Run:
             return
         flat = self._flat()
         if may_tile and style.on_cpu:
-            flat = with_matmuls(flat, bounds.least)
+            flat = self.jaxpr = with_matmuls(flat, bounds.least)
         if may_tile or log.is_on():
             self.scope = top_of(
                 without_duplicates(with_early_slices(flat, bounds.least), SIGNATURES)
