@@ -1,9 +1,11 @@
 """How long `fast` takes to trace and lower: with nothing to tile, and as a program grows."""
 
 import gc
+from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import broadax as bx
 
@@ -16,23 +18,23 @@ def array(*shape):
     return jax.ShapeDtypeStruct(shape, jnp.float32)
 
 
-def lowering(make, *args):
-    """The best of three. `make` gives a new function each time, so that JAX traces it anew."""
+def lowering(makers, *args):
+    """For each, the best of five turns. Each gives a new function, so that JAX traces it anew."""
 
-    def once():
+    def once(make):
         gc.collect()
         return seconds(lambda: jax.jit(make()).lower(*args))[0]
 
-    return min(once() for _ in range(3))
+    return np.min([list(map(once, makers)) for _ in range(5)], axis=0)
 
 
-def network(activation):
+def network(activation, wrap):
     def loss(layers, x):
         for w, b in layers:
             x = activation(x @ w + b)
         return (x**2).mean()
 
-    return loss
+    return wrap(loss)
 
 
 def reductions(count):
@@ -58,14 +60,12 @@ def main():
             args = [(array(width, width), array(width))] * LAYERS, array(rows, width)
             ratios = []
             for way, pair in WAYS.items():
-                stock, ours = (
-                    lowering(lambda w=w, a=activation: w(network(a)), *args) for w in pair
-                )
+                stock, ours = lowering([partial(network, activation, w) for w in pair], *args)
                 ratios.append(f"{way} {ours / stock:.2f}")
             print(f"  {activation.__name__} {rows:6} x {width:4}: {', '.join(ratios)}", flush=True)
-    for count in 30, 300:
-        time = lowering(lambda count=count: reductions(count), array(5000, 3), array(6000, 3))
-        print(f"{count} reductions of one pairwise array: {time:.2f} s")
+    makers = [partial(reductions, count) for count in (30, 300)]
+    few, many = lowering(makers, array(5000, 3), array(6000, 3))
+    print(f"30 and 300 reductions of one pairwise array: {few:.2f} and {many:.2f} s")
 
 
 if __name__ == "__main__":

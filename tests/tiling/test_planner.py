@@ -135,7 +135,7 @@ def test_a_program_with_nothing_to_tile_is_never_analysed(monkeypatch):
 
     monkeypatch.setattr(runs, "top_of", None)
     monkeypatch.setattr(planner, "Growth", None)
-    args = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((512, 2048), (1024, 512))]
+    args = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((512, 2048), (65_536, 512))]
     for each in bx.fast(jax.grad(fn)), jax.grad(bx.fast(fn)):
         assert "while" not in jax.jit(each).lower(*args).as_text()
 

@@ -1,6 +1,7 @@
 """One quick look at a jaxpr, which spares most programs the analysis that would find nothing."""
 
 import functools
+from collections.abc import Mapping
 from math import prod
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -15,13 +16,14 @@ from .._compat import open_jaxpr
 from .._cpu.sum_plan import SMALL
 from .._cpu.tiles import MAX_SPLIT
 from .._internals import HIGH_LEVEL
+from .._jaxpr.equations import variables_in
 from .._jaxpr.inlining import is_plain_call
 from .._jaxpr.parameters import Eqn, jaxprs_in, primitive_of
 from .._jaxpr.primitives import CUSTOM_CALLS
 from .._jaxpr.wiring import WIRINGS, bodies_of
 from .bounds import Bounds
 from .decisions import SHARDED, SYMBOLIC
-from .growth import BROADCASTS, GROWTH, JOINS_ARRAYS, KEEP_VIEWS
+from .growth import BROADCASTS, GROWTH, JOINS_ARRAYS, KEEP_VIEWS, LAYER_WIDTH, RANKINGS
 from .signatures import SIGNATURES
 
 
@@ -75,13 +77,16 @@ class Glance(NamedTuple):
     """Whether it has a 64-bit type."""
     has_sums: bool
     """Whether it has a sum that is worth planning for the CPU."""
-    grown: int
-    """The bytes of the largest value that may have grown, other than by a deep matmul."""
-    product: int
-    """The same, by a deep matmul."""
+    largest: Mapping[str, int]
+    """The bytes of the largest value of each kind: one that is "ranked"; or one that may have grown
+    as a "layer", as the "product" of another deep matmul, or as a "broadcast" in any other way."""
 
     def may_tile(self, bounds: Bounds) -> bool:
-        return self.grown * GROWTH > bounds.least or self.product * GROWTH > bounds.least_product
+        layer, ranked = self.largest["layer"], self.largest["ranked"]
+        product = max(self.largest["product"], min(layer, GROWTH**2 * ranked))
+        limits = bounds.least, bounds.least_product, bounds.kept
+        sizes = self.largest["broadcast"], product, layer
+        return any(GROWTH * size > limit for size, limit in zip(sizes, limits, strict=True))
 
 
 _GLANCES: WeakKeyDictionary[core.Jaxpr, Glance] = WeakKeyDictionary()
@@ -94,21 +99,27 @@ def glance_at(held: Any) -> Glance:
     return _GLANCES[jaxpr]
 
 
+def _kind_of_matmul(eqn: Eqn, size: int, source: int) -> str:
+    (summed, _), _ = eqn.params["dimension_numbers"]
+    left: Any = eqn.invars[0].aval
+    depth = prod(left.shape[i] for i in summed) if _type(left).size else 0
+    if depth >= LAYER_WIDTH and size <= LAYER_WIDTH * source:
+        return "layer"
+    return "product" if depth > MAX_SPLIT else "broadcast"
+
+
 def _glance(jaxpr: core.Jaxpr) -> Glance:
     types = {var: _type(var.aval) for var in (*jaxpr.constvars, *jaxpr.invars)}
     sources = {var: each.size for var, each in types.items()}
     """The size of each value, or for a view that of the array behind it."""
-    straight, wide, sums, grown, product = True, False, False, 0, 0
+    straight, wide, sums = True, False, False
+    largest = dict.fromkeys(("ranked", "layer", "product", "broadcast"), 0)
+
+    def note(kind: str, nbytes: int) -> None:
+        largest[kind] = max(largest[kind], nbytes)
+
     for eqn in jaxpr.eqns:
-        kind, operands = eqn.primitive, [x for x in eqn.invars if type(x) is not core.Literal]
-        if kind not in SIGNATURES or eqn.effects:
-            inner = [glance_at(held) for _, held in jaxprs_in(eqn.params)]
-            straight &= (_is_plain(eqn) or is_plain_call(eqn)) and not eqn.effects
-            for each in inner:
-                straight &= each.is_straight
-                wide, sums = wide or each.is_wide, sums or each.has_sums
-                grown, product = max(grown, each.grown), max(product, each.product)
-        first: Any = eqn.invars[0].aval if eqn.invars else None
+        kind, operands = eqn.primitive, variables_in(eqn.invars)
         sizes = [sources[x] for x in operands]
         source = max(sizes, default=1)
         for var in eqn.outvars:
@@ -117,18 +128,25 @@ def _glance(jaxpr: core.Jaxpr) -> Glance:
             if kind in BROADCASTS or (kind in KEEP_VIEWS and len(operands) == 1):
                 sources[var] = source
             elif kind is lax.dot_general_p and own.size >= GROWTH * min(sizes, default=1):
-                (summed, _), _ = eqn.params["dimension_numbers"]
-                if own.size and prod(first.shape[i] for i in summed) > MAX_SPLIT:
-                    product = max(product, own.nbytes)
-                else:
-                    grown = max(grown, own.nbytes)
+                note(_kind_of_matmul(eqn, own.size, source), own.nbytes)
             elif own.size >= GROWTH * source and kind not in JOINS_ARRAYS:
-                grown = max(grown, own.nbytes)
-        if kind not in SIGNATURES:  # its body may multiply two views, and reduce that
-            views = [types[x].nbytes for x in operands if types[x].size >= GROWTH * source]
-            grown = max([grown, *views])
-        elif kind is lax.reduce_sum_p and jnp.issubdtype(first.dtype, jnp.floating):
-            sums |= _type(first).size >= SMALL or first.dtype.itemsize < 4
+                note("broadcast", own.nbytes)
+        if kind not in SIGNATURES or eqn.effects:
+            straight &= (_is_plain(eqn) or is_plain_call(eqn)) and not eqn.effects
+            for _, held in jaxprs_in(eqn.params):
+                inner = glance_at(held)
+                straight &= inner.is_straight
+                wide, sums = wide or inner.is_wide, sums or inner.has_sums
+                for item in inner.largest.items():
+                    note(*item)
+            for x in operands:  # its body may multiply two views, and reduce that
+                note("broadcast", types[x].nbytes * (types[x].size >= GROWTH * source))
+        elif kind in RANKINGS or kind is lax.exp_p:
+            note("ranked", _type(eqn.invars[0].aval).nbytes)
+        elif kind is lax.reduce_sum_p:
+            terms: Any = eqn.invars[0].aval
+            narrow_or_many = terms.dtype.itemsize < 4 or _type(terms).size >= SMALL
+            sums |= narrow_or_many and jnp.issubdtype(terms.dtype, jnp.floating)
     distinct = set(types.values())
     straight &= all(each.fits for each in distinct)
-    return Glance(straight, wide or any(each.is_wide for each in distinct), sums, grown, product)
+    return Glance(straight, wide or any(each.is_wide for each in distinct), sums, largest)

@@ -25,7 +25,7 @@ LAYER_WIDTH = 16
 makes at most so many times as many. It is too costly for what it saves to be computed twice."""
 
 SELECTIONS = primitives("reduce_max reduce_min cummax cummin top_k sort")
-_RANKINGS = SELECTIONS | {lax.argmax_p, lax.argmin_p}
+RANKINGS = SELECTIONS | {lax.argmax_p, lax.argmin_p}
 BROADCASTS = frozenset({lax.broadcast_in_dim_p, broadcast_p, lax.iota_p})
 KEEP_VIEWS = ELEMENTWISE | {lax.transpose_p, lax.squeeze_p}
 JOINS_ARRAYS = primitives("concatenate stack")
@@ -219,7 +219,7 @@ def _scores(ops: Sequence[Op], least: int) -> set[Value]:
             return shift.primitive is lax.sub_p and size_of(shift.operands[1]) < size_of(
                 op.results[0]
             )
-        return is_or_holds(op, _RANKINGS)
+        return is_or_holds(op, RANKINGS)
 
     large = ((op, x) for op in ops for x in op.operands if bytes_of(x) > least)
     return flood((x for op, x in large if ranks(op)), alike)
