@@ -105,8 +105,8 @@ def _least_block(job: Job, dim: Dim, sizes: Sizes, sizing: Sizing) -> int:
         return max(job.op.eqn.params["k"], sizing.rows)
     if depth_of(job.op) > MAX_SPLIT:
         left, right = (set(flat(axes)) for axes in job.seen)
-        for side in left - right, right - left:
-            if dim in side:
+        for side, other in (left - right, right - left), (right - left, left - right):
+            if dim in side and extent(other, {}) > MAX_SPLIT:  # else it is a few weighted sums
                 return -(-sizing.matmul_rows // extent(side - {dim}, sizes))
     return sizing.rows
 

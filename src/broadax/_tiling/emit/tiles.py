@@ -93,8 +93,11 @@ class _Tile:
         if is_styled and owner and (x, True) in owner.blocks and inner.keys().isdisjoint(x.dims):
             return owner.blocks[x, True]
         if is_styled:
-            extents = extents_of(x.dims, self.windows)
-            return styled(self.block(x, False), extents, self.setting.style, self.setting.looped)
+            extents, plain = extents_of(x.dims, self.windows), self.block(x, False)
+            block = styled(plain, extents, self.setting.style, self.setting.looped)
+            # Fused into the loop over pairs, a new layout would be gathered again for each row.
+            moved = block.dims != plain.dims
+            return lax.optimization_barrier(block) if moved and not x.computed else block
         if owner:
             whole = owner.blocks[x, False]
         else:
