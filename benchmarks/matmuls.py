@@ -135,7 +135,7 @@ def run_distilgpt2():
     (theirs, expected), (ours, got) = (jax.device_get(f(*args)) for f in programs.values())
     errors = (np.linalg.norm(got[key] - x) / np.linalg.norm(x) for key, x in expected.items())
     print(f"  loss {theirs:.6f} -> {ours:.6f}; the worst gradient differs by {max(errors):.1e}")
-    times = race({way: partial(program, *args) for way, program in programs.items()}, rounds=2)
+    times = race({way: partial(program, *args) for way, program in programs.items()}, rounds=1)
     print(f"  with checkpoints, {times['stock']:.1f} -> {times['fast']:.1f} s")
 
 
