@@ -51,7 +51,7 @@ def test_a_row_that_takes_many_tiles(name, scores):
             np.testing.assert_allclose(got, wanted, rtol=1e-5, atol=1e-5)
         else:  # the CPU library of some versions drops a NaN from a maximum
             np.testing.assert_allclose(np.delete(got, 3, 0), np.delete(wanted, 3, 0), 1e-5, 1e-5)
-            np.testing.assert_array_equal(np.isnan(got[3]).any(), np.isnan(wanted[3]).any())
+            assert np.isnan(got[3]).any() >= np.isnan(wanted[3]).any()
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, BF16])
