@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import jax
 from jax.extend import core
 
-from .._compat import open_jaxpr, primitive_name
+from .._compat import primitive_name
 from .._internals import HIGH_LEVEL, with_other_jaxpr
 
 Eqn: TypeAlias = Any
@@ -49,16 +49,6 @@ def jaxprs_in(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
             yield from jaxprs_in(item, (*path, i))
     elif path[-1] in (HIGH_LEVEL, "prim") and hasattr(value, "params"):
         yield from jaxprs_in(value.params, path)
-
-
-def types_in(held: Any) -> Iterator[Any]:
-    """Those of all values in the jaxpr `held`, at any depth."""
-    jaxpr = open_jaxpr(held)
-    yield from (var.aval for var in jaxpr.invars)
-    for eqn in jaxpr.eqns:
-        yield from (var.aval for var in eqn.outvars)
-        for _, inner in jaxprs_in(eqn.params):
-            yield from types_in(inner)
 
 
 def replaced(value: Any, path: Path, jaxpr: Any) -> Any:

@@ -49,10 +49,6 @@ def tiled(graph: Graph, nests: Sequence[Sequence[Step]]) -> Decision:
     return Decision(largest, ops, None, min(tiles, key=prod), len(nests))
 
 
-def left_alone(value: Value, ops: Sequence[Op], cause: str | Value) -> Decision:
-    return Decision(value, ops, cause)
-
-
 def named(array: Any) -> str:
     return f"{array.dtype}{list(array.shape)}"
 
@@ -117,7 +113,7 @@ def other_chains(
     for value in large:
         if value not in seen and (not is_move(maker_of(value)) or _why_whole(value, terms)):
             seen |= flood([value], onward)
-            yield left_alone(value, (), value)
+            yield Decision(value, (), value)
 
 
 def _values_of(decision: Decision) -> list[Value]:

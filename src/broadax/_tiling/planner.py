@@ -16,7 +16,7 @@ from .bits import products_behind, unrepeatable_behind
 from .bounds import Bounds
 from .candidates import ITERATED, Candidate, Choice, Tiler
 from .costs import cost_left_alone
-from .decisions import LAYER, Decision, left_alone, tiled
+from .decisions import LAYER, Decision, tiled
 from .growth import Growth, bytes_of
 from .jobs import Graph, Job
 from .loops import Loop, Step
@@ -45,9 +45,9 @@ class Schedule(NamedTuple):
     steps: tuple[Op | Nest, ...]
     decisions: tuple[Decision, ...]
     """One for each region, and for each value that had to be stored."""
-    rounded: frozenset[Value] = frozenset()
+    rounded: frozenset[Value]
     """The products that are rounded before anything is added to them."""
-    isolated: Mapping[Value, int] = MappingProxyType({})
+    isolated: Mapping[Value, int]
     """The values that are computed apart from their readers, and in how many places."""
 
     def stored_by(self) -> Iterator[Op]:
@@ -75,7 +75,7 @@ def scheduled(scope: Scope, bounds: Bounds, unstored: Collection[Value] = ()) ->
 
     def drop(region: Region, cause: str | Value) -> None:
         dropped.update(region.values)
-        decisions.append(left_alone(region.largest, region.ops, cause))
+        decisions.append(Decision(region.largest, region.ops, cause))
 
     for attempt in itertools.count(1):
         found = Growth(scope.ops, signatures.__contains__, bounds, is_stored, unstored)
@@ -100,7 +100,7 @@ def scheduled(scope: Scope, bounds: Bounds, unstored: Collection[Value] = ()) ->
     blamed = {x for each in decisions for op in each.ops for x in op.results}
     for value in dict.fromkeys((*stored, *(x for x in found.kept if x in whole))):
         if bytes_of(value) > bounds.least and value not in blamed:
-            decisions.append(left_alone(value, (), stored.get(value, value)))
+            decisions.append(Decision(value, (), stored.get(value, value)))
     return plan.schedule(decisions)
 
 
