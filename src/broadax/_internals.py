@@ -15,7 +15,10 @@ from typing import Any
 
 import jax
 from jax.experimental import checkify
+from jax.experimental.custom_partitioning import custom_partitioning
 from jax.extend import core, source_info_util
+from jax.interpreters import mlir
+from jax.sharding import NamedSharding
 
 # Equations and jaxprs
 
@@ -173,3 +176,45 @@ def checkify_as(
         return new_error, results if primitive.multiple_results else results[0]
 
     _CHECKIFY["error_checks"][primitive] = rule
+
+
+# XLA's partitioner
+
+_PARTITIONING = custom_partitioning.__call__.__globals__
+
+
+@functools.cache
+def register_partitioner(target: str, partition: Callable[..., Any]) -> None:
+    """Has XLA ask `partition` what each device runs in the place of a custom call of `target`.
+
+    JAX's own `custom_partitioning` names each call by an address in memory, so that no program
+    with one is ever found in the compilation cache.
+    """
+    register = functools.partial(
+        _PARTITIONING["xc"].register_custom_call_partitioner,
+        target,
+        lambda user_sharding, *_: user_sharding,
+        partition,
+        lambda *_: None,
+        True,
+    )
+    register()
+    _PARTITIONING["xb"].register_plugin_callbacks(register)
+
+
+def hlo_sharding(sharding: NamedSharding, rank: int) -> Any:
+    return sharding._to_xla_hlo_sharding(rank)
+
+
+def hlo_tuple_sharding(shape: Any, shardings: Sequence[Any]) -> Any:
+    return _PARTITIONING["xc"].HloSharding.tuple_sharding(shape, shardings)
+
+
+def module_for_each_device(closed: Any, mesh: Any, platforms: Sequence[str]) -> bytes:
+    """`closed` as a partitioner hands it to XLA. Its collectives name the axes of `mesh`."""
+    context = mlir.SPMDAxisContext(mesh, frozenset(mesh.axis_names))
+    with _PARTITIONING["core"].extend_axis_env_nd(mesh.shape.items()):
+        module = _PARTITIONING["mlir"].build_mlir_module_helper(
+            closed, name="tiles", platforms=platforms, backend=None, axis_context=context
+        )
+    return mlir.module_to_bytecode(module)

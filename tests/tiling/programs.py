@@ -11,15 +11,33 @@ INPUTS = "ik", "jk", "i", "j", "jl", "l", "ij"
 """The axes of each argument. Axes with one letter have one size."""
 
 
-def arguments(seed, dtype=np.float64):
+def arguments(seed, dtype=np.float64, even=False):
+    """If `even`, most sizes can be split over two or four devices."""
     pick, draws = random.Random(seed).choice, np.random.default_rng(seed)
     sizes = {
-        "i": pick([7, 12, 23]),
-        "j": pick([7, 16, 37]),
+        "i": pick([12, 20, 28] if even else [7, 12, 23]),
+        "j": pick([14, 20, 36] if even else [7, 16, 37]),
         "k": pick([1, 2, 3, 6]),
         "l": pick([2, 5]),
     }
     return [draws.normal(size=[sizes[a] for a in axes]).astype(dtype) for axes in INPUTS]
+
+
+def specs(seed):
+    """For each argument, how it lies on a mesh of "a" and "b". Most agree about a letter."""
+    rng, shapes = random.Random(seed), [x.shape for x in arguments(seed, even=True)]
+    choices = [(), (), ("a",), ("b",), ("a", "b"), ("b", "a")]
+    usual = {letter: rng.choice(choices) if letter in "ij" else () for letter in "ijkl"}
+
+    def spec(axes, shape):
+        parts = []
+        for letter, n in zip(axes, shape, strict=True):
+            wish = usual[letter] if rng.random() < 0.85 else rng.choice(choices)
+            part = tuple(name for name in wish if name not in sum(parts, ()))
+            parts.append(() if n % 2 ** len(part) else part)
+        return [part or None for part in parts]
+
+    return list(map(spec, INPUTS, shapes))
 
 
 @jax.custom_jvp

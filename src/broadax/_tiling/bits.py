@@ -22,7 +22,7 @@ from .._cpu.tiles import MAX_SPLIT
 from .._jaxpr.graph import Op, Value, flood
 from .._jaxpr.primitives import primitives
 from .growth import depth_of, made_from, maker_of
-from .signatures import ELEMENTWISE, REDUCERS
+from .signatures import ELEMENTWISE, PLACEMENTS, REDUCERS
 
 SHORT_SUM = 4
 """Up to so many terms are added one by one, so that their order does not depend on the layout."""
@@ -30,6 +30,7 @@ _PRODUCTS = primitives("mul div square integer_pow")
 """XLA turns a division by a constant into a product."""
 _ROUNDED_ONE_WAY = (
     _PRODUCTS
+    | PLACEMENTS
     | {round_p}
     | primitives(
         "abs add add_any ceil clamp convert_element_type copy floor max min name neg pvary "

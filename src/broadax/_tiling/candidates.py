@@ -15,6 +15,7 @@ from .jobs import Graph, Job, Tensor, extent
 from .loops import Sizing, Step, as_loops, placed
 from .passes import Pass, Rules
 from .softmax import online_forms
+from .splits import Split
 
 MAX_ORDERS = 4
 """So many dims are tried as the outermost."""
@@ -44,6 +45,9 @@ class Candidate(NamedTuple):
     """In how many places each is computed."""
     to_store: dict[Value, str]
     """The values that must be stored after all, and why."""
+    choice: Choice
+    single: Collection[Value] = ()
+    """The tied values that may be computed in one place only."""
 
 
 class Tiler:
@@ -61,7 +65,7 @@ class Tiler:
         self._found, self._bounds = found, bounds
         self._tile = self.region.tile_bytes(bounds)
         self._isolated = graph.behind(isolated)
-        self._strict = graph.behind(tied) | self._isolated
+        self.strict = graph.behind(tied) | self._isolated
         self._online = online_forms(graph.jobs, graph.sinks)
         self._dims = self._ranked_dims()
         self.orders = min(len(self._dims), MAX_ORDERS)
@@ -77,7 +81,7 @@ class Tiler:
     def rules(self, choice: Choice) -> Rules:
         first = self._dims[choice.outermost :][:1]
         order = list(dict.fromkeys((*first, *self._dims)))
-        return Rules(order, self._may_hold, self._strict if choice.strict else (), self._online)
+        return Rules(order, self._may_hold, self.strict if choice.strict else (), self._online)
 
     def _may_hold(self, x: Tensor) -> bool:
         return x.value not in self.region.values or x.nbytes({}) <= self._tile
@@ -88,13 +92,25 @@ class Tiler:
         """Of the ways to size `passes`. `delayed` has the values that a strict choice delays."""
         if blockers:
             to_store = dict.fromkeys(self._feeders(), FEEDER) or dict.fromkeys(blockers, NO_AXIS)
-            return Candidate((2, 0, 0), {}, {}, to_store)
-        single = set() if choice.strict else delayed & self._strict
-        rules = self.rules(choice)._replace(strict=self._strict)
+            return Candidate((2, 0, 0), {}, {}, to_store, choice)
+        single = set() if choice.strict else delayed & self.strict
+        return self._sized(passes, self.rules(choice), choice, single)
+
+    def for_shards(self, chosen: Candidate, passes: Sequence[Pass], split: Split) -> Candidate:
+        """Some `passes` of `chosen`, sized for what one device has of them."""
+        order, may_hold, _, online = self.rules(chosen.choice)
+        online = {split.job(job): split.job(form) for job, form in online.items()}
+        rules = Rules(split.dims(order), may_hold, (), online)
+        return self._sized(list(map(split.of_pass, passes)), rules, chosen.choice, chosen.single)
+
+    def _sized(
+        self, passes: Sequence[Pass], rules: Rules, choice: Choice, single: Collection[Value]
+    ) -> Candidate:
+        rules = rules._replace(strict=self.strict)
         candidates: list[Candidate] = []
         for sizing in self._sizings():
             if sizing.matmul_rows > 1 or min(x.rank[:2] for x in candidates) > (0, 0):
-                candidates.append(self._judged(as_loops(passes, rules, sizing, {}), single))
+                candidates.append(self._judged(as_loops(passes, rules, sizing, {}), choice, single))
         return min(candidates, key=lambda candidate: candidate.rank)
 
     def _feeders(self) -> Iterator[Value]:
@@ -114,13 +130,15 @@ class Tiler:
         yield Sizing(tile, tile, MATMUL_ROWS, SQUARE_FROM, in_place)
         yield Sizing(tile, tile, 1, 1, in_place)  # only for a bound too tight for the others
 
-    def _judged(self, loops: dict[Pass, tuple[Step, ...]], single: set[Value]) -> Candidate:
+    def _judged(
+        self, loops: dict[Pass, tuple[Step, ...]], choice: Choice, single: Collection[Value]
+    ) -> Candidate:
         places: defaultdict[Value, list[tuple[Job, Sizes]]] = defaultdict(list)
         for steps in loops.values():
             for job, sizes in placed(steps, {}):
                 for x in job.results:
                     places[x.value].append((job, sizes))
-        isolated = {x: len(places[x]) for x in self._isolated | single if x in places}
+        isolated = {x: len(places[x]) for x in self._isolated.union(single) if x in places}
         to_store = {x: TIED for x in isolated if not _is_alike(places[x], x in single)}
         layers = self._found.layers & places.keys()
         to_store |= {x: LAYER for x in layers if sum(map(_repeats, places[x])) > 1}
@@ -128,7 +146,7 @@ class Tiler:
         peak = max((peak_of(steps, {}) for steps in loops.values()), default=0)
         cost = sum(cost_of(steps, self._bounds, {}) for steps in loops.values())
         excess = max(peak - self._bounds.room, 0)
-        return Candidate((bool(to_store), excess, cost), loops, isolated, to_store)
+        return Candidate((bool(to_store), excess, cost), loops, isolated, to_store, choice, single)
 
     def _iterated(self, passes: Collection[Pass]) -> list[Value]:
         """A kernel matrix that an unrolled solver reads in each step is faster stored.
@@ -150,7 +168,7 @@ class Tiler:
 def _repeats(place: tuple[Job, Sizes]) -> int:
     """How often each element of a job's result is computed there."""
     job, sizes = place
-    return prod(-(-dim.size // block) for dim, block in sizes.items() if dim not in job.dims)
+    return prod(dim.tiles(block) for dim, block in sizes.items() if dim not in job.dims)
 
 
 def _is_alike(places: Sequence[tuple[Job, Sizes]], once: bool) -> bool:

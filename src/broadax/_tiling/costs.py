@@ -57,8 +57,9 @@ def peak_of(steps: Sequence[Step], sizes: Sizes) -> int:
     return peak
 
 
-def cost_left_alone(region: Region, bounds: Bounds) -> float:
-    if bytes_of(region.largest) > bounds.kept:
+def cost_left_alone(region: Region, bounds: Bounds, share: float = 1) -> float:
+    """For a device that has this `share` of it."""
+    if share * bytes_of(region.largest) > bounds.kept:
         return inf
     factor = FRESH_MEMORY if region.has_long_rows else SHORT_ROWS
     sinks = [REDUCERS.get(op.primitive) for op in region.sinks]
@@ -66,4 +67,4 @@ def cost_left_alone(region: Region, bounds: Bounds) -> float:
         return 0  # the CPU library runs a matmul, arithmetic and one sum in tiles of its own
     arrays = {x for op in region.ops for x in (*op.operands, *op.results)}
     products = sum(depth_of(op) * size_of(op.results[0]) for op in region.ops)
-    return STEP + factor * sum(map(bytes_of, arrays)) + products * bounds.multiply_add
+    return STEP + share * (factor * sum(map(bytes_of, arrays)) + products * bounds.multiply_add)

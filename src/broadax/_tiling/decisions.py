@@ -12,14 +12,15 @@ from .._jaxpr.graph import Op, Value, flood
 from .._jaxpr.locations import place_of
 from .._jaxpr.parameters import Eqn, name_of
 from .._jaxpr.primitives import primitive
+from .dims import Axes
 from .growth import GROWTH, bytes_of, depth_of, made_from, maker_of, readers_of, size_of
-from .jobs import Graph, extent
+from .jobs import extent
 from .loops import Step, placed
 from .signatures import is_move, signature_of
 from .terms import Terms
 
 RETURNED = "is returned"
-SHARDED = "may be sharded, and tiles would add communication; use `shard_map`"
+UNREDUCED = "meets an array whose type is reduced or unreduced over a mesh axis"
 SYMBOLIC = "has a symbolic size"
 LAYER = "is a layer's result, which costs too much to compute twice"
 SAVED = "is kept for the backward pass"
@@ -36,17 +37,15 @@ class Decision(NamedTuple):
     passes: int = 0
 
 
-def tiled(graph: Graph, nests: Sequence[Sequence[Step]]) -> Decision:
-    largest = graph.region.largest
-    axes = graph.usual_axes(largest)
+def tiled(value: Value, axes: Axes, nests: Sequence[Sequence[Step]]) -> Decision:
     places = [place for steps in nests for place in placed(steps, {})]
-    making = [sizes for job, sizes in places if job.results[0].value in graph.region.values]
+    making = [sizes for job, sizes in places if job.results[0].value in job.region.values]
     tiles = (
         tuple(extent(axis, sizes) for axis in axes)
         for sizes in making or [sizes for _, sizes in places]
     )
     ops = list(dict.fromkeys(job.op for job, _ in places))
-    return Decision(largest, ops, None, min(tiles, key=prod), len(nests))
+    return Decision(value, ops, None, min(tiles, key=prod), len(nests))
 
 
 def named(array: Any) -> str:

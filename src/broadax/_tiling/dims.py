@@ -14,10 +14,24 @@ from .._jaxpr.graph import Op, Value
 from .regions import Region
 from .signatures import RESHAPES, Signature
 
+MeshAxes: TypeAlias = tuple[Hashable, ...]
+
 
 @dataclass(frozen=True, eq=False)
 class Dim:
+    """On a mesh, `size` is that of one device's shard."""
+
     size: int
+    mesh_axes: MeshAxes = ()
+    """Those that it is split over, the major one first."""
+    shards: int = 1
+
+    @property
+    def full_size(self) -> int:
+        return self.size * self.shards
+
+    def tiles(self, block: int) -> int:
+        return -(-self.size // block)
 
 
 Axes: TypeAlias = tuple[tuple[Dim, ...], ...]
@@ -28,6 +42,10 @@ Sizes: TypeAlias = Mapping[Dim, int]
 
 def flat(axes: Iterable[Iterable[Dim]]) -> tuple[Dim, ...]:
     return tuple(dim for axis in axes for dim in axis)
+
+
+def mesh_axes_of(dims: Iterable[Dim]) -> MeshAxes:
+    return tuple(name for dim in dims for name in dim.mesh_axes)
 
 
 @dataclass(eq=False)

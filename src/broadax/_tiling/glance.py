@@ -22,7 +22,7 @@ from .._jaxpr.parameters import Eqn, jaxprs_in, primitive_of
 from .._jaxpr.primitives import CUSTOM_CALLS
 from .._jaxpr.wiring import WIRINGS, bodies_of
 from .bounds import Bounds
-from .decisions import SHARDED, SYMBOLIC
+from .decisions import SYMBOLIC, UNREDUCED
 from .growth import BROADCASTS, GROWTH, JOINS_ARRAYS, KEEP_VIEWS, LAYER_WIDTH, RANKINGS
 from .signatures import SIGNATURES
 
@@ -39,9 +39,8 @@ class _Type(NamedTuple):
 def _type(aval: Any) -> _Type:
     shape, sharding = getattr(aval, "shape", ()), getattr(aval, "sharding", None)
     static = all(type(n) is int for n in shape)
-    obstacle = (
-        SYMBOLIC if not static else SHARDED if sharding and sharding.mesh.explicit_axes else None
-    )
+    pending = sharding and (sharding.spec.unreduced or sharding.spec.reduced)
+    obstacle = SYMBOLIC if not static else UNREDUCED if pending else None
     size = prod(shape) if static else 0
     nbytes = size * max(getattr(getattr(aval, "dtype", None), "itemsize", 0), 4)
     fits = type(aval) is jax.core.ShapedArray and not obstacle

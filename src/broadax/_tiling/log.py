@@ -28,8 +28,12 @@ def recording() -> Iterator[list[Decision]]:
         _records.reset(token)
 
 
+def is_recording() -> bool:
+    return _records.get() is not None
+
+
 def is_on() -> bool:
-    return _records.get() is not None or logger.isEnabledFor(logging.INFO)
+    return is_recording() or logger.isEnabledFor(logging.INFO)
 
 
 def tell(decisions: Iterable[Decision], terms: Terms) -> None:

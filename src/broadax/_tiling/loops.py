@@ -31,7 +31,7 @@ class Loop(NamedTuple):
 
     @property
     def count(self) -> int:  # type: ignore[override]
-        return -(-self.dim.size // self.block)
+        return self.dim.tiles(self.block)
 
 
 Step: TypeAlias = Job | Loop

@@ -1,7 +1,8 @@
 """Running a straight-line program as its platform is best served: in tiles, with planned sums."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections import ChainMap
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,17 +20,20 @@ from .._cpu import tiles as cpu
 from .._cpu.sum_plan import MIN_RUN
 from .._jaxpr.duplicates import without_duplicates
 from .._jaxpr.equations import assembled, with_steps
-from .._jaxpr.graph import Op, Value, top_of
+from .._jaxpr.graph import Op, Value, flood, top_of
 from .._jaxpr.inlining import inlined
 from .._jaxpr.parameters import Eqn
 from .._jaxpr.primitives import CUSTOM_CALLS
 from . import log
 from .bounds import Bounds, bounds_for
-from .decisions import SHARDED, Decision, other_chains
+from .decisions import other_chains
 from .emit.blocks import Reduce, Style, plain_reduce
 from .emit.tiles import run_nest
 from .glance import glance_at
-from .planner import Nest, scheduled
+from .growth import maker_of
+from .jobs import Tensor
+from .mesh.nests import OnMesh
+from .planner import scheduled
 from .products import with_matmuls
 from .runs import opens
 from .signatures import SIGNATURES
@@ -87,12 +91,12 @@ class _Run:
         glance, bounds = glance_at(jaxpr), bounds_for(terms.max_bytes, style.on_cpu)
         whole = all(is_whole(context, aval) for aval in {*context.avals_in, *context.avals_out})
         self.room = bounds.room
-        may_tile, self.tiles = whole and glance.may_tile(bounds), False
+        may_tile, self.tiles = glance.may_tile(bounds), False
         self.plans_sums = whole and style.on_cpu and glance.has_sums
         if not (may_tile or self.plans_sums or log.is_on()):
             return
         flat = self._flat()
-        if may_tile and style.on_cpu:
+        if may_tile and style.on_cpu and whole:
             flat = self.jaxpr = with_matmuls(flat, bounds.least)
         if may_tile or log.is_on():
             self.scope = top_of(
@@ -100,9 +104,12 @@ class _Run:
             )
             inputs = zip(self.scope.inputs, operands, strict=True)
             unstored = {x for x, operand in inputs if not _is_stored(operand)}
-            self.schedule = scheduled(self.scope, bounds, unstored)
-            self.tiles = may_tile and any(isinstance(x, Nest) for x in self.schedule.steps)
-            self._tell(bounds, whole)
+            self.schedule = scheduled(self.scope, bounds, unstored, not whole)
+            self.mesh = None if whole else OnMesh(context, self.scope, self.schedule, bounds, terms)
+            self.tiles = may_tile and (
+                self.mesh.may_tile if self.mesh else bool(self.schedule.tilings)
+            )
+            self._tell(bounds)
         if self.plans_sums:
             # Without tiles, duplicates stay: XLA then stores just what it would without `fast`.
             self.scope = self.scope if self.tiles else top_of(flat)
@@ -118,14 +125,12 @@ class _Run:
             return flat  # JAX has dropped its dead code already
         return partial_eval.dce_jaxpr(flat, outputs, instantiate=True)[0]
 
-    def _tell(self, bounds: Bounds, whole: bool) -> None:
+    def _tell(self, bounds: Bounds) -> None:
         if log.is_on():
-            decisions: Iterable[Decision] = self.schedule.decisions
-            others = other_chains(
-                self.schedule.stored_by(), self.schedule.decisions, bounds.tile, self.terms
-            )
-            if not whole:
-                decisions = (x._replace(cause=x.cause or SHARDED, tile=None) for x in decisions)
+            decisions = self.schedule.decisions
+            others = other_chains(self.schedule.stored_by(), decisions, bounds.tile, self.terms)
+            if self.mesh:
+                decisions = *self.mesh.decisions, *(x for x in decisions if x.cause)
             log.tell([*decisions, *others], self.terms)
 
     def _equations(self, ops: Sequence[Op]) -> list[Eqn]:
@@ -142,8 +147,20 @@ class _Run:
             return jax.core.eval_jaxpr(self.plain(), (), *arguments)
         values = dict(zip(self.scope.inputs, arguments, strict=True))
 
-        def read(value: Value) -> Any:
-            return jnp.asarray(value.var.val, value.dtype) if value.is_literal else values[value]
+        spare: dict[Value, Any] = {}
+        """What no step computes, and yet a nest on a mesh wants whole."""
+
+        def stored(x: Tensor) -> Any:
+            return values[x.value]
+
+        def whole(wanted: Sequence[Value]) -> list[Any]:
+            def makers(xs: Iterable[Value]) -> Iterable[Op]:
+                return (maker_of(x) for x in xs if x.maker and x not in values and x not in spare)
+
+            missing = flood(makers(wanted), lambda op: makers(op.operands))
+            ops, known = sorted(missing, key=lambda op: op.number), ChainMap(values, spare)
+            spare.update(_plainly(ops, [op.eqn for op in ops], known) if ops else {})
+            return [jnp.asarray(x.var.val, x.dtype) if x.is_literal else known[x] for x in wanted]
 
         for is_plain, group in itertools.groupby(self.schedule.steps, lambda x: isinstance(x, Op)):
             steps: list[Any] = list(group)
@@ -152,11 +169,16 @@ class _Run:
                 continue
             for nest in steps:
                 long = self.style.on_cpu and nest.region.has_long_rows
-                values |= run_nest(nest, self.schedule, CPU_LONG_ROWS if long else self.style, read)
-        return list(map(read, self.scope.outputs))
+                style = CPU_LONG_ROWS if long else self.style
+                if self.mesh:
+                    values |= self.mesh.run(nest, style, whole)
+                else:
+                    made = run_nest(nest, self.schedule, style, stored)
+                    values |= {x.value: array.reshape(x.value.shape) for x, array in made.items()}
+        return whole(self.scope.outputs)
 
 
-def _plainly(ops: list[Op], eqns: list[Eqn], values: dict[Value, Any]) -> dict[Value, Any]:
+def _plainly(ops: list[Op], eqns: list[Eqn], values: Mapping[Value, Any]) -> dict[Value, Any]:
     """Runs `eqns`, which stand for `ops`, on whole arrays. Gives the results that are read."""
     inputs = list(dict.fromkeys(x for op in ops for x in op.operands if x in values))
     outputs = [value for op in ops for value in op.results if value.readers]

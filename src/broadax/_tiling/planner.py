@@ -6,7 +6,6 @@ All of it is done on shapes. `docs/contributing.md` follows one example through.
 import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from types import MappingProxyType
 from typing import NamedTuple
 
 from jax import lax
@@ -40,6 +39,12 @@ class Nest(NamedTuple):
     region: Region
     steps: tuple[Step, ...]
 
+    @property
+    def sinks(self) -> tuple[Job, ...]:
+        loop = self.steps[-1]
+        assert isinstance(loop, Loop)
+        return loop.sinks
+
 
 class Schedule(NamedTuple):
     steps: tuple[Op | Nest, ...]
@@ -49,17 +54,18 @@ class Schedule(NamedTuple):
     """The products that are rounded before anything is added to them."""
     isolated: Mapping[Value, int]
     """The values that are computed apart from their readers, and in how many places."""
+    tilings: Mapping[Region, tuple[Tiler, Candidate]]
+    """How the nests of each region came about. On a mesh they are sized again, for a shard."""
 
     def stored_by(self) -> Iterator[Op]:
         """The operations whose results lie in memory, unless XLA fuses them away."""
         for step in self.steps:
-            if isinstance(step, Op):
-                yield step
-            else:
-                yield from (job.op for x in step.steps if isinstance(x, Loop) for job in x.sinks)
+            yield from [step] if isinstance(step, Op) else (job.op for job in step.sinks)
 
 
-def scheduled(scope: Scope, bounds: Bounds, unstored: Collection[Value] = ()) -> Schedule:
+def scheduled(
+    scope: Scope, bounds: Bounds, unstored: Collection[Value] = (), on_mesh: bool = False
+) -> Schedule:
     """Each round plans all regions, and stores the values that turn out to be in the way.
 
     `unstored` has the inputs that XLA may compute where they are read.
@@ -79,6 +85,8 @@ def scheduled(scope: Scope, bounds: Bounds, unstored: Collection[Value] = ()) ->
 
     for attempt in itertools.count(1):
         found = Growth(scope.ops, signatures.__contains__, bounds, is_stored, unstored)
+        if on_mesh:  # or a weight would be gathered before its cast to 16 bits
+            found.lazy.clear()
         regions, kept = [], set(found.kept)
         for region in regions_of(found, bounds.least):
             if cause := _obstacle(region, bounds, kept, stored):
@@ -209,11 +217,11 @@ class _Round:
             Nest(step.sinks[0].region, loops[step]) if isinstance(step, Pass) else step
             for step in self.steps
         )
+        tilings = {x: (self._tilers[x], each) for x, each in self.chosen.items() if each.loops}
         made = [
-            tiled(self._tilers[region].graph, list(candidate.loops.values()))
-            for region, candidate in self.chosen.items()
-            if candidate.loops
+            tiled(x.largest, tiler.graph.usual_axes(x.largest), list(candidate.loops.values()))
+            for x, (tiler, candidate) in tilings.items()
         ]
         isolated = {x: n for each in self.chosen.values() for x, n in each.isolated.items()}
         rounded = frozenset(self._rounded)
-        return Schedule(steps, (*made, *decisions), rounded, MappingProxyType(isolated))  # type: ignore[arg-type]
+        return Schedule(steps, (*made, *decisions), rounded, isolated, tilings)  # type: ignore[arg-type]

@@ -34,7 +34,7 @@ _FUSED = (
     | primitives(
         "bitcast_convert_type broadcast_in_dim concatenate dynamic_slice dynamic_update_slice pad "
         "reduce reduce_window reduce_window_max reduce_window_min reduce_window_sum reduce_xor rev "
-        "sharding_constraint slice split stack tile transpose unstack"
+        "slice split stack tile transpose unstack"
     )
 )
 """XLA can compute the operands of these as it goes, and need not store them."""
@@ -85,12 +85,13 @@ class Region:
         """If so, a larger tile is worth its memory where it saves computing that twice."""
         return depth_of(maker_of(self.largest)) >= COSTLY_DEPTH
 
-    def is_large(self, bounds: Bounds) -> bool:
+    def is_large(self, bounds: Bounds, share: float = 1) -> bool:
+        """For a device that has this `share` of it."""
         x = self.largest
         if is_deep_product(x):
-            return bytes_of(x) > bounds.least_product
-        many_rows = size_of(x) > MIN_ROWS * _row_of(x)
-        return bytes_of(x) > (bounds.least if many_rows else bounds.least_long)
+            return share * bytes_of(x) > bounds.least_product
+        many_rows = share * size_of(x) > MIN_ROWS * _row_of(x)
+        return share * bytes_of(x) > (bounds.least if many_rows else bounds.least_long)
 
 
 def _row_of(value: Value) -> int:

@@ -28,7 +28,9 @@ population_count pow pvary real reduce_precision regularized_incomplete_beta rem
 select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt square
 stop_gradient sub tan tanh tanpi xor zeta
 """
-ELEMENTWISE = primitives(_ELEMENTWISE) | {round_p}
+PLACEMENTS = primitives("sharding_constraint reshard")
+"""These only say where on a mesh an array lies."""
+ELEMENTWISE = primitives(_ELEMENTWISE) | PLACEMENTS | {round_p}
 REDUCERS = {
     **dict.fromkeys((lax.reduce_sum_p, sum_p, lax.dot_general_p), "sum"),
     **{primitive(f"reduce_{name}"): name for name in ("max", "min", "prod", "and", "or")},

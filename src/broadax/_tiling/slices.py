@@ -19,16 +19,15 @@ from .._jaxpr.equations import assembled, in_place_of
 from .._jaxpr.graph import Op, Scope, Value, flood, top_of
 from .._jaxpr.primitives import primitives
 from .growth import GROWTH, bytes_of, depth_of, made_from, maker_of, size_of
-from .signatures import ELEMENTWISE, Labels, signature_of
+from .signatures import ELEMENTWISE, PLACEMENTS, Labels, signature_of
 
 Range: TypeAlias = tuple[int, int]
 Ranges: TypeAlias = tuple[Range, ...]
 """For each axis, where a part starts and ends."""
 
 _PASS_SLICES = ELEMENTWISE | primitives("broadcast_in_dim transpose dot_general")
-_PASS_ZEROS = primitives("mul div neg convert_element_type transpose dot_general reduce_sum") | {
-    round_p
-}
+_LINEAR = primitives("mul div neg convert_element_type transpose dot_general reduce_sum")
+_PASS_ZEROS = _LINEAR | PLACEMENTS | {round_p}
 
 
 def with_early_slices(flat: core.Jaxpr, least: int) -> core.Jaxpr:

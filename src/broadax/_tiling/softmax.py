@@ -14,9 +14,9 @@ from jax import lax
 from .._jaxpr.primitives import primitives
 from .dims import Dim
 from .jobs import Job, Softmax, Tensor
-from .signatures import REDUCERS
+from .signatures import PLACEMENTS, REDUCERS
 
-_SAME = primitives("stop_gradient copy pvary name")
+_SAME = primitives("stop_gradient copy pvary name") | PLACEMENTS
 _KEEP = _SAME | {lax.convert_element_type_p}
 _MAX_CHAIN = 8
 

@@ -31,6 +31,8 @@ class Style(NamedTuple):
     """If the last axis is shorter than this, the longest takes its place."""
     reduce: Reduce
     on_cpu: bool
+    on_mesh: bool = False
+    """Whether the tiles are of a device's shard, whose types say nothing of the program's mesh."""
 
     def order(self, dims: Collection[Dim], extents: Extents) -> tuple[Dim, ...]:
         dims = [dim for dim in extents if dim in dims]

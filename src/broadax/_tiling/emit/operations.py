@@ -12,16 +12,20 @@ from jax import lax
 
 from ..._arrays.operands import accumulator, is_narrow
 from ..._arrays.rounding import cast
+from ..._compat import open_jaxpr
+from ..._jaxpr.primitives import primitive
 from ..dims import Axes, Dim, flat
 from ..jobs import Job, Tensor
-from ..signatures import ELEMENTWISE, REDUCERS, RESHAPES, indexing_of, reducer_name
+from ..signatures import ELEMENTWISE, PLACEMENTS, REDUCERS, RESHAPES, indexing_of, reducer_name
 from .blocks import JOINS, Block, Style, block_of, elementwise, first_extreme, reduced
 from .reducers import neutral
-from .windows import Windows, extents_of, in_array, in_tile, index_type
+from .windows import Windows, extents_of, in_array, in_tile, index_type, is_cut
 
 Read = Callable[[Tensor, bool], Block]
 """From a tensor, and whether it is wanted styled, to its block."""
 
+_UPDATES = {lax.scatter_add_p: lax.add, lax.scatter_p: lambda _, new: new}
+_VARY = primitive("pvary")
 _SIZE_PARAMETERS = "limit_indices", "slice_sizes"
 
 
@@ -31,7 +35,7 @@ class Operation:
     def __init__(self, job: Job, read: Read, windows: Windows, style: Style) -> None:
         self.job, self.op, self.read, self.windows, self.style = job, job.op, read, windows, style
         self.extents = extents_of(job.dims, windows)
-        self.partial = not windows.keys().isdisjoint(job.reduced)
+        self.partial = is_cut(job.reduced, windows)
         """Whether this tile has only a share of the result, which then stays in float32."""
 
     def run(self) -> list[Block]:
@@ -70,12 +74,18 @@ class Operation:
 
     def _bind(self, *parts: jax.Array) -> jax.Array:
         eqn = self.op.eqn
-        params = eqn.params | dict.fromkeys(eqn.params.keys() & {"sharding"})
-        return eqn.primitive.bind(*parts, **params)
+        if eqn.primitive in PLACEMENTS or (self.style.on_mesh and eqn.primitive is _VARY):
+            return parts[0]
+        return eqn.primitive.bind(*parts, **self._params())
+
+    def _params(self) -> dict[str, Any]:
+        """Without the sharding of the whole result."""
+        params = self.op.eqn.params
+        return params | dict.fromkeys(params.keys() & {"sharding", "out_sharding"})
 
     def _iota(self) -> Block:
         factors = self.job.dims
-        dtype = index_type(prod(dim.size for dim in factors))
+        dtype = index_type(prod(dim.full_size for dim in factors))
         index = in_array(lax.iota(dtype, prod(self.extents.values())), factors, self.windows)
         return block_of(cast(index, dtype=self.op.results[0].dtype), self.extents)
 
@@ -92,7 +102,7 @@ class Operation:
         name, dtype, over = REDUCERS[self.op.primitive], self.op.results[0].dtype, self.job.reduced
         block = self.operand(0, True)
         places = first_extreme(name, block, over, self.extents, self.style)
-        wide = index_type(prod(dim.size for dim in over))
+        wide = index_type(prod(dim.full_size for dim in over))
         places = places.map(lambda x: in_array(cast(x, dtype=wide), over, self.windows))
         if not self.partial:
             return [places.map(lambda x: cast(x, dtype=dtype))]
@@ -130,7 +140,7 @@ class Operation:
             (tuple(map(left.index, dims)), tuple(map(right.index, dims)))
             for dims in (summed, batch)
         )
-        params = self.op.eqn.params | {"dimension_numbers": numbers, "out_sharding": None}
+        params = self._params() | {"dimension_numbers": numbers}
         if self.partial and is_narrow(self.op.results[0].dtype):
             params["preferred_element_type"] = np.dtype(np.float32)
         arrays = (
@@ -146,7 +156,7 @@ class Operation:
 
     def _on_arrays(self) -> list[Block]:
         """With the shapes that the program has, but for the dims that are cut."""
-        job, kind, params = self.job, self.op.eqn.primitive, dict(self.op.eqn.params)
+        job, kind, params = self.job, self.op.eqn.primitive, self._params()
         arrays = [
             self.read(x, False)
             .array(extents_of(flat(axes), self.windows))
@@ -170,16 +180,19 @@ class Operation:
         return [block_of(x, extents_of(tensor.dims, self.windows)) for x, tensor in pairs]
 
     def _resized(self, size: int, axis: Sequence[Dim]) -> int:
-        return size if self.windows.keys().isdisjoint(axis) else self._shape((tuple(axis),))[0]
+        return self._shape((tuple(axis),))[0] if is_cut(axis, self.windows) else size
 
     def _indexed(self, arrays: list[jax.Array], params: dict[str, Any]) -> list[jax.Array]:
         """A gather or a scatter. A gather's share has what it picks, and which of that is valid."""
         (table, indices, *updates), axes = arrays, self.job.seen[0]
         indexing, kind = indexing_of(self.op), self.op.eqn.primitive
+        if self.style.on_mesh and params.get("update_jaxpr"):  # whose types have the program's mesh
+            scalar = np.zeros((), table.dtype)
+            params["update_jaxpr"] = open_jaxpr(jax.make_jaxpr(_UPDATES[kind])(scalar, scalar))
         if not updates:
             sizes = enumerate(params["slice_sizes"])
             params["slice_sizes"] = tuple(min(n, table.shape[axis]) for axis, n in sizes)
-        if all(self.windows.keys().isdisjoint(axes[axis]) for axis in indexing.indexed):
+        if not is_cut(flat(axes[axis] for axis in indexing.indexed), self.windows):
             return [kind.bind(*arrays, **params)]
         drops = params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
         places, inside = [], jnp.bool_(True)

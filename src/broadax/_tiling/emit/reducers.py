@@ -3,7 +3,7 @@
 A state and a share are each a few arrays with the dims of the result.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from math import prod
 from typing import Any, NamedTuple, TypeAlias
 
@@ -14,12 +14,12 @@ from jax import lax
 
 from ..._arrays.operands import accumulator
 from ..._cpu.tiles import MAX_SPLIT
-from ..dims import flat
+from ..dims import flat, mesh_axes_of
 from ..growth import depth_of
 from ..jobs import Job
 from ..signatures import reducer_name
 from .blocks import JOINS
-from .windows import Windows, index_type
+from .windows import Windows, index_type, start_of
 
 MAX_PLAIN_STEPS = 256
 """With more shares than this, a running sum also keeps what its roundings have lost."""
@@ -33,6 +33,8 @@ class Reducer(NamedTuple):
     merge: Callable[[Arrays, Arrays, Windows], Arrays]
     """From a state, the share of a tile and where that lies, to the next state."""
     finish: Callable[[Arrays], Arrays] = lambda state: state[-1:]
+    across: Callable[[Arrays], Arrays] | None = None
+    """From each device's state to that of all, if no collective merges the results themselves."""
 
 
 def neutral(name: str, dtype: np.dtype) -> np.ndarray:
@@ -95,42 +97,69 @@ def _first_extreme(job: Job) -> Reducer:
         better |= ((new == old) | ((new != new) & (old != old))) & (place < was)
         return jnp.where(better, new, old), jnp.where(better, place, was)
 
-    places = index_type(prod(dim.size for dim in job.reduced))
-    return Reducer([neutral(name, job.op.operands[0].dtype), neutral("min", places)], merge)
+    def across(state: Arrays) -> Arrays:
+        values, places = (lax.all_gather(x, mesh_axes_of(job.reduced)) for x in state)
+        best = jnp.take_along_axis(values, getattr(jnp, f"arg{name}")(values, 0)[None], 0)
+        return best[0], jnp.where((values == best) | (values != values), places, last).min(0)
+
+    last = neutral("min", index_type(prod(dim.full_size for dim in job.reduced)))
+    return Reducer([neutral(name, job.op.operands[0].dtype), last], merge, across=across)
 
 
 def _top_k(job: Job) -> Reducer:
-    """The tiles come in order, and of equal elements `top_k` takes the first."""
+    """Tiles and devices come in order, and of equal elements `top_k` takes the first."""
     params, (major,), axes = job.op.eqn.params, job.reduced, job.results[0].axes
-    stride = job.op.operands[0].shape[params["axis"]] // major.size
+    stride = job.op.operands[0].shape[params["axis"]] // major.full_size
     axis = len(flat(axes[: params["axis"]]))
     end = axis + len(axes[params["axis"]])
 
-    def merge(state: Arrays, share: Arrays, windows: Windows) -> Arrays:
-        shape, window = share[0].shape, windows[major]
-        old, was, new, places = (
-            x.reshape(*shape[:axis], -1, *shape[end:]) for x in (*state, *share)
-        )
-        if window.stale is not None:  # what the state has seen ties with its last, and so loses
-            seen = places < ((window.start + window.stale) * stride).astype(places.dtype)
-            new = jnp.where(seen, lax.index_in_dim(old, -1, axis), new)
-        best, order = lax.top_k(jnp.concatenate([old, new], axis), params["k"], axis=axis)
-        places = jnp.take_along_axis(jnp.concatenate([was, places], axis), order, axis)
-        merged = zip(share, (best, places), strict=True)
-        return [jnp.where(window.start == 0, first, x.reshape(shape)) for first, x in merged]
+    def in_one_axis(x: jax.Array) -> jax.Array:
+        return x.reshape(*x.shape[:axis], -1, *x.shape[end:])
 
-    return Reducer([np.zeros((), x.dtype) for x in job.op.results], merge, lambda state: state)
+    def best_of(candidates: Iterable[jax.Array], shape: Sequence[int]) -> Arrays:
+        values, places = candidates
+        best, order = lax.top_k(values, params["k"], axis=axis)
+        return best.reshape(shape), jnp.take_along_axis(places, order, axis).reshape(shape)
+
+    def merge(state: Arrays, share: Arrays, windows: Windows) -> Arrays:
+        if not (window := windows.get(major)):
+            return share
+        old, was, new, places = map(in_one_axis, (*state, *share))
+        if window.stale is not None:  # what the state has seen ties with its last, and so loses
+            fresh = start_of(major, windows, places.dtype) + window.stale.astype(places.dtype)
+            new = jnp.where(places < fresh * stride, lax.index_in_dim(old, -1, axis), new)
+        both = (jnp.concatenate(pair, axis) for pair in ([old, new], [was, places]))
+        merged = zip(share, best_of(both, share[0].shape), strict=True)
+        return [jnp.where(window.start == 0, first, x) for first, x in merged]
+
+    def across(state: Arrays) -> Arrays:
+        each = (
+            lax.all_gather(in_one_axis(x), major.mesh_axes, axis=axis, tiled=True) for x in state
+        )
+        return best_of(each, state[0].shape)
+
+    start = [np.zeros((), x.dtype) for x in job.op.results]
+    return Reducer(start, merge, lambda state: state, across)
 
 
 def _pick(job: Job) -> Reducer:
     """Each element of a gather comes from the one tile that holds it."""
-    fill: Any = job.op.eqn.params["fill_value"]
-    start = np.array(0 if fill is None else fill, job.op.results[0].dtype)
-    return Reducer([start], lambda old, new, _: [jnp.where(new[1], new[0], old[0])])
+    return Reducer([filler_of(job)], lambda old, new, _: [jnp.where(new[1], new[0], old[0])])
+
+
+def filler_of(gather: Job) -> np.ndarray:
+    fill: Any = gather.op.eqn.params["fill_value"]
+    return np.array(0 if fill is None else fill, gather.op.results[0].dtype)
 
 
 def as_shift(peak: jax.Array) -> jax.Array:
     return jnp.where(jnp.isfinite(peak), peak, jnp.zeros_like(peak))
+
+
+def rescaled(state: Arrays, peak: jax.Array) -> list[jax.Array]:
+    """The state of an online softmax, relative to a `peak` that is no lower than its own."""
+    scale = jnp.exp(state[0] - as_shift(peak)).astype(state[-1].dtype)
+    return [peak, *(jnp.where(x == 0, x, x * scale) for x in state[1:])]
 
 
 def _online_softmax(job: Job, total: Reducer) -> Reducer:
@@ -147,8 +176,8 @@ def _online_softmax(job: Job, total: Reducer) -> Reducer:
 
     def merge(state: Arrays, share: Arrays, windows: Windows) -> Arrays:
         peak = lax.max(state[0], own := share[0].astype(state[0].dtype))
-        old, new = (jnp.exp(x - as_shift(peak)).astype(dtype) for x in (state[0], own))
-        sums = [jnp.where(x == 0, x, x * old) for x in state[1:]]
+        _, *sums = rescaled(state, peak)
+        new = jnp.exp(own - as_shift(peak)).astype(dtype)
         if not is_mean:
             return peak, *total.merge(sums, [share[1] * new], windows)
         weight = share[1].astype(dtype) * unit * new

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any, NamedTuple
@@ -17,33 +18,33 @@ from ..._arrays.operands import accumulator
 from ..._arrays.rounding import cast
 from ..._cpu import tiles as cpu
 from ..._jaxpr.equations import in_place_of, traced_flat
-from ..._jaxpr.graph import Value, flood
+from ..._jaxpr.graph import flood
 from .. import bits
-from ..dims import Dim, Sizes
+from ..dims import Dim, Sizes, mesh_axes_of
 from ..jobs import Job, Tensor
 from ..loops import Loop, Step, placed
 from ..planner import Nest, Schedule
 from .blocks import Block, Style, block_of, reduced, styled
+from .collectives import Collectives, Peaks
 from .operations import Operation
 from .reducers import Arrays, Reducer, as_shift, neutral, reducer_for
 from .windows import Windows, extents_of, index_type, sliced, updated, window_at
 
 
 def run_nest(
-    nest: Nest, schedule: Schedule, style: Style, read: Callable[[Value], Any]
-) -> dict[Value, jax.Array]:
-    """The results of its sinks. `read` gives the array of a stored value."""
+    nest: Nest, schedule: Schedule, style: Style, read: Callable[[Tensor], Any]
+) -> dict[Tensor, jax.Array]:
+    """The results of its sinks, with an axis for each dim. `read` gives a stored array."""
     places = list(placed(nest.steps, {}))
     looped = {dim for _, sizes in places for dim in sizes}
     rounds = any(x.value in schedule.rounded for job, _ in places for x in job.results)
     zero = bits.hidden_zero() if rounds else None
     dtype = index_type(max(dim.size for dim in looped))
-    tile = _Tile(_Setting(schedule, style, read, looped, zero, dtype), {})
+    collectives = Collectives([job for job, _ in places])
+    tile = _Tile(_Setting(schedule, style, read, looped, zero, dtype, collectives), {})
     tile.run(nest.steps, {})
-    loop = nest.steps[-1]
-    assert isinstance(loop, Loop)
-    results = (x for job in loop.sinks for x in job.results)
-    return {x.value: tile.array(x).reshape(x.value.shape) for x in results}
+    results = ((job, x) for job in nest.sinks for x in job.results)
+    return {x: collectives.after_loops(job, tile.array(x)) for job, x in results}
 
 
 class _Setting(NamedTuple):
@@ -51,10 +52,11 @@ class _Setting(NamedTuple):
 
     schedule: Schedule
     style: Style
-    read: Callable[[Value], Any]
+    read: Callable[[Tensor], Any]
     looped: set[Dim]
     zero: Any
     index_type: np.dtype
+    collectives: Collectives
 
 
 class _Total(NamedTuple):
@@ -79,6 +81,7 @@ class _Tile:
     jobs: dict[Tensor, Job] = field(default_factory=dict)
     """The makers of the computed tensors in `blocks`."""
     peaks: dict[tuple[Tensor, frozenset[Dim]], Block] = field(default_factory=dict)
+    peaks_across: Peaks = field(default_factory=dict)
 
     def block(self, x: Tensor, is_styled: bool) -> Block:
         if (x, is_styled) not in self.blocks:
@@ -101,8 +104,12 @@ class _Tile:
         if owner:
             whole = owner.blocks[x, False]
         else:
-            whole = block_of(self.setting.read(x.value), extents_of(x.dims, {}))
+            whole = block_of(self._stored(x), extents_of(x.dims, {}))
         return whole.map(lambda part: sliced(part, whole.dims, inner))
+
+    def _stored(self, x: Tensor) -> jax.Array:
+        value = x.value
+        return jnp.asarray(np.array(value.var.val, value.dtype)) if value.is_literal else self.setting.read(x)
 
     def array(self, x: Tensor) -> jax.Array:
         return self.block(x, False).array(extents_of(x.dims, self.windows))
@@ -121,8 +128,14 @@ class _Tile:
             if isinstance(step, Loop):
                 self._loop(step, totals)
             elif (x := step.results[0]) in totals:
-                with in_place_of(step.op.eqn):
+                with _in_place_of(step):
                     totals[x] = self._merged(totals[x], x, self._share(step))
+            elif mesh_axes_of(step.reduced):
+                reducer = reducer_for(step, 1)
+                with _in_place_of(step):
+                    start = list(map(jnp.asarray, reducer.start))
+                    state = reducer.merge(start, self._share(step), self.windows)
+                self._finish(step, reducer, state)
             else:
                 isolated = self.setting.schedule.isolated
                 places = max(isolated.get(x.value, 0) for x in step.results)
@@ -133,7 +146,7 @@ class _Tile:
         return Operation(job, self.block, self.windows, self.setting.style)
 
     def made(self, job: Job) -> list[Block]:
-        with in_place_of(job.op.eqn):
+        with _in_place_of(job):
             blocks = self.operation(job).run()
             if job.results[0].value in self.setting.schedule.rounded:
                 zero = cast(self.setting.zero, dtype=job.results[0].value.dtype)
@@ -213,12 +226,14 @@ class _Tile:
     def _filled(self, x: Tensor, number: np.ndarray, loop: Loop) -> jax.Array:
         """The first state of the result `x`."""
         shape = tuple(extents_of(x.dims, self.windows).values())
-        aval = x.value.var.aval
-        sharding = aval.sharding.update(spec=jax.sharding.PartitionSpec())
-        aval = aval.update(shape=shape, dtype=number.dtype, weak_type=False, sharding=sharding)
+        aval = jax.core.ShapedArray(shape, number.dtype)
+        if not self.setting.style.on_mesh:  # in a `shard_map` it varies as the program's value does
+            own = x.value.var.aval
+            sharding = own.sharding.update(spec=jax.sharding.PartitionSpec())
+            aval = own.update(shape=shape, dtype=number.dtype, weak_type=False, sharding=sharding)
         fill: Any = number
         if self.setting.style.on_cpu and not self.windows and x.nbytes({}) > cpu.MIN_BYTES:
-            fill = cpu.once_ready(number, map(self.setting.read, _stored_behind(x, loop)))
+            fill = cpu.once_ready(number, map(self._stored, _stored_behind(x, loop)))
         return jnp.full_like(ad.zeros_like_aval(aval), fill)
 
     def _begun(self, job: Job, loop: Loop) -> _Total:
@@ -255,9 +270,18 @@ class _Tile:
         last = dict(zip(running, states, strict=True))
         totals.update({x: total._replace(state=last[x]) for x, total in passed.items()})
         for job in merged:
-            written += job.results
-            arrays += running[job.results[0]].reducer.finish(last[job.results[0]])
-        for x, array in zip(written, arrays, strict=True):
+            self._finish(job, running[job.results[0]].reducer, last[job.results[0]])
+        self._keep_arrays(written, arrays)
+
+    def _finish(self, job: Job, reducer: Reducer, state: Arrays) -> None:
+        with _in_place_of(job):
+            arrays = self.setting.collectives.finished(
+                job, reducer, state, self.windows, self.peaks_across
+            )
+        self._keep_arrays(job.results, arrays)
+
+    def _keep_arrays(self, tensors: Sequence[Tensor], arrays: Arrays) -> None:
+        for x, array in zip(tensors, arrays, strict=True):
             block = block_of(cast(array, dtype=x.value.dtype), extents_of(x.dims, self.windows))
             self.keep([x], [block])
 
@@ -271,13 +295,21 @@ class _Tile:
                     self.block(x, True)
 
 
-def _stored_behind(x: Tensor, loop: Loop) -> list[Value]:
+@contextmanager
+def _in_place_of(job: Job) -> Iterator[None]:
+    """A tile keeps the mesh that it is traced under, which for a shard is not the program's."""
+    mesh = jax.sharding.get_abstract_mesh()
+    with in_place_of(job.op.eqn), jax.sharding.use_abstract_mesh(mesh):
+        yield
+
+
+def _stored_behind(x: Tensor, loop: Loop) -> list[Tensor]:
     """The stored arrays that `loop` computes `x` from."""
     jobs = [job for job, _ in placed([loop], {})]
     makers = {made: job for job in jobs for made in job.results}
     behind = flood([x], lambda each: makers[each].operands if each in makers else ())
     read = (each for job in jobs for each in job.operands if each in behind and each not in makers)
-    return list(dict.fromkeys(each.value for each in read if each.dims and not each.computed))
+    return list({each.value: each for each in read if each.dims and not each.computed}.values())
 
 
 def _lowest(x: Tensor) -> np.ndarray:
@@ -285,4 +317,4 @@ def _lowest(x: Tensor) -> np.ndarray:
 
 
 def _count(dims: Iterable[Dim], sizes: Sizes) -> int:
-    return prod(-(-dim.size // sizes.get(dim, dim.size)) for dim in dims)
+    return prod(dim.tiles(sizes.get(dim, dim.size)) for dim in dims)

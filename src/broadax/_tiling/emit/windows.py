@@ -71,19 +71,30 @@ def _starts(dims: Sequence[Dim], windows: Windows) -> list[Any]:
     return [windows[dim].start if dim in windows else zero for dim in dims]
 
 
+def is_cut(dims: Iterable[Dim], windows: Windows) -> bool:
+    """Whether a tile has only a part of one of `dims`, be it a window or a device's shard."""
+    return any(dim in windows or dim.mesh_axes for dim in dims)
+
+
+def start_of(dim: Dim, windows: Windows, dtype: np.dtype) -> Any:
+    """Where a tile starts along `dim`, counted over all devices."""
+    start = windows[dim].start.astype(dtype) if dim in windows else 0
+    return (
+        start + lax.axis_index(dim.mesh_axes).astype(dtype) * dim.size if dim.mesh_axes else start
+    )
+
+
 def in_array(place: jax.Array, factors: Sequence[Dim], windows: Windows) -> jax.Array:
     """From a place on an axis of a tile, to that on the whole axis, which has these `factors`."""
-    if windows.keys().isdisjoint(factors):
+    if not is_cut(factors, windows):
         return place
     total, stride = jnp.zeros_like(place), 1
     for dim, size in reversed(list(extents_of(factors, windows).items())):
         digit = place
         if dim is not factors[0]:
             place, digit = jnp.divmod(place, size)
-        total += (
-            digit + (windows[dim].start.astype(digit.dtype) if dim in windows else 0)
-        ) * stride
-        stride *= dim.size
+        total += (digit + start_of(dim, windows, digit.dtype)) * stride
+        stride *= dim.full_size
     return total
 
 
@@ -95,11 +106,10 @@ def in_tile(
     for dim, size in reversed(list(extents_of(factors, windows).items())):
         digit, first = place, 0
         if dim is not factors[0]:
-            place, digit = jnp.divmod(place, dim.size)
-        if window := windows.get(dim):
-            digit -= window.start.astype(digit.dtype)
-            if only_fresh and window.stale is not None:
-                first = window.stale.astype(digit.dtype)  # type: ignore[assignment]
+            place, digit = jnp.divmod(place, dim.full_size)
+        digit -= start_of(dim, windows, digit.dtype)
+        if only_fresh and (window := windows.get(dim)) and window.stale is not None:
+            first = window.stale.astype(digit.dtype)  # type: ignore[assignment]
         inside &= (digit >= first) & (digit < size)
         total += digit * stride
         stride *= size

@@ -1,0 +1,60 @@
+"""`Split`: from a plan for whole arrays to the same plan for one device's shards."""
+
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import replace
+from math import prod
+
+from .dims import Axes, Dim, MeshAxes
+from .jobs import Job, Softmax, Tensor
+from .loops import Loop, Step
+from .passes import Pass
+
+
+class Split:
+    """Splits each dim in `over` over its mesh axes, whose `sizes` divide it."""
+
+    def __init__(self, over: Mapping[Dim, MeshAxes], sizes: Mapping[Hashable, int]) -> None:
+        counts = {dim: prod(sizes[name] for name in names) for dim, names in over.items() if names}
+        self._dims = {dim: Dim(dim.size // n, over[dim], n) for dim, n in counts.items()}
+        self._tensors: dict[Tensor, Tensor] = {}
+        self._jobs: dict[Job, Job] = {}
+
+    def dims(self, dims: Iterable[Dim]) -> tuple[Dim, ...]:
+        return tuple(self._dims.get(dim, dim) for dim in dims)
+
+    def axes(self, axes: Axes) -> Axes:
+        return tuple(map(self.dims, axes))
+
+    def tensor(self, x: Tensor) -> Tensor:
+        if x not in self._tensors:
+            self._tensors[x] = replace(x, axes=self.axes(x.axes), dims=self.dims(x.dims))
+        return self._tensors[x]
+
+    def job(self, job: Job) -> Job:
+        if job not in self._jobs:
+            self._jobs[job] = replace(
+                job,
+                operands=tuple(map(self.tensor, job.operands)),
+                seen=tuple(map(self.axes, job.seen)),
+                results=tuple(map(self.tensor, job.results)),
+                dims=self.dims(job.dims),
+                softmax=job.softmax and self._softmax(job.softmax),
+            )
+        return self._jobs[job]
+
+    def _softmax(self, softmax: Softmax) -> Softmax:
+        scores, shift, guarded, total, chain = softmax
+        total, chain = total and self.tensor(total), self._all(chain)
+        return Softmax(self.tensor(scores), self.tensor(shift), guarded, total, chain)
+
+    def _all(self, jobs: Iterable[Job]) -> tuple[Job, ...]:
+        return tuple(map(self.job, jobs))
+
+    def of_pass(self, each: Pass) -> Pass:
+        return Pass(self.dims([each.dim])[0], self._all(each.jobs), self._all(each.sinks))
+
+    def step(self, step: Step) -> Step:
+        if isinstance(step, Job):
+            return self.job(step)
+        (dim,), body = self.dims([step.dim]), tuple(map(self.step, step.body))
+        return Loop(dim, min(step.block, dim.size), body, self._all(step.sinks))
