@@ -36,7 +36,9 @@ def collectives_in(program):
             if match := _COLLECTIVE.search(line):
                 sizes = _bytes_in(match[1])
                 if match[3] and match[2] != "all-reduce":  # its type repeats its operands
-                    sizes = sizes[1:2] if match[2] == "collective-permute" else sizes[len(sizes) // 2 :]
+                    sizes = (
+                        sizes[1:2] if match[2] == "collective-permute" else sizes[len(sizes) // 2 :]
+                    )
                 yield Collective(match[2], sum(sizes), times, in_loop)
             steps = re.search(r'"known_trip_count":\{"n":"(\d+)"', line)
             for called in re.findall(r"%[\w.-]+", " ".join(_CALLED.findall(line))):

@@ -138,6 +138,12 @@ def completed(x: jax.Array) -> jax.Array:
     return x
 
 
+def may_be_sharded(aval: Any) -> bool:
+    """Whether its type has a mesh axis, of several devices, that no `shard_map` is over."""
+    mesh = aval.sharding.mesh
+    return any(n > 1 and name not in mesh.manual_axes for name, n in mesh.shape.items())
+
+
 def is_whole(context: mlir.LoweringRuleContext, aval: Any) -> bool:
     """Whether no axis can be sharded. On an automatic mesh, only the lowering can tell."""
     if aval.sharding.mesh.explicit_axes or aval.mat.unreduced or aval.mat.reduced:

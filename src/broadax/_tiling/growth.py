@@ -12,6 +12,7 @@ from math import prod
 from jax import lax
 
 from .._arrays.primitives import broadcast_p
+from .._arrays.sharding import may_be_sharded
 from .._jaxpr.graph import Op, Value, flood, top_of
 from .._jaxpr.primitives import primitives
 from .._jaxpr.wiring import bodies_of
@@ -82,7 +83,8 @@ class Growth:
         grown: The virtual values that are large by themselves, and not by a large operand.
         layers: The virtual values that are the results of layers.
         lazy: Large values that follow cheaply from the arguments, as `keys / 8` does. A tile
-            computes its share of them, so that they are no copy of a whole operand.
+            computes its share of them, so that they are no copy of a whole operand. A mesh has
+            none: a weight would be gathered before its cast to 16 bits, and for each pass.
         kept: The values that would be virtual if they were not stored.
         unstored: The inputs that XLA may compute where they are read.
     """
@@ -199,6 +201,7 @@ class Growth:
 
         shapes = {tuple(n for n in x.shape if n != 1) for x in (*op.operands, *op.results)}
         cheap = op.primitive in _CHEAP or (op.primitive in RESHAPES and len(shapes) == 1)
+        cheap &= not may_be_sharded(op.results[0].var.aval)
         return cheap and all(map(is_at_hand, op.operands)) and not self._stored(op.results[0])
 
 

@@ -1,10 +1,9 @@
 """Running a straight-line program as its platform is best served: in tiles, with planned sums."""
 
 import itertools
-from collections import ChainMap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,24 +15,20 @@ from jax.interpreters import mlir, partial_eval
 from .._arrays.sharding import is_whole
 from .._arrays.wide import wide_if
 from .._compat import library_may_read, lowered_as_it_is
-from .._cpu import tiles as cpu
-from .._cpu.sum_plan import MIN_RUN
 from .._jaxpr.duplicates import without_duplicates
 from .._jaxpr.equations import assembled, with_steps
-from .._jaxpr.graph import Op, Value, flood, top_of
+from .._jaxpr.graph import Op, Scope, Value, top_of
 from .._jaxpr.inlining import inlined
 from .._jaxpr.parameters import Eqn
 from .._jaxpr.primitives import CUSTOM_CALLS
 from . import log
 from .bounds import Bounds, bounds_for
-from .decisions import other_chains
-from .emit.blocks import Reduce, Style, plain_reduce
+from .decisions import Decision, other_chains
+from .emit.styles import style_for
 from .emit.tiles import run_nest
 from .glance import glance_at
-from .growth import maker_of
-from .jobs import Tensor
 from .mesh.nests import OnMesh
-from .planner import scheduled
+from .planner import Schedule, scheduled
 from .products import with_matmuls
 from .runs import opens
 from .signatures import SIGNATURES
@@ -41,19 +36,14 @@ from .slices import with_early_slices
 from .sums import planned
 from .terms import Terms
 
+Rule = Callable[..., Sequence[Any]]
+"""From a lowering's context and MLIR's operands, to MLIR's results."""
 
-def _for_floats(tuned: Reduce) -> Reduce:
-    def reduce(name: str, x: jax.Array, axes: tuple[int, ...], steps: int) -> jax.Array:
-        suits = jnp.issubdtype(x.dtype, jnp.floating) and name != "prod"
-        return (tuned if suits else plain_reduce)(name, x, axes, steps)
-
-    return reduce
-
-
-CPU = Style(cpu.MAX_SPLIT, MIN_RUN, _for_floats(cpu.reduce_floats), True)
-CPU_LONG_ROWS = Style(1, MIN_RUN, _for_floats(cpu.reduce_long_rows), True)
-ACCELERATOR = Style(1, 1, plain_reduce, False)
-"""GPU and TPU compilers choose layouts themselves, so their tiles keep the program's axis order."""
+_branch_p = core.Primitive("broadax_branch")
+"""Has the results of a `Rule`. It lets `lax.platform_dependent` choose between two."""
+_branch_p.multiple_results = True
+_branch_p.def_abstract_eval(lambda *_, rule, avals: avals)
+mlir.register_lowering(_branch_p, lambda *args, rule, avals: rule(*args), cacheable=False)
 
 
 def lower(
@@ -61,13 +51,16 @@ def lower(
 ) -> Any:
     """One rule for all platforms: JAX cannot export several rules that it may not cache."""
     platforms = set(context.platforms or context.module_context.platforms)
-    styles = [CPU] * ("cpu" in platforms) + [ACCELERATOR] * (platforms != {"cpu"})
+    kinds = [True] * ("cpu" in platforms) + [False] * (platforms != {"cpu"})
     with wide_if(glance_at(jaxpr).is_wide):
-        first, *other = (_Run(context, operands, jaxpr, terms, style) for style in styles)
-        if not (other or first.tiles) and glance_at(jaxpr).is_straight:
-            return lowered_as_it_is(context, first.plain(), operands)
-        fn = partial(lax.platform_dependent, cpu=first, default=other[0]) if other else first
-        return mlir.lower_fun(fn, multiple_results=True)(context, *operands)
+        rules = [_Run(context, operands, jaxpr, terms, on_cpu).rule() for on_cpu in kinds]
+        if len(rules) == 1:
+            return rules[0](context, *operands)
+        cpu, other = (
+            partial(_branch_p.bind, rule=x, avals=tuple(context.avals_out)) for x in rules
+        )
+        choice = partial(lax.platform_dependent, cpu=cpu, default=other)
+        return mlir.lower_fun(choice)(context, *operands)
 
 
 def _is_stored(operand: Any) -> bool:
@@ -76,45 +69,55 @@ def _is_stored(operand: Any) -> bool:
     return isinstance(operand.owner, ir.Block) or operand.owner.name in stores
 
 
-class _Run:
-    """A run as it is planned for one platform. Calling it traces it."""
+class _Run(NamedTuple):
+    """A run that is being lowered for one platform."""
 
-    def __init__(
-        self,
-        context: mlir.LoweringRuleContext,
-        operands: Sequence[Any],
-        jaxpr: core.Jaxpr,
-        terms: Terms,
-        style: Style,
-    ) -> None:
-        self.jaxpr, self.terms, self.style = jaxpr, terms, style
-        glance, bounds = glance_at(jaxpr), bounds_for(terms.max_bytes, style.on_cpu)
-        whole = all(is_whole(context, aval) for aval in {*context.avals_in, *context.avals_out})
-        self.room = bounds.room
-        may_tile, self.tiles = glance.may_tile(bounds), False
-        self.plans_sums = whole and style.on_cpu and glance.has_sums
-        if not (may_tile or self.plans_sums or log.is_on()):
-            return
+    context: mlir.LoweringRuleContext
+    operands: Sequence[Any]
+    jaxpr: core.Jaxpr
+    terms: Terms
+    on_cpu: bool
+
+    @property
+    def bounds(self) -> Bounds:
+        return bounds_for(self.terms.max_bytes, self.on_cpu)
+
+    def rule(self) -> Rule:
+        glance, avals = glance_at(self.jaxpr), {*self.context.avals_in, *self.context.avals_out}
+        may_tile = glance.may_tile(self.bounds)
+        if all(is_whole(self.context, aval) for aval in avals):
+            return self._on_one_device(may_tile, self.on_cpu and glance.has_sums)
+        return self._on_a_mesh(may_tile)
+
+    def _on_one_device(self, may_tile: bool, plans_sums: bool) -> Rule:
+        if not (may_tile or plans_sums or log.is_on()):
+            return self._plain(self.jaxpr)
         flat = self._flat()
-        if may_tile and style.on_cpu and whole:
-            flat = self.jaxpr = with_matmuls(flat, bounds.least)
+        flat = with_matmuls(flat, self.bounds.least) if may_tile and self.on_cpu else flat
         if may_tile or log.is_on():
-            self.scope = top_of(
-                without_duplicates(with_early_slices(flat, bounds.least), SIGNATURES)
-            )
-            inputs = zip(self.scope.inputs, operands, strict=True)
-            unstored = {x for x, operand in inputs if not _is_stored(operand)}
-            self.schedule = scheduled(self.scope, bounds, unstored, not whole)
-            self.mesh = None if whole else OnMesh(context, self.scope, self.schedule, bounds, terms)
-            self.tiles = may_tile and (
-                self.mesh.may_tile if self.mesh else bool(self.schedule.tilings)
-            )
-            self._tell(bounds)
-        if self.plans_sums:
-            # Without tiles, duplicates stay: XLA then stores just what it would without `fast`.
-            self.scope = self.scope if self.tiles else top_of(flat)
-            inputs = zip(self.scope.inputs, operands, strict=True)
-            self.in_memory = {x for x, operand in inputs if library_may_read(context, operand)}
+            scope, schedule = self._scheduled(flat, on_mesh=False)
+            self._tell(schedule, schedule.decisions)
+            if may_tile and schedule.tilings:
+                equation = self._planner_of_sums(scope) if plans_sums else lambda op: op.eqn
+                return mlir.lower_fun(partial(_in_tiles, scope, schedule, equation, self.on_cpu))
+        if not plans_sums:
+            return self._plain(flat if may_tile and self.on_cpu else self.jaxpr)
+        # Without tiles, duplicates stay: XLA then stores just what it would without `fast`.
+        scope = top_of(flat)
+        return self._plain(with_steps(flat, list(map(self._planner_of_sums(scope), scope.ops))))
+
+    def _on_a_mesh(self, may_tile: bool) -> Rule:
+        if not (may_tile or log.is_on()):
+            return self._plain(self.jaxpr)
+        scope, schedule = self._scheduled(self._flat(), on_mesh=True)
+        mesh = OnMesh(self.context, scope, schedule, self.bounds, self.terms, self.on_cpu)
+        self._tell(schedule, [*mesh.decisions, *(x for x in schedule.decisions if x.cause)])
+        return mesh.lower if may_tile and mesh.may_tile else self._plain(self.jaxpr)
+
+    def _plain(self, jaxpr: core.Jaxpr) -> Rule:
+        if glance_at(self.jaxpr).is_straight:
+            return lambda context, *operands: lowered_as_it_is(context, jaxpr, operands)
+        return mlir.lower_fun(partial(jax.core.eval_jaxpr, jaxpr, ()))
 
     def _flat(self) -> core.Jaxpr:
         def is_call(eqn: Eqn) -> bool:
@@ -125,60 +128,45 @@ class _Run:
             return flat  # JAX has dropped its dead code already
         return partial_eval.dce_jaxpr(flat, outputs, instantiate=True)[0]
 
-    def _tell(self, bounds: Bounds) -> None:
+    def _scheduled(self, flat: core.Jaxpr, on_mesh: bool) -> tuple[Scope, Schedule]:
+        scope = top_of(without_duplicates(with_early_slices(flat, self.bounds.least), SIGNATURES))
+        inputs = zip(scope.inputs, self.operands, strict=True)
+        unstored = {x for x, operand in inputs if not _is_stored(operand)}
+        return scope, scheduled(scope, self.bounds, unstored, on_mesh)
+
+    def _tell(self, schedule: Schedule, decisions: Sequence[Decision]) -> None:
         if log.is_on():
-            decisions = self.schedule.decisions
-            others = other_chains(self.schedule.stored_by(), decisions, bounds.tile, self.terms)
-            if self.mesh:
-                decisions = *self.mesh.decisions, *(x for x in decisions if x.cause)
+            stored = schedule.stored_by()
+            others = other_chains(stored, schedule.decisions, self.bounds.tile, self.terms)
             log.tell([*decisions, *others], self.terms)
 
-    def _equations(self, ops: Sequence[Op]) -> list[Eqn]:
-        return [planned(op, self.in_memory, self.room) if self.plans_sums else op.eqn for op in ops]
-
-    def plain(self) -> core.Jaxpr:
-        """Its program, given that it has no tiles."""
-        if not self.plans_sums:
-            return self.jaxpr
-        return with_steps(self.scope.body.held, self._equations(self.scope.ops))
-
-    def __call__(self, *arguments: Any) -> list[Any]:
-        if not self.tiles:
-            return jax.core.eval_jaxpr(self.plain(), (), *arguments)
-        values = dict(zip(self.scope.inputs, arguments, strict=True))
-
-        spare: dict[Value, Any] = {}
-        """What no step computes, and yet a nest on a mesh wants whole."""
-
-        def stored(x: Tensor) -> Any:
-            return values[x.value]
-
-        def whole(wanted: Sequence[Value]) -> list[Any]:
-            def makers(xs: Iterable[Value]) -> Iterable[Op]:
-                return (maker_of(x) for x in xs if x.maker and x not in values and x not in spare)
-
-            missing = flood(makers(wanted), lambda op: makers(op.operands))
-            ops, known = sorted(missing, key=lambda op: op.number), ChainMap(values, spare)
-            spare.update(_plainly(ops, [op.eqn for op in ops], known) if ops else {})
-            return [jnp.asarray(x.var.val, x.dtype) if x.is_literal else known[x] for x in wanted]
-
-        for is_plain, group in itertools.groupby(self.schedule.steps, lambda x: isinstance(x, Op)):
-            steps: list[Any] = list(group)
-            if is_plain:
-                values |= _plainly(steps, self._equations(steps), values)
-                continue
-            for nest in steps:
-                long = self.style.on_cpu and nest.region.has_long_rows
-                style = CPU_LONG_ROWS if long else self.style
-                if self.mesh:
-                    values |= self.mesh.run(nest, style, whole)
-                else:
-                    made = run_nest(nest, self.schedule, style, stored)
-                    values |= {x.value: array.reshape(x.value.shape) for x, array in made.items()}
-        return whole(self.scope.outputs)
+    def _planner_of_sums(self, scope: Scope) -> Callable[[Op], Eqn]:
+        inputs = zip(scope.inputs, self.operands, strict=True)
+        in_memory = {x for x, operand in inputs if library_may_read(self.context, operand)}
+        return partial(planned, in_memory=in_memory, room=self.bounds.room)
 
 
-def _plainly(ops: list[Op], eqns: list[Eqn], values: Mapping[Value, Any]) -> dict[Value, Any]:
+def _in_tiles(
+    scope: Scope, schedule: Schedule, equation: Callable[[Op], Eqn], on_cpu: bool, *arguments: Any
+) -> list[Any]:
+    """`equation` gives that of each operation outside the nests."""
+    values = dict(zip(scope.inputs, arguments, strict=True))
+
+    def read(value: Value) -> Any:
+        return jnp.asarray(value.var.val, value.dtype) if value.is_literal else values[value]
+
+    for is_plain, group in itertools.groupby(schedule.steps, lambda x: isinstance(x, Op)):
+        steps: list[Any] = list(group)
+        if is_plain:
+            values |= _plainly(steps, list(map(equation, steps)), values)
+            continue
+        for nest in steps:
+            made = run_nest(nest, schedule, style_for(nest.region, on_cpu), lambda x: read(x.value))
+            values |= {x.value: array.reshape(x.value.shape) for x, array in made.items()}
+    return list(map(read, scope.outputs))
+
+
+def _plainly(ops: list[Op], eqns: list[Eqn], values: dict[Value, Any]) -> dict[Value, Any]:
     """Runs `eqns`, which stand for `ops`, on whole arrays. Gives the results that are read."""
     inputs = list(dict.fromkeys(x for op in ops for x in op.operands if x in values))
     outputs = [value for op in ops for value in op.results if value.readers]

@@ -85,7 +85,7 @@ def scheduled(
 
     for attempt in itertools.count(1):
         found = Growth(scope.ops, signatures.__contains__, bounds, is_stored, unstored)
-        if on_mesh:  # or a weight would be gathered before its cast to 16 bits
+        if on_mesh:  # which the types need not show
             found.lazy.clear()
         regions, kept = [], set(found.kept)
         for region in regions_of(found, bounds.least):

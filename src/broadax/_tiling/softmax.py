@@ -30,6 +30,13 @@ def _is_float(tensor: Tensor) -> bool:
     return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize > 1
 
 
+def is_total(online: Job) -> bool:
+    """Whether it adds up the exponentials as they are."""
+    assert online.softmax
+    _, _, *between, last = online.softmax.chain
+    return len(last.operands) == 1 and all(job.op.primitive in _KEEP for job in between)
+
+
 def online_forms(jobs: Sequence[Job], sinks: Sequence[Job]) -> dict[Job, Job]:
     """For each sink that is such a sum, a job with the same result that does without the shift."""
     makers = {x: job for job in jobs for x in job.results}
@@ -54,7 +61,7 @@ def online_forms(jobs: Sequence[Job], sinks: Sequence[Job]) -> dict[Job, Job]:
                     return maximum(rest, True)
         return None
 
-    def is_total(x: Tensor, powers: Tensor, over: set[Dim]) -> bool:
+    def adds_up(x: Tensor, powers: Tensor, over: set[Dim]) -> bool:
         job = makers.get(source(x, _KEEP))
         if not job or job.op.primitive is lax.dot_general_p or set(job.reduced) != over:
             return False
@@ -80,7 +87,7 @@ def online_forms(jobs: Sequence[Job], sinks: Sequence[Job]) -> dict[Job, Job]:
         if not found or found[0].operands != (scores,) or set(found[0].reduced) != over:
             return None
         divisors = (job.operands[1] for job in chain if job.op.primitive is lax.div_p)
-        total = next((x for x in divisors if is_total(x, exp.results[0], over)), None)
+        total = next((x for x in divisors if adds_up(x, exp.results[0], over)), None)
         others = [x for job in chain[1:] for x in job.operands]
         for x in (*(job.results[0] for job in chain[:-1]), *([total] if total else [])):
             others.remove(x)

@@ -3,18 +3,25 @@
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import replace
 from math import prod
+from typing import TypeAlias
 
 from .dims import Axes, Dim, MeshAxes
 from .jobs import Job, Softmax, Tensor
 from .loops import Loop, Step
 from .passes import Pass
 
+MeshSizes: TypeAlias = Mapping[Hashable, int]
+
+
+def shards_of(names: MeshAxes, sizes: MeshSizes) -> int:
+    return prod(sizes[name] for name in names)
+
 
 class Split:
     """Splits each dim in `over` over its mesh axes, whose `sizes` divide it."""
 
-    def __init__(self, over: Mapping[Dim, MeshAxes], sizes: Mapping[Hashable, int]) -> None:
-        counts = {dim: prod(sizes[name] for name in names) for dim, names in over.items() if names}
+    def __init__(self, over: Mapping[Dim, MeshAxes], sizes: MeshSizes) -> None:
+        counts = {dim: shards_of(names, sizes) for dim, names in over.items() if names}
         self._dims = {dim: Dim(dim.size // n, over[dim], n) for dim, n in counts.items()}
         self._tensors: dict[Tensor, Tensor] = {}
         self._jobs: dict[Job, Job] = {}

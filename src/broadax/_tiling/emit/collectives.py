@@ -4,7 +4,7 @@ Each collective is one that the whole arrays would need too, and has the same ty
 """
 
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +15,13 @@ from ..._arrays.rounding import cast
 from ..dims import Dim, MeshAxes, mesh_axes_of
 from ..jobs import Job, Tensor
 from ..signatures import reducer_name
+from ..softmax import is_total
 from .blocks import Block, block_of
-from .reducers import Arrays, Reducer, filler_of, rescaled
+from .reducers import Arrays, Reducer, filler_of, rescaled, weight_unit
 from .windows import Windows, extents_of
 
-Peaks: TypeAlias = dict[tuple[Tensor, frozenset[Dim]], Block]
-"""The largest scores along some dims."""
+Shared: TypeAlias = dict[tuple[Any, Tensor, frozenset[Dim]], Block]
+"""The largest scores along some dims, and the sums of their exponentials, over all devices."""
 
 
 def has_collective(job: Job) -> bool:
@@ -37,20 +38,28 @@ class Collectives:
     def __init__(self, jobs: Sequence[Job]) -> None:
         self._read = {x for job in jobs for x in job.operands}
         self._scores = {job.softmax.scores for job in jobs if job.softmax}
+        means = (job.softmax for job in jobs if job.softmax and job.softmax.total)
+        self._weights = {softmax.scores for softmax in means}
         self._late: set[Tensor] = set()
 
     def finished(
-        self, job: Job, reducer: Reducer, state: Arrays, windows: Windows, peaks: Peaks
+        self, job: Job, reducer: Reducer, state: Arrays, windows: Windows, shared: Shared
     ) -> Arrays:
-        """The results of `job`, from this device's `state`. The jobs of one tile share `peaks`."""
+        """The results of `job`, from this device's `state`. Each tile has its own `shared`."""
         if not mesh_axes_of(job.reduced):
             return reducer.finish(state)
         if reducer.across:
             return reducer.finish(reducer.across(state))
         if job.op.primitive is lax.reduce_max_p and job.operands[0] in self._scores:
-            return [_peak(job, job.operands[0], state[0], windows, peaks)]
+            return [_peak(job, job.operands[0], state[0], windows, shared)]
         if job.softmax:
-            state = _with_one_shift(job, state, windows, peaks)
+            scores = job.softmax.scores
+            state = rescaled(state, _peak(job, scores, state[0], windows, shared))
+            if job.softmax.total:  # each device's share of the mean is divided by the whole weight
+                weight, unit = len(state) // 2, weight_unit(job)
+                state[weight] = _total(job, state[weight] / unit, windows, shared) * unit
+            elif scores in self._weights and is_total(job):
+                return reducer.finish([*state[:-1], _total(job, state[-1], windows, shared)])
         (x,), (share,) = job.results, reducer.finish(state)
         share = cast(share, dtype=x.value.dtype)
         if x in self._read:
@@ -79,28 +88,24 @@ def _picked(x: jax.Array, filler: np.ndarray, axes: MeshAxes) -> jax.Array:
     return (lax.psum(x[..., None].view(words) ^ blank, axes) ^ blank).view(x.dtype)[..., 0]
 
 
-def _by_row(job: Job, scores: Tensor, array: jax.Array, windows: Windows) -> Block:
-    """`array` has the dims of the result of `job`, and varies only along those of `scores`."""
-    dims = job.results[0].dims
-    row = array[tuple(slice(None) if dim in scores.dims else 0 for dim in dims)]
-    return block_of(row, extents_of((dim for dim in dims if dim in scores.dims), windows))
+def _peak(job: Job, scores: Tensor, own: jax.Array, windows: Windows, shared: Shared) -> jax.Array:
+    narrow = cast(own, dtype=scores.value.dtype)
+    return cast(_once(lax.pmax, job, scores, narrow, windows, shared), dtype=own.dtype)
 
 
-def _peak(job: Job, scores: Tensor, own: jax.Array, windows: Windows, peaks: Peaks) -> jax.Array:
-    key, axes = (scores, frozenset(job.reduced)), mesh_axes_of(job.reduced)
-    if key not in peaks:
-        rows = _by_row(job, scores, cast(own, dtype=scores.value.dtype), windows)
-        peaks[key] = rows.map(lambda x: lax.pmax(x, axes))
-    return cast(peaks[key].array(extents_of(job.results[0].dims, windows)), dtype=own.dtype)
-
-
-def _with_one_shift(job: Job, state: Arrays, windows: Windows, peaks: Peaks) -> Arrays:
-    """An online softmax's state, such that the devices' results add up."""
+def _total(job: Job, own: jax.Array, windows: Windows, shared: Shared) -> jax.Array:
     assert job.softmax
-    scores, axes = job.softmax.scores, mesh_axes_of(job.reduced)
-    state = rescaled(state, _peak(job, scores, state[0], windows, peaks))
-    if job.softmax.total:
-        weight = len(state) // 2
-        rows = _by_row(job, scores, state[weight], windows).map(lambda x: lax.psum(x, axes))
-        state[weight] = rows.array(extents_of(job.results[0].dims, windows))
-    return state
+    total = _once(lax.psum, job, job.softmax.scores, own, windows, shared)
+    return cast(total, dtype=own.dtype)
+
+
+def _once(
+    collective: Any, job: Job, scores: Tensor, own: jax.Array, windows: Windows, shared: Shared
+) -> jax.Array:
+    """`own` has the dims of the result of `job`, and varies only along those of `scores`."""
+    dims, key = job.results[0].dims, (collective, scores, frozenset(job.reduced))
+    if key not in shared:
+        rows = own[tuple(slice(None) if dim in scores.dims else 0 for dim in dims)]
+        extents = extents_of((dim for dim in dims if dim in scores.dims), windows)
+        shared[key] = block_of(collective(rows, mesh_axes_of(job.reduced)), extents)
+    return shared[key].array(extents_of(dims, windows))

@@ -162,6 +162,11 @@ def rescaled(state: Arrays, peak: jax.Array) -> list[jax.Array]:
     return [peak, *(jnp.where(x == 0, x, x * scale) for x in state[1:])]
 
 
+def weight_unit(job: Job) -> float:
+    """With weights that add up to 1 at most, the sum cannot overflow where the mean would not."""
+    return 0.5 ** prod(dim.size for dim in job.reduced).bit_length()
+
+
 def _online_softmax(job: Job, total: Reducer) -> Reducer:
     """The state has the largest score so far, and sums that are relative to it.
 
@@ -170,9 +175,7 @@ def _online_softmax(job: Job, total: Reducer) -> Reducer:
     """
     assert job.softmax
     guarded, is_mean, parts = job.softmax.guarded, job.softmax.total is not None, len(total.start)
-    dtype = total_type(job)
-    # With weights that add up to 1 at most, the sum cannot overflow where the mean would not.
-    unit = 0.5 ** prod(dim.size for dim in job.reduced).bit_length()
+    dtype, unit = total_type(job), weight_unit(job)
 
     def merge(state: Arrays, share: Arrays, windows: Windows) -> Arrays:
         peak = lax.max(state[0], own := share[0].astype(state[0].dtype))

@@ -25,7 +25,7 @@ from ..jobs import Job, Tensor
 from ..loops import Loop, Step, placed
 from ..planner import Nest, Schedule
 from .blocks import Block, Style, block_of, reduced, styled
-from .collectives import Collectives, Peaks
+from .collectives import Collectives, Shared
 from .operations import Operation
 from .reducers import Arrays, Reducer, as_shift, neutral, reducer_for
 from .windows import Windows, extents_of, index_type, sliced, updated, window_at
@@ -81,7 +81,7 @@ class _Tile:
     jobs: dict[Tensor, Job] = field(default_factory=dict)
     """The makers of the computed tensors in `blocks`."""
     peaks: dict[tuple[Tensor, frozenset[Dim]], Block] = field(default_factory=dict)
-    peaks_across: Peaks = field(default_factory=dict)
+    shared: Shared = field(default_factory=dict)
 
     def block(self, x: Tensor, is_styled: bool) -> Block:
         if (x, is_styled) not in self.blocks:
@@ -109,7 +109,11 @@ class _Tile:
 
     def _stored(self, x: Tensor) -> jax.Array:
         value = x.value
-        return jnp.asarray(np.array(value.var.val, value.dtype)) if value.is_literal else self.setting.read(x)
+        return (
+            jnp.asarray(np.array(value.var.val, value.dtype))
+            if value.is_literal
+            else self.setting.read(x)
+        )
 
     def array(self, x: Tensor) -> jax.Array:
         return self.block(x, False).array(extents_of(x.dims, self.windows))
@@ -276,7 +280,7 @@ class _Tile:
     def _finish(self, job: Job, reducer: Reducer, state: Arrays) -> None:
         with _in_place_of(job):
             arrays = self.setting.collectives.finished(
-                job, reducer, state, self.windows, self.peaks_across
+                job, reducer, state, self.windows, self.shared
             )
         self._keep_arrays(job.results, arrays)
 

@@ -6,10 +6,9 @@ each is shown the shardings of the same few virtual values, its *witnesses*.
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import takewhile
-from math import prod
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from jax import lax
 
@@ -26,13 +25,12 @@ from ..jobs import Job, Tensor
 from ..loops import parts_of
 from ..passes import Pass
 from ..planner import FASTER, Nest
-from ..splits import Split
+from ..splits import MeshSizes, Split, shards_of
 
 Spec: TypeAlias = tuple[MeshAxes, ...]
-"""For each dim of a tensor, the mesh axes that it is split over."""
+"""For each axis of an array, the mesh axes that it is split over."""
 Specs: TypeAlias = Mapping[Tensor, Spec | None]
 """`None` stands for a sharding that no `Spec` describes."""
-MeshSizes: TypeAlias = Mapping[Hashable, int]
 
 UNEVEN = "is split unevenly over the mesh"
 SMALL_SHARDS = "is too small on each device for tiles to pay"
@@ -47,7 +45,7 @@ class Sharded(NamedTuple):
     """What it has of each stored operand and each result."""
 
     def spec(self, x: Tensor) -> Spec:
-        return tuple(dim.mesh_axes for dim in self.shards[x].dims)
+        return tuple(map(mesh_axes_of, self.shards[x].axes))
 
 
 def results_of(each: Pass) -> list[Tensor]:
@@ -71,8 +69,28 @@ def _virtual_in(each: Pass) -> list[Tensor]:
     return sorted([x for x in virtual if x in fed] or virtual, key=lambda x: -x.nbytes({}))
 
 
-def families_of(tiler: Tiler, chosen: Candidate, bounds: Bounds) -> dict[Pass, "Family"]:
-    """The layers of a model are not one family for sharing a mask."""
+def _witnesses(passes: Sequence[Pass], at_once: bool) -> dict[Pass, list[Tensor]]:
+    """For each pass, values that have all dims of the virtual values up to there, or of all."""
+    witnesses: list[Tensor] = []
+    shown: set[Any] = set()
+    found = {}
+    for each in passes:
+        for x in _virtual_in(each):
+            spec = x.value.var.aval.sharding.spec
+            if new := {*x.dims, *([(x.dims, spec)] if any(spec) else [])} - shown:
+                witnesses.append(x)
+                shown |= new
+        found[each] = witnesses if at_once else list(witnesses)
+    return found
+
+
+def families_of(
+    tiler: Tiler, chosen: Candidate, bounds: Bounds, at_once: bool
+) -> dict[Pass, "Family"]:
+    """The layers of a model are not one family for sharing a mask.
+
+    With `at_once`, all shardings are known from the start.
+    """
     keys, members = {}, defaultdict(list)
     for each in chosen.loops:
         virtual = _virtual_in(each)
@@ -84,27 +102,26 @@ def families_of(tiler: Tiler, chosen: Candidate, bounds: Bounds) -> dict[Pass, "
     for each in chosen.loops:
         if each not in families:
             kin = flood([each], lambda x: (other for key in keys[x] for other in members[key]))
-            passes = [x for x in chosen.loops if x in kin]
-            families |= dict.fromkeys(passes, Family(tiler, chosen, passes, bounds))
+            witnesses = _witnesses([x for x in chosen.loops if x in kin], at_once)
+            families |= dict.fromkeys(witnesses, Family(tiler, chosen, witnesses, bounds))
     return families
 
 
 class Family:
-    """The `passes` of a region that compute the same large arrays, in order."""
+    """The `passes` of a region that compute the same large arrays, and the `witnesses` of each."""
 
     def __init__(
-        self, tiler: Tiler, chosen: Candidate, passes: Sequence[Pass], bounds: Bounds
+        self,
+        tiler: Tiler,
+        chosen: Candidate,
+        witnesses: Mapping[Pass, list[Tensor]],
+        bounds: Bounds,
     ) -> None:
-        self.passes, self._tiler, self._chosen, self._bounds = passes, tiler, chosen, bounds
-        self._jobs = list(dict.fromkeys(job for each in passes for job in each.jobs))
-        self.witnesses: dict[Pass, list[Tensor]] = {}
-        """For each pass, values that have all dims of the virtual values up to there."""
-        witnesses: list[Tensor] = []
-        for each in passes:
-            for x in _virtual_in(each):
-                if not {dim for known in witnesses for dim in known.dims}.issuperset(x.dims):
-                    witnesses.append(x)
-            self.witnesses[each] = list(witnesses)
+        self.passes, self.witnesses = list(witnesses), witnesses
+        self._tiler, self._chosen, self._bounds = tiler, chosen, bounds
+        ends = (x for each in self.passes for x in (*operands_of(each), *results_of(each)))
+        self._axes = {axis for x in ends for axis in x.axes if len(axis) > 1}
+        self._jobs = list(dict.fromkeys(job for each in self.passes for job in each.jobs))
 
     def sharded(
         self, each: Pass, specs: Specs, sizes: MeshSizes
@@ -114,45 +131,56 @@ class Family:
         The first witnesses alone decide on the tiles, which are so the same in all passes.
         """
         first = self.witnesses[self.passes[0]]
-        over: dict[Dim, MeshAxes] = {}
-        obstacle = next(self._assign(over, first, specs, sizes), None)
-        split = Split(over, sizes)
-        main = split.tensor(first[0])
-        candidate = None if obstacle else self._tiler.for_shards(self._chosen, self.passes, split)
-        if not candidate or (obstacle := self._drawback(candidate, main, split)):
-            return self.left_alone(obstacle), None
-        settled = set(over)
-        ends = results_of(each), sorted(operands_of(each), key=lambda x: -x.nbytes({}))
-        list(self._assign(over, self.witnesses[each], specs, sizes))
-        for x in (*ends[0], *ends[1]):
-            wishes = dict(over)
-            list(self._assign(wishes, [x], specs, sizes))
-            over |= {dim: names for dim, names in wishes.items() if names}
-        rest = Split({dim: over[dim] for dim in over.keys() - settled}, sizes)
-        nests = list(candidate.loops.values())
+        settled, obstacles = self._extended({}, first, specs, sizes)
+        if obstacles:
+            return self.left_alone(obstacles[0]), None
+        split = Split(settled, sizes)
+        candidate = self._tiler.for_shards(self._chosen, self.passes, split)
+        main, nests = split.tensor(first[0]), list(candidate.loops.values())
+        if drawback := self._drawback(candidate, main, split):
+            return self.left_alone(drawback), None
+        over = settled
+        for count in dict.fromkeys(map(len, self.witnesses.values())):
+            over, _ = self._extended(over, self.witnesses[each][:count], specs, sizes)
+        ends = *results_of(each), *sorted(operands_of(each), key=lambda x: -x.nbytes({}))
+        over, _ = self._extended(over, ends, specs, sizes)
+        rest = Split({dim: over[dim] for dim in over.keys() - settled.keys()}, sizes)
         nest = Nest(self._tiler.region, tuple(map(rest.step, nests[self.passes.index(each)])))
-        shards = {x: rest.tensor(split.tensor(x)) for x in (*ends[0], *ends[1])}
+        shards = {x: rest.tensor(split.tensor(x)) for x in ends}
         return tiled(main.value, main.axes, nests), Sharded(nest, candidate.isolated, shards)
 
     def left_alone(self, reason: str | None) -> Decision:
         main = self.witnesses[self.passes[0]][0]
         return Decision(main.value, [job.op for job in self._jobs], reason)
 
-    def _assign(
-        self, over: dict[Dim, MeshAxes], tensors: Iterable[Tensor], specs: Specs, sizes: MeshSizes
-    ) -> Iterator[str]:
-        """Adds to `over` the dims of `tensors` that it lacks. Says why any has to stay whole."""
-        for x in tensors:
-            if (spec := specs[x]) is None:
-                yield UNEVEN
-            for dim, names in zip(x.dims, spec or [()] * len(x.dims), strict=True):
-                if dim not in over:
-                    jobs = [job for job in self._jobs if dim in job.dims] if names else []
-                    taken = {name for job in jobs for d in job.dims for name in over.get(d, ())}
-                    names = tuple(takewhile(lambda name: name not in taken, names))  # noqa: B023
-                    obstacle = _obstacle(dim, prod(map(sizes.__getitem__, names)), jobs)
-                    over[dim] = () if obstacle else names
-                    yield from filter(None, [obstacle])
+    def _extended(
+        self,
+        given: Mapping[Dim, MeshAxes],
+        tensors: Sequence[Tensor],
+        specs: Specs,
+        sizes: MeshSizes,
+    ) -> tuple[dict[Dim, MeshAxes], list[str]]:
+        """`given` with the other dims of `tensors`, and why any of these has to stay whole.
+
+        A dim is split as in the first tensor that splits it, over axes that its jobs leave free.
+        """
+        over = {dim: () for x in tensors for dim in x.dims} | dict(given)
+        wishes = [_by_dim(x, specs[x], sizes) for x in tensors]
+        obstacles = [UNEVEN] * (None in wishes)
+        for dim, wish in (item for each in wishes for item in (each or {}).items()):
+            if wish and not (dim in given or over[dim]):
+                jobs = [job for job in self._jobs if dim in job.dims]
+                taken = {name for job in jobs for other in job.dims for name in over.get(other, ())}
+                names = tuple(takewhile((set(wish) - taken).__contains__, wish))
+                # A shard of an axis is one stretch of it.
+                major = (x for axis in self._axes if dim in axis for x in axis[: axis.index(dim)])
+                if any(x.size > shards_of(over.get(x, ()), sizes) for x in major):
+                    obstacles.append(UNEVEN)
+                elif obstacle := _obstacle(dim, shards_of(names, sizes), jobs):
+                    obstacles.append(obstacle)
+                else:
+                    over[dim] = names
+        return over, obstacles
 
     def _drawback(self, candidate: Candidate, main: Tensor, split: Split) -> str | None:
         """Why these shards are better left alone."""
@@ -169,10 +197,23 @@ class Family:
         return next(iter(candidate.to_store.values()), None)
 
 
+def _by_dim(x: Tensor, spec: Spec | None, sizes: MeshSizes) -> dict[Dim, MeshAxes] | None:
+    """The mesh axes of each axis go to its factors in turn, if they divide them."""
+    if spec is None:
+        return None
+    over: dict[Dim, MeshAxes] = {}
+    for axis, names in zip(x.axes, map(list, spec), strict=True):
+        for dim in axis:
+            over[dim] = ()
+            while names and shards_of(over[dim], sizes) < dim.size:
+                over[dim] += (names.pop(0),)
+            if dim.size % shards_of(over[dim], sizes):
+                return None
+    return {dim: over[dim] for dim in x.dims}
+
+
 def _obstacle(dim: Dim, shards: int, jobs: Iterable[Job]) -> str | None:
     """Why `jobs` cannot run on so many `shards` of `dim`."""
-    if dim.size % shards:
-        return UNEVEN
     for job in jobs if shards > 1 else ():
         few = job.op.primitive is lax.top_k_p and dim.size < shards * job.op.eqn.params["k"]
         merges = dim in job.reduced

@@ -33,7 +33,8 @@ from ..._internals import (
     module_for_each_device,
     register_partitioner,
 )
-from .families import MeshSizes, Spec
+from ..splits import MeshSizes
+from .families import Spec
 
 PLATFORMS = frozenset({"cpu", "cuda", "rocm"})
 """Those whose partitioner calls back. The TPU's does not."""
@@ -115,7 +116,7 @@ def ask(
     question: Question,
     operands: Sequence[Any],
     whole: Sequence[Any],
-) -> list[Any]:
+) -> Sequence[Any]:
     """The results of the answer, or else those of the `whole` arrays. All are MLIR's values."""
     register_partitioner(_TARGET, _partition)
     flag = ir.RankedTensorType.get([], ir.IntegerType.get_signless(1))

@@ -1,0 +1,37 @@
+"""Lowering a run's operations on whole arrays, as stock JAX does, each only when it is wanted."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from jax.interpreters import mlir
+
+from ..._compat import lowered_as_it_is
+from ..._jaxpr.equations import assembled
+from ..._jaxpr.graph import Op, Value, flood
+from ..growth import maker_of
+
+
+class Whole(NamedTuple):
+    context: mlir.LoweringRuleContext
+    known: dict[Value, Any]
+    """MLIR's value for each input, and for each result so far."""
+
+    def lower(self, ops: Sequence[Op]) -> None:
+        """Lowers `ops` anew, and what they need if it is not yet `known`."""
+
+        def missing(op: Op) -> Iterable[Op]:
+            return (maker_of(x) for x in op.operands if x.maker and x not in self.known)
+
+        ops = sorted(flood(ops, missing), key=lambda op: op.number)
+        made = dict.fromkeys(x for op in ops for x in op.results)
+        read = (x for op in ops for x in op.operands if not (x.is_literal or x in made))
+        arrays = self._lowered(list(dict.fromkeys(read)), ops, list(made))
+        self.known.update(zip(made, arrays, strict=True))
+
+    def arrays(self, values: Sequence[Value]) -> Sequence[Any]:
+        self.lower([maker_of(x) for x in values if x.maker and x not in self.known])
+        return self._lowered([x for x in dict.fromkeys(values) if not x.is_literal], (), values)
+
+    def _lowered(self, inputs: list[Value], ops: Sequence[Op], outputs: Sequence[Value]) -> Any:
+        jaxpr = assembled([x.var for x in inputs], [x.eqn for x in ops], [x.var for x in outputs])
+        return lowered_as_it_is(self.context, jaxpr, [self.known[x] for x in inputs])
