@@ -5,7 +5,7 @@ import re
 from typing import NamedTuple
 
 _COLLECTIVE = re.compile(
-    r"= (.*?) (all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter)(-start)?\("
+    r"= (.*?) (all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter)(?:-done)?\("
 )
 _CALLED = re.compile(r"(?:body|calls|to_apply|_computations?)=\{?((?:%[\w.-]+(?:, )?)+)")
 
@@ -20,10 +20,10 @@ class Collective(NamedTuple):
 
 def _bytes_in(types):
     arrays = re.findall(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]", types)
-    return [
+    return sum(
         int(bits or 8) // 8 * math.prod(int(n) for n in shape.split(",") if n)
         for bits, shape in arrays
-    ]
+    )
 
 
 def collectives_in(program):
@@ -34,12 +34,7 @@ def collectives_in(program):
     def found(name, times, in_loop):
         for line in lines[name]:
             if match := _COLLECTIVE.search(line):
-                sizes = _bytes_in(match[1])
-                if match[3] and match[2] != "all-reduce":  # its type repeats its operands
-                    sizes = (
-                        sizes[1:2] if match[2] == "collective-permute" else sizes[len(sizes) // 2 :]
-                    )
-                yield Collective(match[2], sum(sizes), times, in_loop)
+                yield Collective(match[2], _bytes_in(match[1]), times, in_loop)
             steps = re.search(r'"known_trip_count":\{"n":"(\d+)"', line)
             for called in re.findall(r"%[\w.-]+", " ".join(_CALLED.findall(line))):
                 inside = in_loop or " while(" in line

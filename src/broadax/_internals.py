@@ -211,9 +211,13 @@ def hlo_tuple_sharding(shape: Any, shardings: Sequence[Any]) -> Any:
 
 
 def module_for_each_device(closed: Any, mesh: Any, platforms: Sequence[str]) -> bytes:
-    """`closed` as a partitioner hands it to XLA. Its collectives name the axes of `mesh`."""
+    """`closed` as a partitioner hands it to XLA. Its collectives name the axes of `mesh`.
+
+    It has no source lines, since XLA would look their numbers up among those of the whole program.
+    """
     context = mlir.SPMDAxisContext(mesh, frozenset(mesh.axis_names))
-    with _PARTITIONING["core"].extend_axis_env_nd(mesh.shape.items()):
+    no_lines = _PARTITIONING["mlir"].config.traceback_in_locations_limit(0)
+    with no_lines, _PARTITIONING["core"].extend_axis_env_nd(mesh.shape.items()):
         module = _PARTITIONING["mlir"].build_mlir_module_helper(
             closed, name="tiles", platforms=platforms, backend=None, axis_context=context
         )

@@ -4,7 +4,8 @@ import contextlib
 import functools
 import inspect
 import sysconfig
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar, copy_context
 from itertools import takewhile
 from pathlib import Path
 from traceback import walk_stack
@@ -82,7 +83,18 @@ def user_frame(traceback: Any) -> Frame | None:
 def callers() -> list[Frame]:
     """The frames that are running now, innermost first, but for JAX's and broadax's."""
     frames = ((frame.f_code, frame.f_lasti) for frame, _ in walk_stack(inspect.currentframe()))
-    return [f for f in frames if not (_in_jax(f[0].co_filename) or _is_ours(f[0].co_filename))]
+    own = [f for f in frames if not (_in_jax(f[0].co_filename) or _is_ours(f[0].co_filename))]
+    return _borrowed.get() or own
+
+
+_borrowed: ContextVar[list[Frame] | None] = ContextVar("broadax_callers", default=None)
+
+
+def as_if_from_here(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn`, with the callers and context variables of now. It may run in XLA's threads."""
+    context = copy_context()
+    context.run(_borrowed.set, callers())
+    return lambda *args: context.copy().run(fn, *args)
 
 
 @functools.cache

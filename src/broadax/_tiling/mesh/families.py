@@ -220,5 +220,5 @@ def _obstacle(dim: Dim, shards: int, jobs: Iterable[Job]) -> str | None:
         if dim in job.whole or (merges and (few or not has_collective(job))):
             return f"is sharded along an axis that {at(job.op.eqn)} needs whole"
         if merges and job.results[0].computed:
-            return f"is sharded along an axis that {at(job.op.eqn)} sums in each pass"
+            return f"is sharded along an axis that {at(job.op.eqn)} would reduce in each pass"
     return None

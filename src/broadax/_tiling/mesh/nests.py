@@ -4,7 +4,6 @@ Where the types say how a family is sharded, its nests run in a `shard_map`. Els
 partitioner is asked. The operands are brought into place by XLA, before the loops.
 """
 
-import contextvars
 import uuid
 from collections.abc import Hashable, Iterable, Sequence
 from functools import cached_property
@@ -18,6 +17,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from ..._arrays.sharding import explicit_sharding, mesh_axes, partitions
 from ..._jaxpr.fingerprints import fingerprint
 from ..._jaxpr.graph import Op, Scope, Value
+from ..._jaxpr.locations import as_if_from_here
 from .. import log
 from ..bounds import Bounds
 from ..decisions import Decision
@@ -111,15 +111,12 @@ class OnMesh:
         witnesses, operands, results = ([x.value for x in xs] for xs in tensors)
         if each not in self._decided:
             arrays = whole.arrays([*witnesses, *operands]), whole.arrays(results)
-            made = ask(whole.context, self._question(each), *arrays)
-        elif sharded := self._decided[each]:
-            program, mesh = self._program(each, sharded), _typed_mesh(each.sinks[0].region.largest)
-            made = _shard_mapped(program, mesh, operands, whole)
-        else:
-            made = whole.arrays(results)
-        return [
-            (x, _placed(whole.context, x, array)) for x, array in zip(results, made, strict=True)
-        ]
+            return zip(results, ask(whole.context, self._question(each), *arrays), strict=True)
+        if not (sharded := self._decided[each]):
+            return zip(results, whole.arrays(results), strict=True)
+        program, mesh = self._program(each, sharded), _typed_mesh(each.sinks[0].region.largest)
+        made = zip(results, _shard_mapped(program, mesh, operands, whole), strict=True)
+        return [(x, _placed(whole.context, x, array)) for x, array in made]
 
     def _program(self, each: Pass, sharded: Sharded) -> ForEachDevice:
         operands, results = operands_of(each), results_of(each)
@@ -145,14 +142,15 @@ class OnMesh:
         return repr((self._terms, outline)), fingerprint(self._jaxpr)
 
     def _question(self, each: Pass) -> Question:
-        family, results, here = self._families[each], results_of(each), contextvars.copy_context()
+        family, results = self._families[each], results_of(each)
         witnesses = family.witnesses[each]
 
+        @as_if_from_here
         def answer(specs: Sequence[Spec | None], sizes: MeshSizes) -> ForEachDevice | None:
             given = dict(zip((*witnesses, *operands_of(each), *results), specs, strict=True))
             decision, sharded = family.sharded(each, given, sizes)
             if each is family.passes[0]:
-                here.copy().run(log.tell, [decision], self._terms)
+                log.tell([decision], self._terms)
             return sharded and self._program(each, sharded)
 
         (name, identity), number = self._names, list(self._families).index(each)
