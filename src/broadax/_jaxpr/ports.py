@@ -62,7 +62,8 @@ class Ports:
 
     def _give_each_device_its_own(self, x: Any) -> Port:
         mesh, aval, like = self.eqn.params["mesh"], x.aval, self.eqns[0][0]
-        varying = aval.mat.varying if self.eqn.params["check_vma"] else mesh.axis_names
+        manual = self.eqn.params["newly_manual_axes"]
+        varying = aval.mat.varying & manual if self.eqn.params["check_vma"] else manual
         names = tuple(name for name in mesh.axis_names if name in varying)
         row, spec = core.Var(core.unmapped_aval(1, 0, aval)), PartitionSpec(names or None)
         axes = tuple(range(1, aval.ndim + 1))
@@ -74,7 +75,10 @@ class Ports:
             shape=(prod(mesh.shape[name] for name in names), *aval.shape),
             dtype=aval.dtype,
             weak_type=aval.weak_type,
-            sharding=outside.sharding.update(spec=PartitionSpec(explicit or None)),
+            sharding=outside.sharding.update(
+                spec=PartitionSpec(explicit or None, *aval.sharding.spec)
+            ),
+            manual_axis_type=aval.mat.update(varying=aval.mat.varying - manual),
         )
         return Port(core.Var(whole), [row], spec)
 

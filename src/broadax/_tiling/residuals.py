@@ -39,12 +39,8 @@ def without_large_residuals(held: Any, flatten: Flatten, bounds: Bounds) -> Any:
 
 def _has_ports(op: Op) -> bool:
     """Whether `Ports` can change what `op` takes and gives."""
-    params = op.eqn.params
-    if op.primitive is primitive("shard_map"):
-        known = set(params["newly_manual_axes"]) == set(params["mesh"].axis_names)
-    else:
-        known = op.primitive in (lax.scan_p, lax.cond_p) and "branches_platforms" not in params
-    return known and takes_arrays(op)
+    known = op.primitive in (lax.scan_p, lax.cond_p, primitive("shard_map"))
+    return known and "branches_platforms" not in op.eqn.params and takes_arrays(op)
 
 
 def _ports_of(op: Op, flatten: Flatten) -> Ports:
@@ -131,9 +127,8 @@ def _second_half(first: Op, value: Value, port: Port, ports: Callable[[Op], Port
         return None
     if second.primitive is not first.primitive or not _has_ports(second) or port.role == "carry":
         return None
-    if any(
-        first.eqn.params.get(key) != second.eqn.params.get(key) for key in ("mesh", "check_vma")
-    ):
+    keys = "mesh", "newly_manual_axes", "check_vma"
+    if any(first.eqn.params.get(key) != second.eqn.params.get(key) for key in keys):
         return None
     if first.primitive is lax.cond_p and (
         first.operands[0] is not second.operands[0]
