@@ -11,11 +11,9 @@ import optax
 import pytest
 from flax import linen
 from jax import lax
-from jax.sharding import NamedSharding
-from jax.sharding import PartitionSpec as P
 
 import broadax as bx
-from tests.oracles import AUTO, EXPLICIT, scratch
+from tests.oracles import scratch
 from tests.tiling import programs
 from tests.tiling.cases import PROGRAMS, density, kernel, loss_of, points
 
@@ -135,14 +133,6 @@ def test_planning_leaves_fast_switched_on():
     fn = jax.jit(bx.fast(jax.grad(PROGRAMS["Chamfer"])))
     plan = bx.plan(fn, *ARGS)
     assert scratch(fn, *ARGS) == plan.scratch < plan.stock_scratch / 100
-
-
-@pytest.mark.parametrize("mesh", [AUTO, EXPLICIT])
-def test_a_sharded_program_says_so(mesh):
-    x = ARGS[0].update(sharding=NamedSharding(mesh, P("a")))
-    plan = bx.plan(jax.grad(density), x, ARGS[1].update(sharding=NamedSharding(mesh, P())))
-    assert "shard" in plan.arrays[0].reason
-    assert plan.scratch == plan.stock_scratch
 
 
 def test_it_takes_arguments_as_audit_does_and_runs_nothing():

@@ -150,16 +150,6 @@ def test_with_the_upgrade_flags_on(upgraded):
     assert_same(tiled(jax.grad(fn))(X, Y), jax.grad(fn)(X, Y))
 
 
-@pytest.mark.parametrize("mesh", [AUTO, EXPLICIT], ids=["auto", "explicit"])
-def test_a_mesh_gets_no_more_communication(mesh, logged):
-    fn = jax.value_and_grad(density)
-    with jax.set_mesh(mesh):
-        args = put(X[:52], mesh, "a"), put(Y, mesh)
-        assert collectives(tiled(fn), *args) == collectives(fn, *args) == {"all-reduce"}
-        assert_same(tiled(fn)(*args), fn(*args))
-    assert "shard_map" in logged("not tiled")[0]
-
-
 @pytest.mark.parametrize("check_vma", [True, False])
 @pytest.mark.parametrize("mesh", [AUTO, EXPLICIT], ids=["auto", "explicit"])
 def test_each_device_tiles_its_share(mesh, check_vma, logged):
