@@ -166,7 +166,7 @@ def transposed(jaxpr: core.Jaxpr, operands: Sequence[Any], cotangents: Sequence[
         given = dict(enumerate(operands)) | dict(zip(linear, these, strict=True))
         return jax.core.eval_jaxpr(jaxpr, (), *given.values())
 
-    examples = (ad.zeros_like_aval(operands[i].aval) for i in linear)
+    examples = (operands[i].aval for i in linear)
     return list(jax.linear_transpose(fn, *examples)(list(cotangents)))
 
 

@@ -14,6 +14,7 @@ from jax.extend import core
 from jax.interpreters import partial_eval
 
 from .._arrays.rounding import round_p
+from .._arrays.sharding import explicit_sharding, partitions
 from .._compat import open_jaxpr
 from .._jaxpr.equations import assembled, in_place_of
 from .._jaxpr.graph import Op, Scope, Value, flood, top_of
@@ -37,12 +38,25 @@ def with_early_slices(flat: core.Jaxpr, least: int) -> core.Jaxpr:
     scope = top_of(flat)
     if not (trims := {op for op in scope.ops if _trims_a_matmul(op, least)}):
         return flat
+    trimmed = {
+        n
+        for op in trims
+        for n, kept in zip(op.operands[0].shape, op.results[0].shape, strict=True)
+        if n != kept
+    }
+    if any(trimmed & _sharded_sizes(x) for op in scope.ops for x in op.operands):
+        return flat  # on an explicit mesh, such an operand could not be sliced
     closed = jax.make_jaxpr(_Rewrite(scope, trims, least))(*(var.aval for var in flat.invars))
     new, _ = partial_eval.dce_jaxpr(
         open_jaxpr(closed), [True] * len(flat.outvars), instantiate=True
     )
     # If something else reads the whole result, it would now be computed twice.
     return flat if closed.consts or _matmuls(new) > _matmuls(flat) else new
+
+
+def _sharded_sizes(value: Value) -> set[int]:
+    parts = partitions(explicit_sharding(value.var.aval), len(value.shape))
+    return {n for n, part in zip(value.shape, parts, strict=True) if part}
 
 
 def _matmuls(jaxpr: core.Jaxpr) -> int:
