@@ -6,15 +6,21 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import lax
 from jax.experimental import checkify
 from jax.extend import core
-from jax.interpreters import ad
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+from jax.interpreters import ad, mlir
+from jax.sharding import AbstractMesh, NamedSharding
+from jax.sharding import PartitionSpec as P
 
 import broadax as bx
 from broadax import _internals as internals
 from broadax._jaxpr import locations, primitives
+from tests.oracles import AUTO, put
 
 SOURCES = sorted(Path(bx.__file__).parent.rglob("*.py"))
 X = jnp.ones(3)
@@ -197,6 +203,28 @@ def test_checkify_takes_a_rule():
     error, result = checkify.checkify(root.bind, checkify.nan_checks)(-X)
     assert "sqrt" in error.get()
     assert result.shape == X.shape
+
+
+def test_the_partitioner_asks_what_each_device_runs():
+    mesh, asked = AbstractMesh((4,), ("i",)), []
+
+    def partition(shapes, shardings, result, result_sharding, key):
+        asked.append((key, shardings[0].tile_assignment_dimensions()))
+        wanted = internals.hlo_sharding(NamedSharding(mesh, P("i")), 1)
+        total = jax.make_jaxpr(lambda x: [lax.psum(x, "i"), x], axis_env=[("i", 4)])
+        module = internals.module_for_each_device(total(np.ones(2, np.float32)), mesh, ["cpu"])
+        return module, [wanted], internals.hlo_tuple_sharding(result, [wanted] * 2)
+
+    def rule(context, x):
+        names = {"call_target_name": "a_test", "backend_config": ir.StringAttr.get("key")}
+        return stablehlo.CustomCallOp([x.type] * 2, [x], **names).results[:1]
+
+    call = core.Primitive("call_back")
+    call.def_abstract_eval(lambda x: x)
+    mlir.register_lowering(call, rule)
+    internals.register_partitioner("a_test", partition)
+    result = jax.jit(call.bind)(put(np.arange(8, dtype=np.float32), AUTO, ("a", "b")))
+    assert (result.tolist(), asked) == ([12, 16] * 4, [(b"key", [4])])
 
 
 NEW_IN_0_12 = "acospi asinpi atan2pi atanpi cospi exp2m1 fma fmuladd log2p1 polynomial sinpi tanpi"

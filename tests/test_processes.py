@@ -1,4 +1,4 @@
-"""Two `jax.distributed` processes on this machine add up their values under each wrapper."""
+"""Two `jax.distributed` processes on this machine compute together under each wrapper."""
 
 import socket
 import subprocess
@@ -55,10 +55,53 @@ jax.distributed.shutdown()
 """
 
 
-def test_each_process_gets_the_total_or_an_error_that_says_why():
+HEAD = """
+import sys
+import jax, numpy as np
+from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
+import broadax as bx
+
+address, rank = sys.argv[1], int(sys.argv[2])
+jax.config.update("jax_num_cpu_devices", 2)
+jax.distributed.initialize(address, 2, rank, coordinator_bind_address=address)
+
+
+def loss(h, w, labels):
+    logits = h @ w.T
+    return (jax.nn.logsumexp(logits, 1) - (logits * jax.nn.one_hot(labels, len(w))).sum(1)).mean()
+
+
+draws = np.random.default_rng(0)
+h, w = (draws.normal(size=(n, 16)).astype(np.float32) for n in (524, 1012))
+arrays, both = (h, w, draws.integers(0, len(w), len(h))), jax.value_and_grad(loss, (0, 1))
+expected = jax.tree.leaves(jax.jit(both)(*arrays))
+for kind in AxisType.Auto, AxisType.Explicit:
+    mesh = jax.make_mesh((2, 2), ("processes", "devices"), (kind, kind))
+    for rows, words in mesh.axis_names, mesh.axis_names[::-1]:
+        args = [
+            jax.make_array_from_callback(x.shape, NamedSharding(mesh, P(name)), x.__getitem__)
+            for x, name in zip(arrays, (rows, words, rows))
+        ]
+        with jax.set_mesh(mesh):
+            stock, ours = (
+                jax.jit(f).lower(*args).compile() for f in (both, bx.fast(both, max_bytes=2**14))
+            )
+        errors = [
+            np.abs(shard.data - np.asarray(whole)[shard.index]).max() / np.abs(whole).max()
+            for x, whole in zip(jax.tree.leaves(ours(*args)), expected)
+            for shard in x.addressable_shards
+        ]
+        saved = [each.memory_analysis().temp_size_in_bytes for each in (stock, ours)]
+        print("result", max(errors), saved[0] / saved[1], sep="|")
+jax.distributed.shutdown()
+"""
+
+
+def rows_from_two(script):
+    """For each process, the results that it prints."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
-    command = sys.executable, "-c", WORKER, address
+    command = sys.executable, "-c", script, address
     workers = [
         subprocess.Popen([*command, rank], stdout=subprocess.PIPE, text=True, env=CPU_ONLY)
         for rank in "01"
@@ -69,8 +112,18 @@ def test_each_process_gets_the_total_or_an_error_that_says_why():
         for worker in workers:
             worker.kill()
             worker.wait()
-    for output in outputs:
-        rows = [line.split("|")[1:] for line in output.splitlines() if line.startswith("result")]
+    lines = (output.splitlines() for output in outputs)
+    return [[line.split("|")[1:] for line in each if line.startswith("result")] for each in lines]
+
+
+def test_fast_tiles_a_head_whose_rows_or_words_are_split_between_them():
+    for rows in rows_from_two(HEAD):
+        assert len(rows) == 4
+        assert all(float(error) < 1e-5 and float(saving) > 4 for error, saving in rows)
+
+
+def test_each_process_gets_the_total_or_an_error_that_says_why():
+    for rows in rows_from_two(WORKER):
         assert len(rows) == 30
         others = {tuple(row[:3]): row[3] for row in rows if row[3] != "12.0"}
         for name in "fast", "precise":

@@ -8,11 +8,13 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax import lax
+from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import broadax as bx
 from benchmarks import pairwise
-from chips.compilers import array, compiled, mesh_of, scratch
+from chips.compilers import GPUS, array, compiled, mesh_of, scratch
+from chips.traffic import collectives_in, traffic
 from tests.tiling import heads
 from tests.tiling.cases import PROGRAMS, density, loss_of
 
@@ -75,6 +77,40 @@ def test_a_language_models_head(chip, way):
     h, w = (array(mesh, (rows, 2048), jnp.bfloat16) for rows in (65_536, 131_072))
     fn = bx.fast(both(heads.plain)) if way == "gradient inside" else both(bx.fast(heads.plain))
     assert scratch(compiled(fn, h, w, array(mesh, (65_536,), jnp.int32))) <= 4 * 2**30
+
+
+LAYOUTS = {
+    "data-parallel": (["data"], []),
+    "FSDP": (["data"], [None, "data"]),
+    "vocabulary": ([], ["data"]),
+}
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_head_on_four(chip, layout, kind):
+    """Stock JAX takes 12 GiB on each H100."""
+    mesh, (rows, words) = mesh_of(chip, 4, kind), LAYOUTS[layout]
+    h, w = (
+        array(mesh, (65_536, 2048), jnp.bfloat16, *rows),
+        array(mesh, (131_072, 2048), jnp.bfloat16, *words),
+    )
+    args, typed = (h, w, array(mesh, (65_536,), jnp.int32, *rows)), kind is AxisType.Explicit
+    both = partial(jax.value_and_grad, argnums=(0, 1))
+    loss = heads.one_hot if typed and not rows else heads.plain
+    stock = compiled(both(loss), *args)
+    for fn in bx.fast(both(loss)), both(bx.fast(loss)):
+        program = compiled(fn, *args)
+        assert traffic(program) <= 1.1 * traffic(stock)
+        assert not any(x.in_loop for x in collectives_in(program) if rows or x.nbytes > 2**20)
+        assert scratch(program) <= (4 * 2**30 if typed or chip in GPUS else 1.1 * scratch(stock))
+
+
+def test_a_plan_for_four_chips_that_are_not_there(chip):
+    mesh = mesh_of(chip, 4)
+    a = array(mesh, (65_536, 512), jnp.bfloat16, "data")
+    plan = bx.plan(jax.grad(heads.two_sided, (0, 1)), a, a)
+    assert plan.arrays[0].tiled == (plan.scratch < plan.stock_scratch / 2) == (chip in GPUS)
 
 
 def test_a_plan_for_a_chip_that_is_not_there(chip):

@@ -11,6 +11,12 @@ def plain(h, w, labels):
     return cross_entropy((h @ w.T).astype(jnp.float32), labels).mean()
 
 
+def one_hot(h, w, labels):
+    """An explicit mesh allows no plain gather along a sharded vocabulary."""
+    logits = (h @ w.T).astype(jnp.float32)
+    return optax.softmax_cross_entropy(logits, jax.nn.one_hot(labels, len(w))).mean()
+
+
 def indexed(h, w, labels):
     scores = jax.nn.log_softmax((h @ w.T).reshape(labels.size, -1))
     return -scores[jnp.arange(labels.size), labels.ravel()].mean()

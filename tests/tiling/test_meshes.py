@@ -259,9 +259,17 @@ def test_without_jit_or_a_current_mesh(kind, logged):
     assert logged("tiled")
 
 
+def spread(y):
+    return constrained(jnp.tile(y, (9, 1)), ALL)
+
+
 LEFT_ALONE = {
     "that `sort` at test_meshes.py": (lambda x, y: jnp.sort(distances(x, y), 0)[5], X),
     "that `reduce_prod` at": (lambda x, y: (1 + distances(x, y) / 999).prod(0), X),
+    "which tiles would gather": (
+        lambda x, y: logsumexp(constrained(x @ spread(y).T, ALL), 1),
+        X[:8],
+    ),
     "too small on each device": (density, X[:4]),
     "unevenly": (lambda x, y: density(constrained(x[1:], ALL), y), X),
 }
@@ -274,8 +282,36 @@ def test_what_is_left_alone_says_why(reason):
         args = put(x, AUTO, ALL), put(Y, AUTO)
         ours, stock = compared(tiled(fn), fn, *args, most=1)
         plan = bx.plan(tiled(fn), *args)
-    assert reason in plan.arrays[0].reason
+    assert any(reason in x.reason for x in plan.arrays)
     assert plan.scratch == plan.stock_scratch == scratch(ours) == scratch(stock)
+
+
+def test_shifted_logits_whose_operand_is_sharded_by_position():
+    def loss(h, w, labels):
+        logits = jnp.einsum("bsf,vf->bsv", h, w, out_sharding=P("a"))
+        return heads.cross_entropy(logits[:, :-1], labels[:, 1:]).mean()
+
+    with jax.set_mesh(EXPLICIT):
+        args = put(H[:, 1:], EXPLICIT, *ALL), put(W, EXPLICIT), put(LABELS[:, 1:], EXPLICIT, "a")
+        compared(bx.fast(both(loss), max_bytes=2**14), both(loss), *args)
+
+
+def test_a_part_with_automatic_axes(logged):
+    loss = jax.sharding.auto_axes(heads.plain, out_sharding=P())
+    with jax.set_mesh(EXPLICIT):
+        args = put(H, EXPLICIT, "a"), put(W, EXPLICIT, "b"), put(LABELS, EXPLICIT, "a")
+        compared(both(bx.fast(loss, max_bytes=2**14)), both(loss), *args)
+    assert logged("tiled")
+
+
+def test_a_reduced_type_is_left_alone():
+    def fn(*args):
+        return jax.reshard(jax.grad(heads.plain, 1)(*args), P())
+
+    with jax.set_mesh(EXPLICIT):
+        args = put(H, EXPLICIT, "a"), put(W, EXPLICIT, reduced={"a"}), put(LABELS, EXPLICIT, "a")
+        compared(tiled(fn), fn, *args, most=1)
+        assert any("unreduced" in x.reason for x in bx.plan(tiled(fn), *args).arrays)
 
 
 def test_a_plan_is_for_each_device(mesh):

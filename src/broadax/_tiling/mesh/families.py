@@ -6,7 +6,7 @@ each is shown the shardings of the same few virtual values, its *witnesses*.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import takewhile
 from typing import Any, NamedTuple, TypeAlias
 
@@ -21,7 +21,7 @@ from ..decisions import Decision, at, named, tiled
 from ..dims import Dim, MeshAxes, mesh_axes_of
 from ..emit.collectives import has_collective
 from ..growth import GROWTH, bytes_of
-from ..jobs import Job, Tensor
+from ..jobs import Job, Tensor, extent
 from ..loops import parts_of
 from ..passes import Pass
 from ..planner import FASTER, Nest
@@ -123,12 +123,22 @@ class Family:
         self._axes = {axis for x in ends for axis in x.axes if len(axis) > 1}
         self._jobs = list(dict.fromkeys(job for each in self.passes for job in each.jobs))
 
+    def shown(self, each: Pass) -> list[Tensor]:
+        """The arrays whose shardings `each` must know besides those of its operands and results."""
+        first = self.passes[0]
+        return list(
+            dict.fromkeys((*self.witnesses[first], *operands_of(first), *self.witnesses[each]))
+        )
+
+    def arrays(self, each: Pass) -> list[Tensor]:
+        return [*self.shown(each), *operands_of(each), *results_of(each)]
+
     def sharded(
         self, each: Pass, specs: Specs, sizes: MeshSizes
     ) -> tuple[Decision, Sharded | None]:
-        """`specs` has the witnesses, operands and results of `each`.
+        """`specs` has the `arrays` of `each`.
 
-        The first witnesses alone decide on the tiles, which are so the same in all passes.
+        What the first pass is shown decides on the tiles, which are so the same in all passes.
         """
         first = self.witnesses[self.passes[0]]
         settled, obstacles = self._extended({}, first, specs, sizes)
@@ -137,7 +147,8 @@ class Family:
         split = Split(settled, sizes)
         candidate = self._tiler.for_shards(self._chosen, self.passes, split)
         main, nests = split.tensor(first[0]), list(candidate.loops.values())
-        if drawback := self._drawback(candidate, main, split):
+        gathered = self._gathered(settled, specs, sizes)
+        if drawback := self._drawback(candidate, main, split, gathered):
             return self.left_alone(drawback), None
         over = settled
         for count in dict.fromkeys(map(len, self.witnesses.values())):
@@ -182,12 +193,28 @@ class Family:
                     over[dim] = names
         return over, obstacles
 
-    def _drawback(self, candidate: Candidate, main: Tensor, split: Split) -> str | None:
+    def _gathered(
+        self, settled: Mapping[Dim, MeshAxes], specs: Specs, sizes: MeshSizes
+    ) -> Iterator[Tensor]:
+        """The first pass's operands of which a device needs more than it has."""
+        operands = operands_of(self.passes[0])
+        split = Split(self._extended(settled, operands, specs, sizes)[0], sizes)
+        for x, shard in zip(operands, map(split.tensor, operands), strict=True):
+            had = tuple(name for names in specs[x] or () for name in names)
+            if shards_of(had, sizes) > shards_of(mesh_axes_of(shard.dims), sizes):
+                yield shard
+
+    def _drawback(
+        self, candidate: Candidate, main: Tensor, split: Split, gathered: Iterable[Tensor]
+    ) -> str | None:
         """Why these shards are better left alone."""
         region, nbytes = self._tiler.region, main.nbytes({})
         share = nbytes / bytes_of(region.largest)
         if not region.is_large(self._bounds, share):
             return SMALL_SHARDS
+        for x in gathered:  # XLA may rather move the large array
+            if extent(x.dims, {}) > extent(main.dims, {}):
+                return f"is smaller on each device than {named(x.value)}, which tiles would gather"
         for job in map(split.job, (job for each in self.passes for job in each.sinks)):
             x = job.results[0]  # whose total is in float32
             if mesh_axes_of(job.reduced) and is_narrow(x.value.dtype) and x.nbytes({}) > nbytes:

@@ -67,8 +67,7 @@ class OnMesh:
         terms: Terms,
         on_cpu: bool,
     ) -> None:
-        self._jaxpr, self._schedule, self._terms = scope.body.held, schedule, terms
-        self._scope, self._on_cpu = scope, on_cpu
+        self._scope, self._schedule, self._terms, self._on_cpu = scope, schedule, terms, on_cpu
         self._families: dict[Pass, Family] = {}
         self._passes: dict[Any, Pass] = {}
         for region, (tiler, chosen) in schedule.tilings.items():
@@ -85,10 +84,10 @@ class OnMesh:
     def _decide(
         self, context: mlir.LoweringRuleContext, family: Family, each: Pass
     ) -> tuple[Decision, Sharded | None] | None:
-        module, witnesses = context.module_context, family.witnesses[each]
+        module = context.module_context
         if mesh := _typed_mesh(each.sinks[0].region.largest):
-            tensors = *witnesses, *operands_of(each), *results_of(each)
-            return family.sharded(each, {x: _typed_spec(x.value) for x in tensors}, mesh.shape)
+            specs = {x: _typed_spec(x.value) for x in family.arrays(each)}
+            return family.sharded(each, specs, mesh.shape)
         if module.lowering_parameters.for_export:
             return family.left_alone(EXPORTED), None
         if not PLATFORMS.issuperset(context.platforms or module.platforms):
@@ -107,10 +106,10 @@ class OnMesh:
 
     def _lowered(self, each: Pass, whole: Whole) -> Iterable[tuple[Value, Any]]:
         """The results of its sinks."""
-        tensors = self._families[each].witnesses[each], operands_of(each), results_of(each)
-        witnesses, operands, results = ([x.value for x in xs] for xs in tensors)
+        tensors = self._families[each].shown(each), operands_of(each), results_of(each)
+        shown, operands, results = ([x.value for x in xs] for xs in tensors)
         if each not in self._decided:
-            arrays = whole.arrays([*witnesses, *operands]), whole.arrays(results)
+            arrays = whole.arrays([*shown, *operands]), whole.arrays(results)
             return zip(results, ask(whole.context, self._question(each), *arrays), strict=True)
         if not (sharded := self._decided[each]):
             return zip(results, whole.arrays(results), strict=True)
@@ -121,7 +120,6 @@ class OnMesh:
     def _program(self, each: Pass, sharded: Sharded) -> ForEachDevice:
         operands, results = operands_of(each), results_of(each)
         schedule = self._schedule._replace(isolated=sharded.isolated)
-
         style = style_for(sharded.nest.region, self._on_cpu)._replace(on_mesh=True)
 
         def fn(*arrays: jax.Array) -> list[jax.Array]:
@@ -136,25 +134,29 @@ class OnMesh:
         """For `Question`. A plan must hear each answer, and so must not be found in a cache."""
         if log.is_recording():
             return str(uuid.uuid4()), None
-        outline = [
-            (eqn.primitive.name, *(x.aval.shape for x in eqn.outvars)) for eqn in self._jaxpr.eqns
+        values = [*self._scope.inputs, *(x for op in self._scope.ops for x in op.results)]
+        places = {x: place for place, x in enumerate(values)}
+        calls = [
+            [places[x.value] for x in family.arrays(each)]
+            for each, family in self._families.items()
         ]
-        return repr((self._terms, outline)), fingerprint(self._jaxpr)
+        outline = self._terms, [x.shape for x in values], calls
+        return repr(outline), fingerprint(self._scope.body.held)
 
     def _question(self, each: Pass) -> Question:
-        family, results = self._families[each], results_of(each)
-        witnesses = family.witnesses[each]
+        family = self._families[each]
 
         @as_if_from_here
         def answer(specs: Sequence[Spec | None], sizes: MeshSizes) -> ForEachDevice | None:
-            given = dict(zip((*witnesses, *operands_of(each), *results), specs, strict=True))
+            given = dict(zip(family.arrays(each), specs, strict=True))
             decision, sharded = family.sharded(each, given, sizes)
             if each is family.passes[0]:
                 log.tell([decision], self._terms)
             return sharded and self._program(each, sharded)
 
         (name, identity), number = self._names, list(self._families).index(each)
-        return Question(answer, f"{name} {number}", identity, glance_at(self._jaxpr).is_wide)
+        is_wide = glance_at(self._scope.body.held).is_wide
+        return Question(answer, f"{name} {number}", identity, is_wide)
 
 
 def _shape_of(shard: Tensor) -> list[int]:

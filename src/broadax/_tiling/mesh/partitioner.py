@@ -59,7 +59,7 @@ class Question:
         answer: From the specs of the call's operands and results, to the program that each device
             runs on the last of the operands, or to `None` for the whole arrays.
         name: The same in each process, for the compilation cache.
-        identity: Equal only for questions with the same answers.
+        identity: With the name, equal only for questions that have the same answers.
         is_wide: Whether the program has a 64-bit type.
     """
 
