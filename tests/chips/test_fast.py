@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 import broadax as bx
 from benchmarks import pairwise
 from chips.compilers import GPUS, array, compiled, mesh_of, scratch
+from chips.meshes import LAYOUTS, arguments
 from chips.traffic import collectives_in, traffic
 from tests.tiling import heads
 from tests.tiling.cases import PROGRAMS, density, loss_of
@@ -79,23 +80,12 @@ def test_a_language_models_head(chip, way):
     assert scratch(compiled(fn, h, w, array(mesh, (65_536,), jnp.int32))) <= 4 * 2**30
 
 
-LAYOUTS = {
-    "data-parallel": (["data"], []),
-    "FSDP": (["data"], [None, "data"]),
-    "vocabulary": ([], ["data"]),
-}
-
-
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_head_on_four(chip, layout, kind):
     """Stock JAX takes 12 GiB on each H100."""
-    mesh, (rows, words) = mesh_of(chip, 4, kind), LAYOUTS[layout]
-    h, w = (
-        array(mesh, (65_536, 2048), jnp.bfloat16, *rows),
-        array(mesh, (131_072, 2048), jnp.bfloat16, *words),
-    )
-    args, typed = (h, w, array(mesh, (65_536,), jnp.int32, *rows)), kind is AxisType.Explicit
+    args, (rows, _) = arguments(mesh_of(chip, 4, kind), layout), LAYOUTS[layout]
+    typed = kind is AxisType.Explicit
     both = partial(jax.value_and_grad, argnums=(0, 1))
     loss = heads.one_hot if typed and not rows else heads.plain
     stock = compiled(both(loss), *args)
