@@ -40,6 +40,8 @@ def fast(fn: Callable[Params, Result], *, max_bytes: int | None = None) -> Calla
     cannot be tiled is left as it is. `plan` says which lines, and why; so does the logger
     `"broadax.fast"`, at level `INFO`.
 
+    On a mesh each device tiles its own shard, and `max_bytes` is for each device.
+
     Arguments and state are handled as by `precise`, and the two nest in either order.
 
     Args:
