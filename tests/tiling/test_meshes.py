@@ -128,7 +128,7 @@ def test_master_weights_travel_in_16_bits_and_once(kind, logged):
 
 
 @pytest.mark.parametrize("parts", [(None, None), (ALL, None), (None, ALL), ("a", "b")], ids=str)
-@pytest.mark.parametrize("name", ["density", "forces", "Chamfer", "nearest three", "by vmap"])
+@pytest.mark.parametrize("name", ["density", "forces", "Chamfer", "Chebyshev", "by vmap"])
 def test_point_clouds(mesh, name, parts):
     def fn(x, y):
         return PROGRAMS[name](x, y), jax.grad(loss_of(PROGRAMS[name]), (0, 1))(x, y)
@@ -242,7 +242,7 @@ def test_inside_and_outside_control_flow(mesh, name):
     nest, args = NESTS[name], (put(X, mesh, ALL), put(Y, mesh))
     stock = jax.value_and_grad(nest(density))
     for fn in tiled(stock), jax.value_and_grad(nest(tiled(density))):
-        ours, theirs = compared(fn, stock, *args, most=1.1 + (name == "cond"))
+        ours, theirs = compared(fn, stock, *args)
         assert scratch(ours) < scratch(theirs) / 2
 
 

@@ -31,7 +31,7 @@ def on_each_device(fn):
 NESTS = {
     "scan": in_scan,
     "map": lambda fn: lambda x, y: lax.map(lambda s: fn(s * x, y), jnp.float32([1, 0.5])).sum(),
-    "cond": lambda fn: lambda x, y: lax.cond(x[0, 0] > 0, fn, lambda x, y: fn(y, x), x, y),
+    "cond": lambda fn: lambda x, y: lax.cond(x.sum() > 0, fn, lambda x, y: fn(y, x), x, y),
     "vmap": lambda fn: lambda x, y: jax.vmap(fn, (2, None))(jnp.stack([x, -x], 2), y).sum(),
     "checkpoint": jax.checkpoint,
     "shard_map": on_each_device,

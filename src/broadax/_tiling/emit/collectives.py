@@ -84,8 +84,9 @@ def _merged(job: Job, x: jax.Array) -> jax.Array:
 def _picked(x: jax.Array, filler: np.ndarray, axes: MeshAxes) -> jax.Array:
     """All devices but one have the filler, which may be a NaN. So this adds how the bits differ."""
     words = np.dtype(f"uint{8 * min(x.dtype.itemsize, 4)}")
-    blank = filler[None].view(words)
-    return (lax.psum(x[..., None].view(words) ^ blank, axes) ^ blank).view(x.dtype)[..., 0]
+    bits = x[..., None].view(words)
+    blank = jnp.broadcast_to(filler[None].view(words), bits.shape)
+    return (lax.psum(bits ^ blank, axes) ^ blank).view(x.dtype)[..., 0]
 
 
 def _peak(job: Job, scores: Tensor, own: jax.Array, windows: Windows, shared: Shared) -> jax.Array:
