@@ -138,11 +138,12 @@ def test_point_clouds(mesh, name, parts):
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_each_kind_of_program(name):
+def test_each_kind_of_program(name, logged):
     def fn(x, y):
         return PROGRAMS[name](x, y), jax.grad(loss_of(PROGRAMS[name]), (0, 1))(x, y)
 
     compared(tiled(fn), fn, put(X[:96], AUTO, "a"), put(Y[:88], AUTO, "b"), tolerance=1e-4)
+    assert bool(logged("tiled")) != (name in ("repeated", "median"))
 
 
 def test_a_sharded_batch_has_no_collective_in_a_loop(mesh):
@@ -197,7 +198,7 @@ def test_a_reduction_along_a_sharded_axis(name, max_bytes, scores, logged):
 
 
 @pytest.mark.parametrize("axis", [0, 1])
-def test_an_element_still_cancels_its_maximum(mesh, axis):
+def test_an_element_still_cancels_its_maximum(mesh, axis, logged):
     def loss(x, y):
         return logsumexp(-distances(x, y + 5) / 1e-9, axis).mean()
 
@@ -205,6 +206,7 @@ def test_an_element_still_cancels_its_maximum(mesh, axis):
         expected = jax.grad(loss)(put(X, mesh), put(Y, mesh))
     for fn in tiled(jax.grad(loss)), jax.grad(tiled(loss)):
         assert error(jax.jit(fn)(put(X, mesh, "a"), put(Y, mesh, "b")), expected) < 1e-5
+    assert logged("tiled")
 
 
 @pytest.mark.parametrize("seed", range(10, 26))
@@ -238,18 +240,20 @@ def test_a_shard_map_over_one_axis(mesh, manual, check_vma):
 
 
 @pytest.mark.parametrize("name", ["scan", "map", "cond", "vmap", "checkpoint"])
-def test_inside_and_outside_control_flow(mesh, name):
+def test_inside_and_outside_control_flow(mesh, name, logged):
     nest, args = NESTS[name], (put(X, mesh, ALL), put(Y, mesh))
     stock = jax.value_and_grad(nest(density))
     for fn in tiled(stock), jax.value_and_grad(nest(tiled(density))):
         ours, theirs = compared(fn, stock, *args)
         assert scratch(ours) < scratch(theirs) / 2
+    assert logged("tiled")
 
 
 @pytest.mark.parametrize("name", TRANSFORMS)
-def test_under_a_transform(mesh, name):
+def test_under_a_transform(mesh, name, logged):
     transform, args = TRANSFORMS[name], (put(X, mesh), put(Y, mesh, ALL))
     assert_same(jax.jit(transform(tiled(density)))(*args), jax.jit(transform(density))(*args))
+    assert logged("tiled")
 
 
 @pytest.mark.parametrize("kind", MESHES)
@@ -345,20 +349,22 @@ def test_a_tpu_gets_no_call_that_it_cannot_compile(mesh, logged):
     assert mesh is EXPLICIT or "explicit axes" in logged("not tiled")[0]
 
 
-def test_an_executable_is_serialised():
+def test_an_executable_is_serialised(logged):
     args = put(X, AUTO, ALL), put(Y, AUTO)
     program = jax.jit(tiled(density)).lower(*args).compile()
     stored = pickle.dumps(serialize_executable.serialize(program))
     loaded = serialize_executable.deserialize_and_load(*pickle.loads(stored))
     assert_same(loaded(*args), density(X, Y))
+    assert logged("tiled")
 
 
-def test_programs_that_differ_in_a_number_are_compiled_in_any_order():
+def test_programs_that_differ_in_a_number_are_compiled_in_any_order(logged):
     args = put(X, AUTO, ALL), put(Y, AUTO)
     functions = [lambda x, y, c=c: (distances(x, y) * c).sum(1) for c in (2, 3, 2)]
     lowered = [jax.jit(tiled(fn)).lower(*args) for fn in functions]
     for fn, each in zip(functions, lowered, strict=True):
         assert_same(each.compile()(*args), fn(X, Y))
+    assert len(logged("tiled")) == 3
 
 
 CACHED = """
