@@ -146,6 +146,14 @@ def test_each_kind_of_program(name, logged):
     assert bool(logged("tiled")) != (name in ("repeated", "median"))
 
 
+def test_an_array_that_only_repeats_another(mesh, logged):
+    def fn(x):
+        return jnp.tile(x[:, :1], (1, 300)).sum(1)
+
+    compared(tiled(fn), fn, put(X, mesh, "a"))
+    assert logged("tiled")
+
+
 def test_a_sharded_batch_has_no_collective_in_a_loop(mesh):
     def loss(clouds, centres):
         return jax.vmap(PROGRAMS["Chamfer"], (0, None))(clouds, centres).mean()

@@ -18,7 +18,7 @@ from ..bounds import Bounds
 from ..candidates import Candidate, Tiler
 from ..costs import cost_left_alone
 from ..decisions import Decision, at, named, tiled
-from ..dims import Dim, MeshAxes, mesh_axes_of
+from ..dims import Dim, MeshAxes, flat, mesh_axes_of
 from ..emit.collectives import has_collective
 from ..growth import GROWTH, bytes_of
 from ..jobs import Job, Tensor, extent
@@ -66,7 +66,12 @@ def _virtual_in(each: Pass) -> list[Tensor]:
     for job in jobs:
         fed.update(() if fed.isdisjoint(job.operands) else job.results)
     virtual = [x for job in jobs for x in job.results if x.value in job.region.values]
-    return sorted([x for x in virtual if x in fed] or virtual, key=lambda x: -x.nbytes({}))
+    # One that only repeats a stored array, as the result of `jnp.repeat` does, has no job.
+    seen = (pair for job in each.sinks for pair in zip(job.op.operands, job.seen, strict=True))
+    repeats = [Tensor(x, axes, flat(axes)) for x, axes in seen if x in jobs[0].region.values]
+    return sorted(
+        [x for x in virtual if x in fed] or virtual or repeats, key=lambda x: -x.nbytes({})
+    )
 
 
 def _witnesses(passes: Sequence[Pass], at_once: bool) -> dict[Pass, list[Tensor]]:
@@ -160,7 +165,7 @@ class Family:
         shards = {x: rest.tensor(split.tensor(x)) for x in ends}
         return tiled(main.value, main.axes, nests), Sharded(nest, candidate.isolated, shards)
 
-    def left_alone(self, reason: str | None) -> Decision:
+    def left_alone(self, reason: str) -> Decision:
         main = self.witnesses[self.passes[0]][0]
         return Decision(main.value, [job.op for job in self._jobs], reason)
 
