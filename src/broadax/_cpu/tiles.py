@@ -32,6 +32,18 @@ LONG_ROW = 256
 """From this length on, and after a deep matmul, the library does best to fuse all that it can."""
 MAX_SPLIT = 4
 """Coordinates are best kept as separate arrays: all work on them then fuses into plain loops."""
+LANES_BYTES = 3 * 2**18
+"""The lanes of one total: enough for a step to be shared between threads, and still in a cache."""
+MIN_LINES, MIN_TERMS = 4, 16
+"""XLA shares a loop between threads by its first axis. Each lane should add up a few terms."""
+MIN_VECTOR = 128
+"""A shorter axis is not worth vectorising, if there is a longer one."""
+MAX_FOLDS = 8
+"""More folds spare loads and stores of the lanes, and make more operations to compile."""
+MAX_FEATURES, MAX_UNROLLED = 16, 32
+"""The longest dim that a sweep unrolls, and the most parts that it holds one value in."""
+FRESH_BYTES = 32 * 2**20
+"""A larger array gets its memory fresh from the system on each call."""
 MAX_FUSED_STEPS = 4
 """Up to so many elementwise operations are fused into the loop that sums them, which is twice as
 fast as storing their result. With more, the loop is not vectorised, and up to ten times slower."""

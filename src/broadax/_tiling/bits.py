@@ -18,7 +18,7 @@ from jax.interpreters import ad
 
 from .._arrays.operands import is_narrow
 from .._arrays.rounding import round_p
-from .._cpu.tiles import MAX_SPLIT
+from .._cpu.tiles import MAX_FEATURES, MAX_SPLIT
 from .._jaxpr.graph import Op, Value, flood
 from .._jaxpr.primitives import primitives
 from .growth import depth_of, made_from, maker_of
@@ -49,16 +49,20 @@ def _is_wide_float(value: Value) -> bool:
 def products_behind(values: Iterable[Value], computed: Collection[Value]) -> set[Value]:
     """The products among the `computed` values that lead to `values`."""
     behind = flood(values, lambda value: [x for x in made_from(value) if x in computed])
-    return {x for x in behind if maker_of(x).primitive in _PRODUCTS and _is_wide_float(x)}
+    thin = {x for x in behind if 0 < depth_of(maker_of(x)) <= MAX_FEATURES}
+    products = (x for x in behind if maker_of(x).primitive in _PRODUCTS or x in thin)
+    return set(filter(_is_wide_float, products))
 
 
-def _is_repeatable(op: Op) -> bool:
+def _is_repeatable(op: Op, in_sweeps: bool) -> bool:
     """Given operands with the same bits. XLA may keep a narrow float in float32, or not."""
     result = op.results[0]
     if not jnp.issubdtype(result.dtype, jnp.inexact):
         return True
     if op.primitive in ELEMENTWISE:
         return op.primitive in _ROUNDED_ONE_WAY and _is_wide_float(result)
+    if in_sweeps and REDUCERS.get(op.primitive) == "sum":  # which add all their terms in order
+        return _is_wide_float(result)
     if op.primitive in _ACCUMULATIONS:
         return False
     if REDUCERS.get(op.primitive) == "sum":
@@ -67,7 +71,9 @@ def _is_repeatable(op: Op) -> bool:
     return True
 
 
-def unrepeatable_behind(values: Iterable[Value], virtual: Collection[Value]) -> set[Value]:
+def unrepeatable_behind(
+    values: Iterable[Value], virtual: Collection[Value], in_sweeps: bool = False
+) -> set[Value]:
     """The last `virtual` value on each way to `values` whose bits could vary.
 
     What leads to such a value is computed again with it. Deep matmuls are too costly for that, and
@@ -75,9 +81,15 @@ def unrepeatable_behind(values: Iterable[Value], virtual: Collection[Value]) -> 
     """
 
     def before(value: Value) -> list[Value]:
-        return [x for x in made_from(value) if x in virtual and _is_repeatable(maker_of(value))]
+        return [
+            x
+            for x in made_from(value)
+            if x in virtual and _is_repeatable(maker_of(value), in_sweeps)
+        ]
 
-    last = {value for value in flood(values, before) if not _is_repeatable(maker_of(value))}
+    last = {
+        value for value in flood(values, before) if not _is_repeatable(maker_of(value), in_sweeps)
+    }
     behind = flood(last, lambda value: [x for x in made_from(value) if x in virtual])
     return last | {x for x in behind if depth_of(maker_of(x)) > MAX_SPLIT}
 

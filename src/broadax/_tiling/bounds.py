@@ -22,7 +22,7 @@ class Bounds(NamedTuple):
     least: int
     """A broadcast that is no larger is not tiled."""
     least_long: int
-    """In place of `least`, for an array of few rows."""
+    """In place of `least`, for an array of few rows that a backward pass would compute again."""
     least_product: int
     """In place of `least`, for the result of a deep matmul."""
     tile: int
@@ -39,10 +39,13 @@ class Bounds(NamedTuple):
     """How many bytes are moved in the time of one multiply-add of a matmul."""
     adds_in_place: bool
     """Whether a matmul can add its result to a total without storing it first."""
+    on_cpu: bool
 
 
 def bounds_for(max_bytes: int | None, on_cpu: bool) -> Bounds:
-    matmuls = (cpu.MULTIPLY_ADD, False) if on_cpu else (_ACCELERATOR_MULTIPLY_ADD, True)
+    matmuls = (
+        (cpu.MULTIPLY_ADD, False, True) if on_cpu else (_ACCELERATOR_MULTIPLY_ADD, True, False)
+    )
     if max_bytes is None and on_cpu:
         least = cpu.MIN_BYTES, cpu.MIN_LONG_BYTES, cpu.MIN_PRODUCT_BYTES
         tiles = cpu.TILE_BYTES, cpu.PRODUCT_TILE_BYTES, cpu.ROOM_BYTES

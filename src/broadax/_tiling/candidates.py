@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from math import prod
+from math import inf, prod
 from typing import NamedTuple
 
 from .._jaxpr.graph import Value
@@ -16,11 +16,19 @@ from .loops import Sizing, Step, as_loops, placed
 from .passes import Pass, Rules
 from .softmax import online_forms
 from .splits import Split
+from .sweeps import as_sweep, unrolled_in
+from .work import operations_in, seconds_of, work_in, work_left_alone
 
 MAX_ORDERS = 4
 """So many dims are tried as the outermost."""
 SQUARE_FROM = 16
 """With fewer rows in a tile, it may be faster to cut the columns too."""
+
+MARGIN, MARGIN_IF_LARGE = 1.5, 0.9
+"""A region that could be stored is left alone unless tiles should be so many times faster: the cost
+model is rough. Where stock JAX would take much memory, saving that is worth a little time."""
+MAX_OPERATIONS = 500
+"""Sweeps that give XLA more than these take over two seconds to compile."""
 
 NO_AXIS = "has no axis that all its steps can be cut along"
 TIED = "is compared with its own elements along two axes, and tiles would round it in two ways"
@@ -33,12 +41,13 @@ class Choice(NamedTuple):
     """Which of the region's dims is tried first."""
     strict: bool = True
     """Whether a tied value waits until all that it is computed from is stored."""
+    sweeps: bool = False
 
 
 class Candidate(NamedTuple):
     """The lesser `rank` is the better."""
 
-    rank: tuple[int, int, float]
+    rank: tuple[int, float, float]
     """Whether it needs values stored, the bytes by which a tile is too large, and the cost."""
     loops: dict[Pass, tuple[Step, ...]]
     isolated: dict[Value, int]
@@ -48,6 +57,10 @@ class Candidate(NamedTuple):
     choice: Choice
     single: Collection[Value] = ()
     """The tied values that may be computed in one place only."""
+
+    def seconds(self) -> float:
+        """On the CPU."""
+        return sum(seconds_of(work_in(steps, self.isolated)) for steps in self.loops.values())
 
 
 class Tiler:
@@ -60,6 +73,7 @@ class Tiler:
         bounds: Bounds,
         tied: Collection[Value],
         isolated: Collection[Value],
+        unrepeatable: bool,
     ) -> None:
         self.graph, self.region = graph, graph.region
         self._found, self._bounds = found, bounds
@@ -68,6 +82,8 @@ class Tiler:
         self.strict = graph.behind(tied) | self._isolated
         self._online = online_forms(graph.jobs, graph.sinks)
         self._dims = self._ranked_dims()
+        self._unrolled = unrolled_in(graph) if bounds.on_cpu else None
+        self.may_sweep = self._unrolled is not None and not unrepeatable
         self.orders = min(len(self._dims), MAX_ORDERS)
 
     def _ranked_dims(self) -> list[Dim]:
@@ -79,6 +95,9 @@ class Tiler:
         return sorted(in_order, key=lambda dim: (dim not in largest, lost[dim]))
 
     def rules(self, choice: Choice) -> Rules:
+        if choice.sweeps and self.may_sweep:
+            order = sorted(self._dims, key=lambda dim: -dim.size)
+            return Rules(order, self._may_hold, self.strict, {}, self._unrolled)
         first = self._dims[choice.outermost :][:1]
         order = list(dict.fromkeys((*first, *self._dims)))
         return Rules(order, self._may_hold, self.strict if choice.strict else (), self._online)
@@ -98,20 +117,37 @@ class Tiler:
 
     def for_shards(self, chosen: Candidate, passes: Sequence[Pass], split: Split) -> Candidate:
         """Some `passes` of `chosen`, sized for what one device has of them."""
-        order, may_hold, _, online = self.rules(chosen.choice)
+        order, may_hold, _, online, unrolled = self.rules(chosen.choice)
         online = {split.job(job): split.job(form) for job, form in online.items()}
-        rules = Rules(split.dims(order), may_hold, (), online)
+        rules = Rules(
+            split.dims(order), may_hold, (), online, unrolled and frozenset(split.dims(unrolled))
+        )
         return self._sized(list(map(split.of_pass, passes)), rules, chosen.choice, chosen.single)
 
     def _sized(
         self, passes: Sequence[Pass], rules: Rules, choice: Choice, single: Collection[Value]
     ) -> Candidate:
+        if rules.unrolled is not None:
+            budget = MAX_OPERATIONS // max(len(passes), 2)
+            loops = {each: as_sweep(each, rules.unrolled, self._tile, budget) for each in passes}
+            to_store = dict.fromkeys(self._iterated(loops), ITERATED)
+            to_store |= dict.fromkeys(self._found.layers & self.region.values, LAYER)
+            excess = inf if sum(map(operations_in, loops.values())) > MAX_OPERATIONS else 0
+            return Candidate((bool(to_store), excess, 0), loops, {}, to_store, choice)
         rules = rules._replace(strict=self.strict)
         candidates: list[Candidate] = []
         for sizing in self._sizings():
             if sizing.matmul_rows > 1 or min(x.rank[:2] for x in candidates) > (0, 0):
                 candidates.append(self._judged(as_loops(passes, rules, sizing, {}), choice, single))
         return min(candidates, key=lambda candidate: candidate.rank)
+
+    def is_slower(self, candidate: Candidate, share: float = 1) -> bool:
+        """Than leaving the region alone, on a device that has this `share` of it."""
+        if share * bytes_of(self.region.largest) > self._bounds.kept:
+            return False
+        work = work_left_alone(self.region)
+        margin = MARGIN_IF_LARGE if "stock fresh memory" in work else MARGIN
+        return margin * candidate.seconds() > share * seconds_of(work)
 
     def _feeders(self) -> Iterator[Value]:
         """The large virtual values that are paired with the many rows of another array."""

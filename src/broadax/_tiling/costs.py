@@ -1,23 +1,17 @@
-"""What a way to run a region costs, in bytes moved. Leaving it alone is one of the ways."""
+"""What a way to tile a region costs, in bytes moved."""
 
 from collections.abc import Iterable, Sequence
-from math import inf
 
 from .bounds import Bounds
 from .dims import Sizes
-from .growth import bytes_of, depth_of, size_of
+from .growth import depth_of
 from .jobs import Job, Tensor, extent
 from .loops import Loop, Step, parts_of, row_bytes
-from .regions import Region, is_deep_product
-from .signatures import REDUCERS
 
 STEP = 2**16
 """What a step of a loop costs by itself."""
 ROW = 32
 """Starting on a row of an array costs as much as so many of its elements."""
-FRESH_MEMORY, SHORT_ROWS = 3, 8
-"""How much more a byte of a whole array costs than one of a tile, which is in the cache. Short rows
-cost more again, since only a tile can be laid out otherwise."""
 
 
 def _moved(x: Tensor, sizes: Sizes) -> float:
@@ -55,16 +49,3 @@ def peak_of(steps: Sequence[Step], sizes: Sizes) -> int:
             online = (job for job in loop.sinks if job.softmax and loop.dim in job.reduced)
             peak = max(peak, tile + sum(2 * job.results[0].nbytes(sizes) for job in online))
     return peak
-
-
-def cost_left_alone(region: Region, bounds: Bounds, share: float = 1) -> float:
-    """For a device that has this `share` of it."""
-    if share * bytes_of(region.largest) > bounds.kept:
-        return inf
-    factor = FRESH_MEMORY if region.has_long_rows else SHORT_ROWS
-    sinks = [REDUCERS.get(op.primitive) for op in region.sinks]
-    if is_deep_product(region.largest) and sinks == ["sum"]:
-        return 0  # the CPU library runs a matmul, arithmetic and one sum in tiles of its own
-    arrays = {x for op in region.ops for x in (*op.operands, *op.results)}
-    products = sum(depth_of(op) * size_of(op.results[0]) for op in region.ops)
-    return STEP + share * (factor * sum(map(bytes_of, arrays)) + products * bounds.multiply_add)

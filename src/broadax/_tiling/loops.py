@@ -21,6 +21,17 @@ PIECES = 8
 """So many pieces of a matmul's share take as much as a tile."""
 
 
+class Sweep(NamedTuple):
+    """How a loop accumulates. See `sweeps.py`."""
+
+    folds: int
+    """Into how many equal parts a block is taken."""
+    lanes: tuple[Dim, ...]
+    """The dims of each array, the one that is vectorised last."""
+    unrolled: frozenset[Dim]
+    """The dims that are held as separate arrays."""
+
+
 class Loop(NamedTuple):
     """Runs `body` for each `block` elements of `dim`. The results of `sinks` outlast it."""
 
@@ -28,6 +39,7 @@ class Loop(NamedTuple):
     block: int
     body: tuple[Step, ...]
     sinks: tuple[Job, ...]
+    sweep: Sweep | None = None
 
     @property
     def count(self) -> int:  # type: ignore[override]
@@ -137,7 +149,7 @@ def as_loops(
             inner = {**sizes, dim: block}
             bodies = [[_in_pieces(job, sizing, inner) for job in each.jobs] for each in group]
         for each, body in zip(group, bodies, strict=True):
-            loops[each] = _hoisted(Loop(dim, block, tuple(body), each.sinks))
+            loops[each] = hoisted(Loop(dim, block, tuple(body), each.sinks))
     return loops
 
 
@@ -196,7 +208,7 @@ def _nested(
     ]
 
 
-def _hoisted(loop: Loop) -> tuple[Step, ...]:
+def hoisted(loop: Loop) -> tuple[Step, ...]:
     before, body, varying = [], [], set[Tensor]()
     for step in loop.body:
         if (

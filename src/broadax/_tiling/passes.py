@@ -33,6 +33,8 @@ class Rules(NamedTuple):
     strict: Collection[Value]
     """These follow only from what was stored before a pass, to have the same bits in each."""
     online: Mapping[Job, Job]
+    unrolled: frozenset[Dim] | None = None
+    """If set, the passes are sweeps, which cut none of these. A sink is cut where it reduces."""
 
 
 class _Reach(NamedTuple):
@@ -71,7 +73,7 @@ class Staging:
         self._makers: dict[Tensor, Job] = {}
         self._places: dict[Job, int] = {}
         self._plain: defaultdict[float, list[Op | Job]] = defaultdict(list)
-        self._passes: defaultdict[float, dict[Dim, list[Job]]] = defaultdict(dict)
+        self._passes: defaultdict[float, dict[tuple[Dim, bool], list[Job]]] = defaultdict(dict)
         for step in steps:
             if isinstance(step, Op):
                 self._add_plain(step)
@@ -129,6 +131,9 @@ class Staging:
     def _add_sink(self, job: Job) -> None:
         rules = self._rules[job.region]
         large = _large_dims(job, self._is_computed)
+        if rules.unrolled is not None:
+            large -= rules.unrolled
+            large = large.intersection(job.reduced) or large
         dim = next((x for x in rules.order if x in large and self._ready(job, x) < inf), None)
         if dim is None:
             self._block(job)
@@ -137,8 +142,11 @@ class Staging:
         if online and dim in job.reduced and self._sizes.keys().isdisjoint(job.reduced):
             job = min(job, online, key=lambda form: self._ready(form, dim))
         number = self._ready(job, dim)
-        self._passes[number].setdefault(dim, []).append(job)
-        self._register(job, {} if dim in job.reduced else {dim: number})
+        is_swept = rules.unrolled is not None and dim in job.reduced
+        self._passes[number].setdefault((dim, is_swept), []).append(job)
+        self._register(
+            job, {} if dim in job.reduced or rules.unrolled is not None else {dim: number}
+        )
         for x in job.results:
             self._stored[x.value] = max(self._stored[x.value], number + 1)
 
@@ -150,7 +158,7 @@ class Staging:
         """Those that `outputs` need, in order."""
         wanted, steps = set(outputs), list[Op | Job | Pass]()
         for number in sorted(self._plain.keys() | self._passes.keys(), reverse=True):
-            for dim, sinks in reversed(self._passes[number].items()):
+            for (dim, _), sinks in reversed(self._passes[number].items()):
                 if sinks := [job for job in sinks if not wanted.isdisjoint(_values(job.results))]:
                     steps.append(self._pass(dim, number, sinks, wanted))
             for step in reversed(self._plain[number]):

@@ -6,7 +6,7 @@ All of it is done on shapes. `docs/contributing.md` follows one example through.
 import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jax import lax
 
@@ -14,11 +14,10 @@ from .._jaxpr.graph import Op, Scope, Value
 from .bits import products_behind, unrepeatable_behind
 from .bounds import Bounds
 from .candidates import ITERATED, Candidate, Choice, Tiler
-from .costs import cost_left_alone
 from .decisions import LAYER, Decision, tiled
 from .growth import Growth, bytes_of
 from .jobs import Graph, Job
-from .loops import Loop, Step
+from .loops import Loop, Step, Sweep
 from .passes import Pass, Staging
 from .regions import Region, may_be_fused_away, needed_whole, regions_of
 from .signatures import Signature, signature_of
@@ -26,11 +25,13 @@ from .ties import possibly_tied, ties_of
 
 MAX_ROUNDS = 4
 """After so many tries to store only what is in the way, a region is left alone."""
+SWEEP_MARGIN = 1.15
+"""Sweeps take longer to compile than tiles, so they must promise to be so many times faster."""
 NEARBY = 64
 """A tile may compute what follows from its sinks within so many operations."""
 
 FASTER = "is faster stored than computed again for each tile"
-SMALL = "has long rows, and at this size is faster stored"
+SMALL = "is the result of a matmul, and at this size is faster stored"
 
 
 class Nest(NamedTuple):
@@ -44,6 +45,13 @@ class Nest(NamedTuple):
         loop = self.steps[-1]
         assert isinstance(loop, Loop)
         return loop.sinks
+
+    @property
+    def sweep(self) -> Sweep | None:
+        step: Any = self.steps[-1]
+        while isinstance(step, Loop) and not step.sweep:
+            step = step.body[-1]
+        return step.sweep if isinstance(step, Loop) else None
 
 
 class Schedule(NamedTuple):
@@ -101,7 +109,7 @@ def scheduled(
             elif candidate.to_store:
                 # Once its layers are stored, the rest of a region may be free of all trouble.
                 stored |= dict.fromkeys(found.layers & region.values, LAYER) or candidate.to_store
-            elif candidate.rank[-1] > cost_left_alone(region, bounds):
+            elif plan.tilers[region].is_slower(candidate):
                 drop(region, FASTER)
         if before == (len(stored), len(dropped)):
             break
@@ -155,7 +163,7 @@ class _Round:
     ) -> None:
         self.steps: Sequence[Op | Job | Pass] = scope.ops
         self.chosen: dict[Region, Candidate] = {}
-        self._outputs, self._tilers, self._rounded = (
+        self._outputs, self.tilers, self._rounded = (
             scope.outputs,
             dict[Region, Tiler](),
             set[Value](),
@@ -169,6 +177,7 @@ class _Round:
         self._rounded = products_behind(tied | possibly_tied(scope.ops, virtual), computed)
         # One that is compared is cheaper to compute once for each tile than in every reader.
         isolated = unrepeatable_behind(tied, computed) | {x.value for x in ties if x.compares}
+        in_sweeps = unrepeatable_behind(tied, computed, in_sweeps=True)
         sinks = {op for region in regions for op in region.sinks}
         nearby = _nearby(scope.ops, regions)
         for region in regions:
@@ -177,8 +186,9 @@ class _Round:
                 return region in nearby.get(value, ())
 
             graph = Graph(region, signatures, computed, is_nearby, sinks)
-            self._tilers[region] = Tiler(graph, found, bounds, tied, isolated)
-        graphs = [tiler.graph for tiler in self._tilers.values()]
+            unrepeatable = not region.values.isdisjoint(in_sweeps)
+            self.tilers[region] = Tiler(graph, found, bounds, tied, isolated, unrepeatable)
+        graphs = [tiler.graph for tiler in self.tilers.values()]
         plain = (op for op in scope.ops if op not in sinks and virtual.isdisjoint(op.results))
         self._program: list[Op | Job] = [*plain, *(job for graph in graphs for job in graph.jobs)]
         self._program.sort(key=lambda step: (step if isinstance(step, Op) else step.op).number)
@@ -188,18 +198,28 @@ class _Round:
 
     def _choose(self) -> None:
         tried: dict[Choice, tuple[list[Op | Job | Pass], dict[Region, Candidate]]] = {}
-        orders = range(max(max(tiler.orders for tiler in self._tilers.values()), 1))
+        orders = range(max(max(tiler.orders for tiler in self.tilers.values()), 1))
         for strict in True, False:
             for choice in (Choice(i, strict) for i in orders if strict or self._delayed):
-                tried[choice] = self._tried(dict.fromkeys(self._tilers, choice))
-        best = {x: min(tried, key=lambda choice: tried[choice][1][x].rank) for x in self._tilers}
+                tried[choice] = self._tried(dict.fromkeys(self.tilers, choice))
+        best = {x: min(tried, key=lambda choice: tried[choice][1][x].rank) for x in self.tilers}
+        if able := [region for region, tiler in self.tilers.items() if tiler.may_sweep]:
+            sweeps = Choice(sweeps=True)
+            tried[sweeps] = self._tried(dict.fromkeys(self.tilers, sweeps))
+            for region in able:
+                tiles, sweep = (tried[choice][1][region] for choice in (best[region], sweeps))
+                if (*sweep.rank[:2], SWEEP_MARGIN * sweep.seconds()) < (
+                    *tiles.rank[:2],
+                    tiles.seconds(),
+                ):
+                    best[region] = sweeps
         (first, *others) = set(best.values())
         self.steps, self.chosen = self._tried(best) if others else tried[first]
 
     def _tried(
         self, choices: Mapping[Region, Choice]
     ) -> tuple[list[Op | Job | Pass], dict[Region, Candidate]]:
-        rules = {region: self._tilers[region].rules(choice) for region, choice in choices.items()}
+        rules = {region: self.tilers[region].rules(choice) for region, choice in choices.items()}
         staging = Staging(self._program, self._sinks, lambda x: x.computed, rules, {})
         self._delayed |= staging.delayed
         steps, passes = staging.steps(self._outputs), defaultdict(list)
@@ -207,7 +227,7 @@ class _Round:
             if isinstance(step, Pass):
                 passes[step.sinks[0].region].append(step)
         return steps, {
-            x: self._tilers[x].best(choice, passes[x], staging.blockers[x], self._delayed)
+            x: self.tilers[x].best(choice, passes[x], staging.blockers[x], self._delayed)
             for x, choice in choices.items()
         }
 
@@ -217,7 +237,7 @@ class _Round:
             Nest(step.sinks[0].region, loops[step]) if isinstance(step, Pass) else step
             for step in self.steps
         )
-        tilings = {x: (self._tilers[x], each) for x, each in self.chosen.items() if each.loops}
+        tilings = {x: (self.tilers[x], each) for x, each in self.chosen.items() if each.loops}
         made = [
             tiled(x.largest, tiler.graph.usual_axes(x.largest), list(candidate.loops.values()))
             for x, (tiler, candidate) in tilings.items()

@@ -87,11 +87,14 @@ class Region:
 
     def is_large(self, bounds: Bounds, share: float = 1) -> bool:
         """For a device that has this `share` of it."""
+        least = bounds.least_product if is_deep_product(self.largest) else bounds.least
+        return share * bytes_of(self.largest) > least
+
+    def is_worth_repeating(self, bounds: Bounds) -> bool:
+        """That is decided when a derivative is taken, before any cost is known."""
         x = self.largest
-        if is_deep_product(x):
-            return share * bytes_of(x) > bounds.least_product
-        many_rows = share * size_of(x) > MIN_ROWS * _row_of(x)
-        return share * bytes_of(x) > (bounds.least if many_rows else bounds.least_long)
+        many_rows = size_of(x) > MIN_ROWS * _row_of(x)
+        return self.is_large(bounds) and (many_rows or bytes_of(x) > bounds.least_long)
 
 
 def _row_of(value: Value) -> int:

@@ -60,7 +60,9 @@ def rematerialised_in(
         return x in whole or (depth_of(maker_of(x)) > MAX_DEPTH and bytes_of(x) <= bounds.kept)
 
     found = Growth(scope.ops, known, bounds, is_stored, with_layers=False)
-    regions = (x for x in regions_of(found, bounds.least) if x.is_large(bounds) and not x.rival)
+    regions = (
+        x for x in regions_of(found, bounds.least) if x.is_worth_repeating(bounds) and not x.rival
+    )
     virtual = {value for region in regions for value in region.values}
 
     def cheap(value: Value) -> list[Value]:

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from .dims import Axes, Dim, MeshAxes
 from .jobs import Job, Softmax, Tensor
-from .loops import Loop, Step
+from .loops import Loop, Step, Sweep
 from .passes import Pass
 
 MeshSizes: TypeAlias = Mapping[Hashable, int]
@@ -64,4 +64,8 @@ class Split:
         if isinstance(step, Job):
             return self.job(step)
         (dim,), body = self.dims([step.dim]), tuple(map(self.step, step.body))
-        return Loop(dim, min(step.block, dim.size), body, self._all(step.sinks))
+        block, sweep = min(step.block, dim.size), step.sweep
+        if sweep:
+            folds = sweep.folds if block % sweep.folds == 0 else 1
+            sweep = Sweep(folds, self.dims(sweep.lanes), frozenset(self.dims(sweep.unrolled)))
+        return Loop(dim, block, body, self._all(step.sinks), sweep)

@@ -15,6 +15,7 @@ from jax import lax
 
 from ..bits import SHORT_SUM
 from ..dims import Dim
+from ..loops import Sweep
 
 Extents: TypeAlias = Mapping[Dim, int]
 """How much of each dim a block has, in the order that the program has them."""
@@ -33,8 +34,17 @@ class Style(NamedTuple):
     on_cpu: bool
     on_mesh: bool = False
     """Whether the tiles are of a device's shard, whose types say nothing of the program's mesh."""
+    sweep: Sweep | None = None
+    """If set, it says which dims are split and how the others are ordered."""
+
+    def splits(self, dims: Sequence[Dim], looped: Collection[Dim]) -> list[Dim]:
+        if self.sweep:
+            return [dim for dim in dims if dim in self.sweep.unrolled]
+        return [dim for dim in dims[-1:] if dim.size <= self.max_split and dim not in looped]
 
     def order(self, dims: Collection[Dim], extents: Extents) -> tuple[Dim, ...]:
+        if self.sweep:
+            return tuple(dim for dim in self.sweep.lanes if dim in dims)
         dims = [dim for dim in extents if dim in dims]
         short = dims and extents[dims[-1]] < self.min_run
         return tuple(sorted(dims, key=extents.__getitem__) if short else dims)
@@ -89,6 +99,26 @@ class Block:
         return stacked({}, self.split)
 
 
+def pinned(block: Block) -> Block:
+    """`block`, in memory as it is laid out.
+
+    XLA would fuse a change of layout into the loop on its other side, which would not vectorise.
+    Behind a barrier alone it would still choose the layout, so each part is flat there.
+    """
+    flat = lax.optimization_barrier(block.map(jnp.ravel))
+    return replace(
+        block,
+        steps=0,
+        parts={key: x.reshape(block.parts[key].shape) for key, x in flat.parts.items()},
+    )
+
+
+def as_array(block: Block, extents: Extents, style: Style) -> jax.Array:
+    """`block.array`, for a block of about a tile's size."""
+    moves = block.split or block.dims != tuple(dim for dim in extents if dim in block.dims)
+    return (pinned(block) if style.on_cpu and block.styled and moves else block).array(extents)
+
+
 def positions(split: Sequence[Dim], extents: Extents) -> Iterable[dict[Dim, int]]:
     for key in itertools.product(*(range(extents[dim]) for dim in split)):
         yield dict(zip(split, key, strict=True))
@@ -115,7 +145,7 @@ def styled(block: Block, extents: Extents, style: Style, looped: Collection[Dim]
     if block.styled:
         return block
     dims = [dim for dim in extents if dim in block.dims and extents[dim] != 1]
-    split = [dim for dim in dims[-1:] if dim.size <= style.max_split and dim not in looped]
+    split = style.splits(dims, looped)
     rest = style.order(set(dims).difference(split), extents)
     return _built(split, rest, extents, lambda at: block.part(at, rest, extents))
 
@@ -127,8 +157,18 @@ def elementwise(
     wanted = {dim for block in blocks for dim in block.dims if extents[dim] != 1}.difference(split)
     complete = (block.dims for block in blocks if set(block.dims) == wanted)
     dims = next(complete, style.order(wanted, extents))
+    if style.on_cpu:
+        blocks = [_turned(block, dims, extents) for block in blocks]
     made = _built(split, dims, extents, lambda at: fn(*(b.part(at, dims, extents) for b in blocks)))
     return replace(made, steps=1 + sum(block.steps for block in blocks))
+
+
+def _turned(block: Block, dims: Sequence[Dim], extents: Extents) -> Block:
+    """A block that is repeated along some of `dims` is first given their last as its own."""
+    own = tuple(dim for dim in dims if dim in block.dims)
+    if len(own) == len(dims) or not dims or dims[-1] not in block.dims[:-1]:
+        return block
+    return pinned(_built(block.split, own, extents, lambda at: block.part(at, own, extents)))
 
 
 JOINS: dict[str, Callable[[Any, Any], jax.Array]] = {
@@ -145,7 +185,8 @@ def reduced(name: str, block: Block, over: Sequence[Dim], extents: Extents, styl
     """`block` without the dims `over`. `name` is in `JOINS`."""
     over = [dim for dim in over if extents[dim] != 1]
     short = name == "sum" and prod(extents[dim] for dim in over) <= SHORT_SUM
-    joined = [dim for dim in over if short or dim in block.split]
+    unrolled = style.sweep.unrolled if style.sweep else ()
+    joined = [dim for dim in over if short or dim in block.split or dim in unrolled]
     split = [dim for dim in block.split if dim not in over]
     held = [dim for dim in over if dim not in (*block.split, *block.dims)] + list(block.dims)
     held = [dim for dim in held if dim not in joined and extents[dim] != 1]

@@ -17,7 +17,8 @@ from ..._jaxpr.primitives import primitive
 from ..dims import Axes, Dim, flat
 from ..jobs import Job, Tensor
 from ..signatures import ELEMENTWISE, PLACEMENTS, REDUCERS, RESHAPES, indexing_of, reducer_name
-from .blocks import JOINS, Block, Style, block_of, elementwise, first_extreme, reduced
+from ..sweeps import is_thin
+from .blocks import JOINS, Block, Style, as_array, block_of, elementwise, first_extreme, reduced
 from .reducers import neutral
 from .windows import Windows, extents_of, in_array, in_tile, index_type, is_cut
 
@@ -30,10 +31,13 @@ _SIZE_PARAMETERS = "limit_indices", "slice_sizes"
 
 
 class Operation:
-    """A job on the tile at `windows`."""
+    """A job on the tile at `windows`. `zero`, if given, is added to each product to round it."""
 
-    def __init__(self, job: Job, read: Read, windows: Windows, style: Style) -> None:
+    def __init__(
+        self, job: Job, read: Read, windows: Windows, style: Style, zero: Any = None
+    ) -> None:
         self.job, self.op, self.read, self.windows, self.style = job, job.op, read, windows, style
+        self.zero = zero
         self.extents = extents_of(job.dims, windows)
         self.partial = is_cut(job.reduced, windows)
         """Whether this tile has only a share of the result, which then stays in float32."""
@@ -47,13 +51,13 @@ class Operation:
             return [self._iota()]
         if kind in ELEMENTWISE:
             blocks = [self.read(x, True) for x in self.job.operands]
-            return [elementwise(self._bind, blocks, self.extents, self.style)]
+            return [elementwise(self._bind, blocks, self.extents, self.style).map(self._rounded)]
         if kind is lax.dot_general_p:
             return [self._matmul()]
         if kind in (lax.argmax_p, lax.argmin_p):
             return self._first_extreme()
         if REDUCERS.get(kind) in JOINS:
-            return [self._reduce(self.operand(0, True))]
+            return [self._reduce()]
         return self._on_arrays()
 
     def operand(self, place: int, styled: bool) -> Block:
@@ -92,10 +96,9 @@ class Operation:
     def _widened(self, x: jax.Array) -> jax.Array:
         return cast(x, dtype=accumulator(self.op.operands[0].dtype, self.op.results[0].dtype))
 
-    def _reduce(self, block: Block) -> Block:
+    def _reduce(self) -> Block:
         name, dtype = reducer_name(self.op), self.op.results[0].dtype
-        block = block.map(self._widened) if name in ("sum", "prod") else block
-        result = reduced(name, block, self.job.reduced, self.extents, self.style)
+        result = reduced(name, self.terms(), self.job.reduced, self.extents, self.style)
         return result if self.partial else result.map(lambda x: cast(x, dtype=dtype))
 
     def _first_extreme(self) -> list[Block]:
@@ -109,26 +112,30 @@ class Operation:
         return [reduced(name.removeprefix("arg"), block, over, self.extents, self.style), places]
 
     def _is_thin(self) -> bool:
-        """Whether a matmul is best run as a product and a sum, as over three coordinates is.
-
-        That holds if the product is no larger than one of the matmul's operands or its result.
-        """
-        values, precision = (*self.op.operands, *self.op.results), self.op.eqn.params["precision"]
-        if (
-            self.style.max_split == 1
-            or not all(jnp.issubdtype(x.dtype, jnp.floating) for x in values)
-            or isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset)
-        ):
-            return False
+        """Whether a matmul is best run as a product and a sum, as over three coordinates is."""
+        if self.style.sweep or self.style.max_split == 1:
+            return bool(self.style.sweep)
         splits = (self.read(x, True).split for x in self.job.operands)
-        long = {dim for dim, n in self.extents.items() if n != 1}.difference(*splits)
-        return any(long.issubset(flat(x)) for x in (*self.job.seen, self.job.results[0].axes))
+        return is_thin(
+            self.job, {dim for dim, n in self.extents.items() if n != 1}.difference(*splits)
+        )
+
+    def terms(self) -> Block:
+        """What a reduction or a thin matmul joins."""
+        if reducer_name(self.op) not in ("sum", "prod"):
+            return self.operand(0, True)
+        factors = [self.operand(i, True).map(self._widened) for i in range(len(self.job.operands))]
+        if len(factors) == 1:
+            return factors[0]
+        return elementwise(lambda a, b: self._rounded(a * b), factors, self.extents, self.style)
+
+    def _rounded(self, product: jax.Array) -> jax.Array:
+        return product if self.zero is None else product + cast(self.zero, dtype=product.dtype)
 
     def _matmul(self) -> Block:
         """Each operand goes in as it lies in memory: the dims say what is summed."""
         if self._is_thin():
-            wide = [self.operand(i, True).map(self._widened) for i in range(2)]
-            return self._reduce(elementwise(lax.mul, wide, self.extents, self.style))
+            return self._reduce()
         blocks = [self.operand(i, False) for i in range(2)]
         left, right = (
             [dim for dim in dict.fromkeys((*block.dims, *flat(seen))) if self.extents[dim] != 1]
@@ -144,7 +151,7 @@ class Operation:
         if self.partial and is_narrow(self.op.results[0].dtype):
             params["preferred_element_type"] = np.dtype(np.float32)
         arrays = (
-            block.array(extents_of(dims, self.windows))
+            as_array(block, extents_of(dims, self.windows), self.style)
             for block, dims in zip(blocks, (left, right), strict=True)
         )
         free = (dim for dim in (*left, *right) if dim not in batch and dim not in summed)
@@ -158,13 +165,21 @@ class Operation:
         """With the shapes that the program has, but for the dims that are cut."""
         job, kind, params = self.job, self.op.eqn.primitive, self._params()
         arrays = [
-            self.read(x, False)
-            .array(extents_of(flat(axes), self.windows))
-            .reshape(self._shape(axes))
+            as_array(self.read(x, False), extents_of(flat(axes), self.windows), self.style).reshape(
+                self._shape(axes)
+            )
             for x, axes in zip(job.operands, job.seen, strict=True)
         ]
         if kind in RESHAPES:
             results = arrays
+        elif kind is lax.top_k_p:
+            # XLA:CPU sorts whole rows, unless it is given a matrix and both results are read.
+            rows = jnp.moveaxis(arrays[0], params["axis"], -1)
+            best = kind.bind(rows.reshape(-1, rows.shape[-1]), **params | {"axis": 1})
+            best = lax.optimization_barrier(best) if self.style.on_cpu else best
+            results = [
+                jnp.moveaxis(x.reshape(*rows.shape[:-1], -1), -1, params["axis"]) for x in best
+            ]
         elif "dimension_numbers" in params:
             results = self._indexed(arrays, params)
         else:

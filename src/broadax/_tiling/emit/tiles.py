@@ -24,8 +24,9 @@ from ..dims import Dim, Sizes, mesh_axes_of
 from ..jobs import Job, Tensor
 from ..loops import Loop, Step, placed
 from ..planner import Nest, Schedule
-from .blocks import Block, Style, block_of, reduced, styled
+from .blocks import Block, Style, as_array, block_of, pinned, reduced, styled
 from .collectives import Collectives, Shared
+from .lanes import Lanes, State
 from .operations import Operation
 from .reducers import Arrays, Reducer, as_shift, neutral, reducer_for
 from .windows import Windows, extents_of, index_type, sliced, updated, window_at
@@ -40,6 +41,7 @@ def run_nest(
     rounds = any(x.value in schedule.rounded for job, _ in places for x in job.results)
     zero = bits.hidden_zero() if rounds else None
     dtype = index_type(max(dim.size for dim in looped))
+    style = style._replace(sweep=nest.sweep)
     collectives = Collectives([job for job, _ in places])
     tile = _Tile(_Setting(schedule, style, read, looped, zero, dtype, collectives), {})
     tile.run(nest.steps, {})
@@ -98,9 +100,7 @@ class _Tile:
         if is_styled:
             extents, plain = extents_of(x.dims, self.windows), self.block(x, False)
             block = styled(plain, extents, self.setting.style, self.setting.looped)
-            # Fused into the loop over pairs, a new layout would be gathered again for each row.
-            moved = block.dims != plain.dims
-            return lax.optimization_barrier(block) if moved and not x.computed else block
+            return pinned(block) if block.dims != plain.dims and not x.computed else block
         if owner:
             whole = owner.blocks[x, False]
         else:
@@ -116,7 +116,7 @@ class _Tile:
         )
 
     def array(self, x: Tensor) -> jax.Array:
-        return self.block(x, False).array(extents_of(x.dims, self.windows))
+        return as_array(self.block(x, False), extents_of(x.dims, self.windows), self.setting.style)
 
     def keep(self, tensors: Sequence[Tensor], blocks: Iterable[Block]) -> None:
         for x, block in zip(tensors, blocks, strict=True):
@@ -129,33 +129,37 @@ class _Tile:
     def run(self, steps: Iterable[Step], totals: Totals) -> None:
         """Adds to `totals` this tile's share of each."""
         for step in steps:
-            if isinstance(step, Loop):
+            if isinstance(step, Loop) and step.sweep and step.dim in step.sinks[0].reduced:
+                self._sweep(step, totals)
+            elif isinstance(step, Loop):
                 self._loop(step, totals)
-            elif (x := step.results[0]) in totals:
+            elif step.results[0] in totals or mesh_axes_of(step.reduced):
                 with _in_place_of(step):
-                    totals[x] = self._merged(totals[x], x, self._share(step))
-            elif mesh_axes_of(step.reduced):
-                reducer = reducer_for(step, 1)
-                with _in_place_of(step):
-                    start = list(map(jnp.asarray, reducer.start))
-                    state = reducer.merge(start, self._share(step), self.windows)
-                self._finish(step, reducer, state)
+                    share = self._share(step)
+                self._take(step, share, totals)
             else:
                 isolated = self.setting.schedule.isolated
                 places = max(isolated.get(x.value, 0) for x in step.results)
                 self.keep(step.results, self._apart(step, places) if places else self.made(step))
                 self.jobs.update((x, step) for x in step.results if x.computed)
 
+    def _take(self, job: Job, share: Arrays, totals: Totals) -> None:
+        """Adds `share` to a running total, or else makes the result of it."""
+        if (x := job.results[0]) in totals:
+            with _in_place_of(job):
+                totals[x] = self._merged(totals[x], x, share)
+            return
+        reducer = reducer_for(job, 1)
+        start = list(map(jnp.asarray, reducer.start))
+        self._finish(job, reducer, reducer.merge(start, share, self.windows))
+
     def operation(self, job: Job) -> Operation:
-        return Operation(job, self.block, self.windows, self.setting.style)
+        zero = self.setting.zero if job.results[0].value in self.setting.schedule.rounded else None
+        return Operation(job, self.block, self.windows, self.setting.style, zero)
 
     def made(self, job: Job) -> list[Block]:
         with _in_place_of(job):
-            blocks = self.operation(job).run()
-            if job.results[0].value in self.setting.schedule.rounded:
-                zero = cast(self.setting.zero, dtype=job.results[0].value.dtype)
-                blocks = [block.map(lambda product: product + zero) for block in blocks]
-        return blocks
+            return self.operation(job).run()
 
     def _apart(self, job: Job, places: int) -> list[Block]:
         """The results of `job`, with the same bits for each reader, in each of so many `places`."""
@@ -227,16 +231,17 @@ class _Tile:
         new = zip(total.state, total.reducer.merge(old, share, self.windows), strict=True)
         return total._replace(state=[updated(array, part, x.dims, inner) for array, part in new])
 
-    def _filled(self, x: Tensor, number: np.ndarray, loop: Loop) -> jax.Array:
-        """The first state of the result `x`."""
-        shape = tuple(extents_of(x.dims, self.windows).values())
+    def _filled(self, x: Tensor, number: np.ndarray, loop: Loop, shape: Any = None) -> jax.Array:
+        """The first state of the result `x`, by default in its own shape."""
+        shape = tuple(extents_of(x.dims, self.windows).values()) if shape is None else shape
         aval = jax.core.ShapedArray(shape, number.dtype)
         if not self.setting.style.on_mesh:  # in a `shard_map` it varies as the program's value does
             own = x.value.var.aval
             sharding = own.sharding.update(spec=jax.sharding.PartitionSpec())
             aval = own.update(shape=shape, dtype=number.dtype, weak_type=False, sharding=sharding)
         fill: Any = number
-        if self.setting.style.on_cpu and not self.windows and x.nbytes({}) > cpu.MIN_BYTES:
+        is_large = self.setting.style.sweep or x.nbytes({}) > cpu.MIN_BYTES
+        if self.setting.style.on_cpu and not self.windows and is_large:
             fill = cpu.once_ready(number, map(self._stored, _stored_behind(x, loop)))
         return jnp.full_like(ad.zeros_like_aval(aval), fill)
 
@@ -255,8 +260,7 @@ class _Tile:
         written = [x for job in own if job not in merged for x in job.results]
         self._style_invariants(loop)
 
-        def step(number: jax.Array, carry: tuple[list[Arrays], Arrays]) -> Any:
-            window = {loop.dim: window_at(cast(number, dtype=zero.dtype), loop.dim, loop.block)}
+        def step(window: Windows, carry: tuple[list[Arrays], Arrays]) -> Any:
             tile, states = self._child(window), zip(running.items(), carry[0], strict=True)
             inner = {x: total._replace(state=state) for (x, total), state in states}
             tile.run(loop.body, inner)
@@ -265,12 +269,7 @@ class _Tile:
             return [total.state for total in inner.values()], arrays
 
         first = [self._filled(x, np.zeros((), x.value.dtype), loop) for x in written]
-        zero, count = (np.array(n, self.setting.index_type) for n in (0, loop.count))
-        # XLA would unroll a loop of one step, and fuse into it what computes its operands.
-        end = count if count > 1 else bits.hidden(count)
-        states, arrays = lax.fori_loop(
-            zero, end, step, ([x.state for x in running.values()], first)
-        )
+        states, arrays = self._repeated(loop, step, ([x.state for x in running.values()], first))
         last = dict(zip(running, states, strict=True))
         totals.update({x: total._replace(state=last[x]) for x, total in passed.items()})
         for job in merged:
@@ -289,6 +288,60 @@ class _Tile:
             block = block_of(cast(array, dtype=x.value.dtype), extents_of(x.dims, self.windows))
             self.keep([x], [block])
 
+    def _sweep(self, loop: Loop, totals: Totals) -> None:
+        assert loop.sweep
+        folds, style = loop.sweep.folds, self.setting.style
+        size = loop.block // folds
+        lanes = {
+            job: Lanes(
+                job, loop.count, {**extents_of(job.dims, self.windows), loop.dim: size}, style
+            )
+            for job in loop.sinks
+        }
+        self._style_invariants(loop)
+
+        def step(window: Windows, states: list[State]) -> list[State]:
+            block = self._child(window)
+            tiles = [
+                _Fold(
+                    self.setting,
+                    {**block.windows, loop.dim: window[loop.dim].part(i * size, size)},
+                    block,
+                    dim=loop.dim,
+                    offset=i * size,
+                )
+                for i in range(folds)
+            ]
+            for tile in tiles:
+                tile.run((job for job in loop.body if job not in lanes), {})
+            new = []
+            for (job, each), state in zip(lanes.items(), states, strict=True):
+                with _in_place_of(job):
+                    new.append(each.added(state, [tile.operation(job).terms() for tile in tiles]))
+            return new
+
+        first = [
+            [[self._filled(job.results[0], x, loop, each.shape) for x in each.reducer.start]]
+            * len(each.positions)
+            for job, each in lanes.items()
+        ]
+        for (job, each), state in zip(
+            lanes.items(), self._repeated(loop, step, first), strict=True
+        ):
+            with _in_place_of(job):
+                share = each.total(state).array(extents_of(job.results[0].dims, self.windows))
+            self._take(job, [share], totals)
+
+    def _repeated(self, loop: Loop, step: Callable[[Windows, Any], Any], first: Any) -> Any:
+        def body(number: jax.Array, carry: Any) -> Any:
+            return step(
+                {loop.dim: window_at(cast(number, dtype=zero.dtype), loop.dim, loop.block)}, carry
+            )
+
+        zero, count = (np.array(n, self.setting.index_type) for n in (0, loop.count))
+        # XLA would unroll a loop of one step, and fuse into it what computes its operands.
+        return lax.fori_loop(zero, count if count > 1 else bits.hidden(count), body, first)
+
     def _style_invariants(self, loop: Loop) -> None:
         """What each tile reads whole is laid out once. If none reads it so, XLA drops that."""
         places = list(placed([loop], {}))
@@ -297,6 +350,24 @@ class _Tile:
             for x in job.operands:
                 if x not in made and sizes.keys().isdisjoint(x.dims):
                     self.block(x, True)
+
+
+@dataclass(kw_only=True)
+class _Fold(_Tile):
+    """The part of its parent from `offset` on along `dim`. The parent lays the operands out."""
+
+    dim: Dim
+    offset: int
+
+    def _fetched(self, x: Tensor, is_styled: bool) -> Block:
+        assert self.parent
+        if (x, False) in self.blocks:
+            return super()._fetched(x, is_styled)
+        whole, end = self.parent.block(x, True), self.offset + self.windows[self.dim].size
+        if self.dim not in whole.dims:
+            return whole
+        axis = whole.dims.index(self.dim)
+        return whole.map(lambda part: lax.slice_in_dim(part, self.offset, end, axis=axis))
 
 
 @contextmanager

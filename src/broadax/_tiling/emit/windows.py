@@ -22,6 +22,11 @@ class Window(NamedTuple):
     stale: jax.Array | None
     """How many of its first elements an earlier tile has, if tiles overlap."""
 
+    def part(self, offset: int, size: int) -> "Window":
+        return Window(
+            self.start + offset, size, None if self.stale is None else self.stale - offset
+        )
+
     def fresh(self) -> jax.Array:
         assert self.stale is not None
         return lax.iota(self.stale.dtype, self.size) >= self.stale

@@ -16,7 +16,6 @@ from ..._arrays.operands import is_narrow
 from ..._jaxpr.graph import Value, flood
 from ..bounds import Bounds
 from ..candidates import Candidate, Tiler
-from ..costs import cost_left_alone
 from ..decisions import Decision, at, named, tiled
 from ..dims import Dim, MeshAxes, flat, mesh_axes_of
 from ..emit.collectives import has_collective
@@ -224,7 +223,7 @@ class Family:
             x = job.results[0]  # whose total is in float32
             if mesh_axes_of(job.reduced) and is_narrow(x.value.dtype) and x.nbytes({}) > nbytes:
                 return f"is smaller on each device than its total, {named(x.value)}"
-        if candidate.rank[-1] > cost_left_alone(region, self._bounds, share):
+        if self._tiler.is_slower(candidate, share):
             return FASTER
         return next(iter(candidate.to_store.values()), None)
 

@@ -1,0 +1,113 @@
+"""`fast` against stock JAX on random programs. With `--fit`, the prices for its cost model."""
+
+import argparse
+from collections import Counter
+from contextlib import contextmanager
+from functools import partial
+from statistics import geometric_mean
+from unittest import mock
+
+import jax
+import numpy as np
+from scipy.optimize import least_squares, nnls
+
+import broadax as bx
+from broadax._tiling.candidates import Candidate, Tiler
+from broadax._tiling.work import work_in, work_left_alone
+
+from .random_pairs import problem
+from .timing import describe_machine, race, seconds, show
+
+
+@contextmanager
+def forced(way):
+    """Runs each region in a "sweep" or in a "tile" if it can. Gives each one's tiler and choice."""
+    chosen = {}
+
+    def is_slower(tiler, candidate, *_):
+        chosen[tiler.region.largest] = tiler, candidate
+        return False
+
+    def price(candidate):
+        return float(candidate.choice.sweeps != (way == "sweep"))
+
+    with (
+        mock.patch.object(Tiler, "is_slower", is_slower),
+        mock.patch.object(Candidate, "seconds", price),
+    ):
+        yield chosen.values()
+
+
+def timed(programs, args):
+    return race({way: partial(program, *args) for way, program in programs.items()}, 2, 0.012)
+
+
+def samples(program, args):
+    """For each way that it can run, its work and its nanoseconds."""
+    work, programs = {"stock": Counter()}, {}
+    for way in "sweep", "tile":
+        with forced(way) as chosen:
+            lowered = jax.jit(program(bx.fast)).lower(*args)
+        if any(x.choice.sweeps == (way == "sweep") for _, x in chosen):
+            nests = (work_in(nest, x.isolated) for _, x in chosen for nest in x.loops.values())
+            work[way], programs[way] = sum(map(Counter, nests), Counter()), lowered.compile()
+            work["stock"] = sum((Counter(work_left_alone(x.region)) for x, _ in chosen), Counter())
+    if programs:
+        programs["stock"] = jax.jit(program(lambda fn: fn)).lower(*args).compile()
+    return [(work[way], 1e9 * time) for way, time in timed(programs, args).items()]
+
+
+def fit(rows):
+    """By least squares on the logarithm, with less weight on outliers."""
+    names = sorted({name for work, _ in rows for name in work})
+    shares = np.array([[work[name] / time for name in names] for work, time in rows])
+    scale = 1 / shares.max(0)
+    start, _ = nnls(shares * scale, np.ones(len(rows)), maxiter=9999)
+    best = least_squares(
+        lambda x: np.log(shares @ (x * scale)),
+        start + 1e-3,
+        bounds=(0, np.inf),
+        loss="soft_l1",
+        f_scale=0.3,
+    )
+    for name, price in zip(names, best.x * scale, strict=True):
+        print(f'    "{name}": {float(f"{price:.2g}") if price > 1e-4 else 0:g},')
+
+
+def compare(name, program, args):
+    """The time over stock JAX's, the seconds to compile, and stock JAX's scratch."""
+    stock = jax.jit(program(lambda fn: fn)).lower(*args).compile()
+    build, ours = seconds(lambda: jax.jit(program(bx.fast)).lower(*args).compile())
+    times = timed({"stock": stock, "fast": ours}, args)
+    print(
+        f"{times['fast'] / times['stock']:5.2f} of {1e3 * times['stock']:6.1f} ms  {name}",
+        flush=True,
+    )
+    return times["fast"] / times["stock"], build, stock.memory_analysis().temp_size_in_bytes
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--fit", action="store_true", help="print the table of _cpu/prices.py")
+    parser.add_argument("--count", type=int, help="how many programs to draw")
+    options = parser.parse_args()
+    describe_machine()
+    first, count = (0, 600) if options.fit else (10_000, 150)
+    rows = []
+    for seed in range(first, first + (options.count or count)):
+        name, program, arrays = problem(seed)
+        with jax.enable_x64(arrays[0].dtype == np.float64):
+            args = jax.device_put(arrays)
+            rows += samples(program, args) if options.fit else [compare(name, program, args)]
+        jax.clear_caches()
+    if options.fit:
+        return fit(rows)
+    ratios = [ratio for ratio, _, scratch in rows if scratch < 2**30]
+    show("faster than stock JAX", f"{1 / geometric_mean(ratios):.2f}")
+    show("over 1.2 times its time", f"{sum(ratio > 1.2 for ratio in ratios)} of {len(ratios)}")
+    show("worst time over its", f"{max(ratios):.2f}")
+    show("longest to compile", f"{max(build for _, build, _ in rows):.1f} s")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,115 @@
+"""Planning *sweeps*: loops that add each element to a running total, and write no tile out.
+
+XLA:CPU vectorises and threads an elementwise loop well, and a reduction badly. So a sweep runs
+along the dim that its sinks reduce, and keeps a total for each element of a small tile: its
+*lanes*. Each step adds a few such tiles, its *folds*, in one fused loop. The lanes are reduced at
+the end.
+"""
+
+from collections.abc import Collection, Iterable
+from math import prod
+
+import jax.numpy as jnp
+from jax import lax
+
+from .._cpu import tiles as cpu
+from .dims import Dim, flat
+from .jobs import Graph, Job, extent
+from .loops import Loop, Step, Sweep, even_block, hoisted
+from .passes import Pass
+from .signatures import ELEMENTWISE, REDUCERS
+
+_JOINED = frozenset({"sum", "prod", "max", "min", "and", "or"})
+
+
+def unrolled_in(graph: Graph) -> frozenset[Dim] | None:
+    """The short dims that a sweep holds as separate arrays, or `None` if it cannot run `graph`."""
+    inner = [job for job in graph.jobs if job.results[0].computed]
+    seen = (flat(axes) for job in (*inner, *graph.sinks) for axes in job.seen)
+    short = {dims[-1] for dims in seen if dims and dims[-1].size <= cpu.MAX_FEATURES}
+    for job in graph.sinks:  # the columns of `v` in `kernel @ v`, however it is transposed
+        large = {dim for x in job.operands if x.computed for dim in x.dims}
+        short.update(dim for dim in job.dims if dim not in large and dim.size <= cpu.MAX_FEATURES)
+    unrolled = frozenset(short.union(*(job.reduced for job in inner)))
+    jobs = *inner, *graph.sinks
+    if any(parts_in(job.dims, unrolled) > cpu.MAX_UNROLLED for job in jobs):
+        return None
+    if any(dim.size > cpu.MAX_FEATURES for dim in unrolled):
+        return None
+    return unrolled if all(_is_pointwise(job, unrolled) for job in jobs) else None
+
+
+def _is_pointwise(job: Job, unrolled: Collection[Dim]) -> bool:
+    """Whether it is elementwise work, and then perhaps a reduction by one operation."""
+    kind = job.op.primitive
+    if kind is not lax.dot_general_p:
+        return (
+            job.moves or kind in ELEMENTWISE or kind is lax.iota_p or REDUCERS.get(kind) in _JOINED
+        )
+    return is_thin(job, set(job.dims).difference(unrolled))
+
+
+def is_thin(matmul: Job, long: set[Dim]) -> bool:
+    """Whether it may run as a sum of a product that is no larger than an operand or the result."""
+    op = matmul.op
+    return (
+        all(jnp.issubdtype(x.dtype, jnp.floating) for x in (*op.operands, *op.results))
+        and not isinstance(op.eqn.params["precision"], lax.DotAlgorithm | lax.DotAlgorithmPreset)
+        and any(long.issubset(flat(x)) for x in (*matmul.seen, matmul.results[0].axes))
+    )
+
+
+def as_sweep(each: Pass, unrolled: frozenset[Dim], tile: int, operations: int) -> tuple[Step, ...]:
+    """Its loops, whose lanes and intermediates take about `tile` bytes at most.
+
+    It has as many folds as give XLA up to so many `operations` to compile.
+    """
+    dim, dims = (
+        each.dim,
+        dict.fromkeys(x for job in each.jobs for x in job.dims if x not in unrolled),
+    )
+    others = sorted((x for x in dims if x is not dim), key=lambda x: -x.size)
+    # The vectors lie across the swept dim if they can. Along it, XLA vectorises one fold only.
+    across = bool(others) and others[0].size >= min(cpu.MIN_VECTOR, dim.size)
+    across &= dim in each.sinks[0].reduced
+    steps = steps_in(each.jobs, each.sinks, unrolled)
+    folds = max(min(cpu.MAX_FOLDS, operations // steps, dim.size // 2), 1) if across else 1
+    totals = totals_in(each.sinks, unrolled)
+    width = max(4, *(x.value.dtype.itemsize for job in each.jobs for x in job.results))
+    room = max(min(cpu.LANES_BYTES, tile // (folds + totals)) // width, 1)
+    left, blocks = room // min(cpu.MIN_LINES if across else cpu.MIN_VECTOR, dim.size), {}
+    for other in others:
+        blocks[other] = even_block(other.size, max(left, 1))
+        left //= blocks[other]
+    most = max(room // prod(blocks.values()), 1)
+    if across:
+        lanes = *others[:0:-1], dim, others[0]
+        block = folds * _lines(dim.size, min(most, max(dim.size // cpu.MIN_TERMS, 2)), folds)
+    else:
+        lanes, block = (*others[::-1], dim), even_block(dim.size, most)
+    loops = hoisted(Loop(dim, block, each.jobs, each.sinks, Sweep(folds, lanes, unrolled)))
+    for other in others:
+        if blocks[other] < other.size:
+            loops = hoisted(Loop(other, blocks[other], loops, each.sinks))
+    return loops
+
+
+def parts_in(dims: Iterable[Dim], unrolled: frozenset[Dim]) -> int:
+    """In how many arrays a sweep holds a value with these `dims`."""
+    return extent(unrolled.intersection(dims), {})
+
+
+def totals_in(sinks: Iterable[Job], unrolled: frozenset[Dim]) -> int:
+    return sum(parts_in(job.results[0].dims, unrolled) for job in sinks)
+
+
+def steps_in(jobs: Iterable[Job], sinks: Iterable[Job], unrolled: frozenset[Dim]) -> int:
+    """About how many operations XLA compiles for one fold. Each total repeats the cheap ones."""
+    steps = sum(parts_in(job.dims, unrolled) for job in jobs)
+    return steps + steps * (totals_in(sinks, unrolled) - 1) // 4
+
+
+def _lines(size: int, most: int, folds: int) -> int:
+    """How much of `size` a fold takes: up to `most`, and so that the last block overlaps least."""
+    most = min(most, size // folds)
+    return min(range(most, 3 * most // 4, -1), key=lambda n: -size % (n * folds) * 64 // size)

@@ -1,0 +1,189 @@
+"""Counting the work in each way to run a region on the CPU. `_cpu/prices.py` prices it."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from typing import TypeAlias
+
+import numpy as np
+from jax import lax
+
+from .._cpu import tiles as cpu
+from .._cpu.prices import PRICES
+from .._cpu.sum_plan import MIN_RUN
+from .._jaxpr.graph import Op, Value, flood
+from .._jaxpr.primitives import primitives
+from .dims import Sizes
+from .growth import bytes_of, depth_of, readers_of, size_of
+from .jobs import Job, extent
+from .loops import Loop, Step, parts_of
+from .regions import Region, is_deep_product
+from .signatures import ELEMENTWISE, PLACEMENTS, REDUCERS, is_move
+from .sweeps import steps_in, totals_in
+
+Work: TypeAlias = defaultdict[str, float]
+"""How much there is of each kind that has a price. An element of 8 bytes counts twice."""
+
+_KINDS = {
+    **dict.fromkeys(ELEMENTWISE, "function"),
+    **dict.fromkeys(REDUCERS, "reduction"),
+    **dict.fromkeys(
+        PLACEMENTS
+        | primitives(
+            "abs add add_any and ceil clamp convert_element_type copy eq floor ge gt integer_pow "
+            "is_finite le lt max min mul name ne neg not or pvary round select_n sign square "
+            "stop_gradient sub xor"
+        ),
+        "arithmetic",
+    ),
+    **dict.fromkeys(primitives("div rem sqrt rsqrt"), "division"),
+    **dict.fromkeys(primitives("exp exp2 log tanh logistic erf"), "exp"),
+    **dict.fromkeys(primitives("argmin argmax"), "argmin"),
+    **dict.fromkeys(primitives("top_k sort"), "ranking"),
+    lax.gather_p: "copy",
+}
+_LIBRARY = primitives(
+    "abs add add_any div dot_general exp integer_pow log logistic max min mul neg reduce_max "
+    "reduce_min reduce_sum rsqrt sqrt square stop_gradient sub tanh"
+)
+
+
+def seconds_of(work: Work) -> float:
+    return 1e-9 * sum(PRICES.get(name, 0) * amount for name, amount in work.items())
+
+
+def _kind(op: Op) -> str:
+    return _KINDS.get(op.primitive, "copy")
+
+
+def _words(op: Op) -> float:
+    return max(1, *(x.dtype.itemsize / 4 for x in (*op.operands, *op.results)))
+
+
+def _placed(steps: Sequence[Step], sizes: Sizes, times: int) -> Iterator[tuple[Step, Sizes, int]]:
+    """Each job and each loop, with the blocks that it runs on, and how often it runs."""
+    for step in steps:
+        if isinstance(step, Loop):
+            inner = {**sizes, step.dim: step.block}, times * step.count
+            yield step, *inner
+            yield from _placed(step.body, *inner)
+        else:
+            yield from ((part, sizes, times) for part in parts_of(step))
+
+
+def work_in(nest: Sequence[Step], isolated: Collection[Value]) -> Work:
+    work, places = Work(float), list(_placed(nest, {}, 1))
+    way = "sweep" if any(isinstance(x, Loop) and x.sweep for x, _, _ in places) else "tile"
+    made = {x for job, _, _ in places if isinstance(job, Job) for x in job.results}
+    work[f"{way} nest"] += 1
+    for step, sizes, times in places:
+        if isinstance(step, Loop):
+            work[f"{way} step"] += times
+            _count_lanes(work, step, sizes, times)
+            continue
+        scale, kind, result = times * _words(step.op), _kind(step.op), step.results[0]
+        ends = {x: scale * extent(x.dims, sizes) for x in (*step.operands, *step.results)}
+        elements = scale * extent(step.dims, sizes)
+        if way == "tile" and depth_of(step.op) and cpu.MAX_SPLIT * max(ends.values()) < elements:
+            work["multiply-add"] += elements
+            work["tile matmul"] += sum(ends.values())
+            continue
+        elements = max(ends.values()) if kind in ("copy", "ranking") else elements
+        fused = result.computed if way == "sweep" else extent(step.reduced, {}) <= cpu.MAX_SPLIT
+        kind = "arithmetic" if kind == "reduction" and fused else kind
+        rows = _rows_of(step.region) if way == "tile" else ""
+        work[f"{way} {kind}{rows * (kind in ('exp', 'reduction'))}"] += elements
+        if kind == "reduction" and way == "tile":
+            work["tile row"] += elements / max(
+                sizes.get(step.dims[-1], step.dims[-1].size), MIN_RUN
+            )
+        if result.value in isolated:
+            work[f"tile isolated{rows}"] += ends[result]
+        work[f"{way} operand"] += sum(n for x, n in ends.items() if x not in made)
+        work[f"{way} result"] += ends[result] * (not result.computed)
+    return work
+
+
+def _rows_of(region: Region) -> str:
+    """In long rows, the library fuses a reduction with the arithmetic before it."""
+    if is_deep_product(region.largest):
+        return " after a matmul"
+    return " in long rows" * region.has_long_rows
+
+
+def _count_lanes(work: Work, loop: Loop, sizes: Sizes, times: int) -> None:
+    if sweep := loop.sweep:
+        jobs = [job for job in loop.body if isinstance(job, Job)]
+        totals, words = totals_in(loop.sinks, sweep.unrolled), _words(jobs[-1].op)
+        updates = totals * words * times * extent(sweep.lanes, sizes) / sweep.folds
+        cheap = sum(extent(job.dims, sizes) for job in jobs if _kind(job.op) == "arithmetic")
+        costly = (job for job in jobs if job.results[0].computed and _kind(job.op) != "arithmetic")
+        shared = (job for job in costly if totals > 1 or len(job.results[0].value.readers) > 1)
+        work["sweep shared"] += words * times * sum(extent(job.dims, sizes) for job in shared)
+        work["sweep update"] += updates
+        work["sweep lane"] += updates / loop.count
+        work["sweep repeated arithmetic"] += (totals - 1) * words * times * cheap
+
+
+def operations_in(nest: Sequence[Step]) -> int:
+    """About how many XLA compiles for its sweep, if it has one."""
+    for loop, _, _ in _placed(nest, {}, 1):
+        if isinstance(loop, Loop) and loop.sweep:
+            jobs = [job for job in loop.body if isinstance(job, Job)]
+            return loop.sweep.folds * steps_in(jobs, loop.sinks, loop.sweep.unrolled)
+    return 0
+
+
+def work_left_alone(region: Region) -> Work:
+    """XLA stores a value that has several readers, or one that it cannot fuse it with.
+
+    Its kernel library takes the reductions and the matmuls, and pays for each row.
+    """
+    work, is_fused = Work(float), _is_one_kernel(region)
+    for op in (op for op in region.ops if not is_move(op)):
+        largest = max((*op.operands, *op.results), key=size_of)
+        elements, kind = size_of(largest) * _words(op), _kind(op)
+        rows = elements / next((n for n in reversed(largest.shape) if n != 1), 1)
+        if depth := depth_of(op):
+            work["multiply-add"] += depth * size_of(op.results[0]) * _words(op)
+            work["stock matmul"] += elements
+        elif kind == "reduction":
+            where = "along" if len(largest.shape) - 1 in op.eqn.params.get("axes", ()) else "across"
+            work[f"stock reduction {where} rows"] += elements
+            work[f"stock row of a reduction {where} rows"] += rows
+        else:
+            work[f"stock {kind}"] += elements
+            work["stock row of arithmetic"] += rows
+        for x in filter(_is_stored, (x for x in op.results if x in region.values)):
+            memory = "fresh" if bytes_of(x) > cpu.FRESH_BYTES else "cached"
+            work[f"stock {'fused' if is_fused else memory} memory"] += bytes_of(x) / 4
+    return work
+
+
+def _is_one_kernel(region: Region) -> bool:
+    """The library fuses all that leads to one result, if it knows each step."""
+    if not (
+        region.has_long_rows and all(op.primitive in _LIBRARY or is_move(op) for op in region.ops)
+    ):
+        return False
+    last = region.ops[-1]
+    behind = flood(
+        [last],
+        lambda op: (
+            x.maker
+            for x in op.operands
+            if isinstance(x.maker, Op) and x.maker.number >= region.ops[0].number
+        ),
+    )
+    return last.results[0].dtype == np.float32 and region.sinks <= behind
+
+
+def _readers(value: Value) -> set[Op]:
+    """Past any moves."""
+    direct = readers_of(value)
+    return {x for op in direct for x in (_readers(op.results[0]) if is_move(op) else [op])}
+
+
+def _is_stored(value: Value) -> bool:
+    readers = _readers(value)
+    fuses = (op.primitive in ELEMENTWISE or _kind(op) == "reduction" for op in readers)
+    return len(readers) > 1 or not all(fuses) or any(map(depth_of, readers))
