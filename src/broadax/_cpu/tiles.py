@@ -33,13 +33,18 @@ LONG_ROW = 256
 MAX_SPLIT = 4
 """Coordinates are best kept as separate arrays: all work on them then fuses into plain loops."""
 LANES_BYTES = 3 * 2**18
-"""The lanes of one total: enough for a step to be shared between threads, and still in a cache."""
-MIN_LINES, MIN_TERMS = 4, 16
-"""XLA shares a loop between threads by its first axis. Each lane should add up a few terms."""
+"""The lanes that one loop updates: enough to be shared between threads, and still in a cache."""
+MIN_TERMS = 16
+"""Each lane should add up so many terms."""
+VECTOR = 8
+MAX_TAIL_COST = 1.5
+"""A sweep vectorises along a dim that it keeps, if that has no higher `tail_cost`."""
 MIN_VECTOR = 128
-"""A shorter axis is not worth vectorising, if there is a longer one."""
+"""Otherwise it vectorises along the swept dim, and takes at least so much of it in a step."""
 MAX_FOLDS = 8
 """More folds spare loads and stores of the lanes, and make more operations to compile."""
+PACK_BYTES = 16
+"""So much of each lane's totals is updated by one loop: see `_tiling/emit/packs.py`."""
 MAX_FEATURES, MAX_UNROLLED = 16, 32
 """The longest dim that a sweep unrolls, and the most parts that it holds one value in."""
 FRESH_BYTES = 32 * 2**20
@@ -91,3 +96,9 @@ def once_ready(number: np.ndarray, arrays: Iterable[jax.Array]) -> jax.Array:
     for x in held:
         never &= x[(0,) * x.ndim].astype(bool)
     return jnp.where(never, never.astype(number.dtype), number)
+
+
+def tail_cost(length: int) -> float:
+    """How many times as long a loop takes for being so short, and not a whole number of vectors."""
+    vectors, tail = divmod(length, VECTOR)
+    return (vectors + tail + 0.5) * VECTOR / length

@@ -86,6 +86,16 @@ def inlined(held: Any, opens: Callable[[Eqn], bool]) -> Any:
     return with_steps(held, eqns, outputs)
 
 
+def traced_as(like: Eqn, fn: Callable[..., Any], inputs: Sequence[Any]) -> list[Eqn]:
+    """The equations of `fn` on `inputs`, with the one result and the source line of `like`."""
+    with like.ctx.manager:
+        closed = inlined(jax.make_jaxpr(fn)(*(x.aval for x in inputs)), is_plain_call)
+    *eqns, copy = spliced(like, open_jaxpr(closed), inputs, like.outvars)
+    is_last = eqns and eqns[-1].outvars == copy.invars
+    eqns = [*eqns[:-1], eqns[-1].replace(outvars=copy.outvars)] if is_last else [*eqns, copy]
+    return [eqn.replace(source_info=like.source_info) for eqn in eqns]
+
+
 def spliced(
     like: Eqn, jaxpr: core.Jaxpr, inputs: Sequence[Any], targets: Sequence[Any]
 ) -> list[Eqn]:

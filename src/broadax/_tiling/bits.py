@@ -50,7 +50,8 @@ def products_behind(values: Iterable[Value], computed: Collection[Value]) -> set
     """The products among the `computed` values that lead to `values`."""
     behind = flood(values, lambda value: [x for x in made_from(value) if x in computed])
     thin = {x for x in behind if 0 < depth_of(maker_of(x)) <= MAX_FEATURES}
-    products = (x for x in behind if maker_of(x).primitive in _PRODUCTS or x in thin)
+    roots = {x for x in behind if maker_of(x).primitive is lax.sqrt_p}  # `a / sqrt(b)` is a product
+    products = (x for x in behind if maker_of(x).primitive in _PRODUCTS or x in thin or x in roots)
     return set(filter(_is_wide_float, products))
 
 
@@ -59,6 +60,8 @@ def _is_repeatable(op: Op, in_sweeps: bool) -> bool:
     result = op.results[0]
     if not jnp.issubdtype(result.dtype, jnp.inexact):
         return True
+    if in_sweeps and op.primitive is lax.sqrt_p:  # which the CPU rounds correctly
+        return _is_wide_float(result)
     if op.primitive in ELEMENTWISE:
         return op.primitive in _ROUNDED_ONE_WAY and _is_wide_float(result)
     if in_sweeps and REDUCERS.get(op.primitive) == "sum":  # which add all their terms in order

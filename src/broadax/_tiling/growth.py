@@ -68,6 +68,14 @@ def depth_of(op: Op) -> int:
     return prod(op.operands[0].shape[axis] for axis in summed)
 
 
+def unstretched(value: Value) -> tuple[Value, list[int]]:
+    """The array that `value` repeats, and where in `value` its long axes lie."""
+    places: Sequence[int] = range(len(value.shape))
+    if isinstance(op := value.maker, Op) and op.primitive is lax.broadcast_in_dim_p:
+        value, places = op.operands[0], op.eqn.params["broadcast_dimensions"]
+    return value, [place for place, n in zip(places, value.shape, strict=True) if n != 1]
+
+
 def is_or_holds(op: Op, kinds: Collection[object]) -> bool:
     """Until a run is lowered, a function with a custom derivative is one operation."""
     inner = (x for body in bodies_of(op.eqn) for x in top_of(body.held).ops)

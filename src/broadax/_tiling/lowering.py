@@ -26,6 +26,7 @@ from .bounds import Bounds, bounds_for
 from .decisions import Decision, other_chains
 from .emit.styles import style_for
 from .emit.tiles import run_nest
+from .factors import with_softmaxes_folded
 from .glance import glance_at
 from .mesh.nests import OnMesh
 from .planner import Schedule, scheduled
@@ -129,7 +130,10 @@ class _Run(NamedTuple):
         return partial_eval.dce_jaxpr(flat, outputs, instantiate=True)[0]
 
     def _scheduled(self, flat: core.Jaxpr, on_mesh: bool) -> tuple[Scope, Schedule]:
-        scope = top_of(without_duplicates(with_early_slices(flat, self.bounds.least), SIGNATURES))
+        flat = without_duplicates(with_early_slices(flat, self.bounds.least), SIGNATURES)
+        if self.on_cpu and not on_mesh:
+            flat = with_softmaxes_folded(flat, self.bounds.least)
+        scope = top_of(flat)
         inputs = zip(scope.inputs, self.operands, strict=True)
         unstored = {x for x, operand in inputs if not _is_stored(operand)}
         return scope, scheduled(scope, self.bounds, unstored, on_mesh)

@@ -3,7 +3,6 @@
 The CPU library does that with a whole array, but could not with our tiles.
 """
 
-from collections.abc import Sequence
 from math import prod
 from typing import Any
 
@@ -12,13 +11,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from .._arrays.primitives import as_sum_to_shape
-from .._compat import open_jaxpr
 from .._cpu.tiles import MAX_SPLIT
 from .._jaxpr.equations import with_steps
-from .._jaxpr.graph import Op, Value, top_of
-from .._jaxpr.inlining import inlined, is_plain_call, spliced
+from .._jaxpr.graph import Op, top_of
+from .._jaxpr.inlining import traced_as
 from .._jaxpr.parameters import Eqn
-from .growth import bytes_of
+from .growth import bytes_of, unstretched
 
 
 def with_matmuls(held: Any, least: int) -> Any:
@@ -39,21 +37,13 @@ def _is_plain_sum(op: Op) -> bool:
     return op.primitive is lax.reduce_sum_p and as_sum_to_shape(op.eqn) is not None
 
 
-def _unstretched(value: Value) -> tuple[Value, list[int]]:
-    """The array that `value` repeats, and where in `value` its long axes lie."""
-    places: Sequence[int] = range(len(value.shape))
-    if isinstance(op := value.maker, Op) and op.primitive is lax.broadcast_in_dim_p:
-        value, places = op.operands[0], op.eqn.params["broadcast_dimensions"]
-    return value, [place for place, n in zip(places, value.shape, strict=True) if n != 1]
-
-
 def _as_matmul(total: Op, least: int) -> list[Eqn] | None:
     (x,), summed = total.operands, set(total.eqn.params["axes"])
     if not (
         x.maker and x.maker.primitive is lax.mul_p and x.readers == [total] and bytes_of(x) > least
     ):
         return None
-    (a, left), (b, right) = map(_unstretched, x.maker.operands)
+    (a, left), (b, right) = map(unstretched, x.maker.operands)
     kept = [axis for axis, n in enumerate(x.shape) if axis not in summed and n != 1]
     groups = summed, set(kept).difference(right), set(kept).difference(left)
     if (
@@ -70,6 +60,4 @@ def _as_matmul(total: Op, least: int) -> list[Eqn] | None:
         )
         return result.reshape(total.results[0].shape)
 
-    closed = inlined(jax.make_jaxpr(matmul)(a.var.aval, b.var.aval), is_plain_call)
-    eqns = spliced(total.eqn, open_jaxpr(closed), [a.var, b.var], total.eqn.outvars)
-    return [eqn.replace(source_info=total.eqn.source_info) for eqn in eqns]
+    return traced_as(total.eqn, matmul, [a.var, b.var])

@@ -20,6 +20,7 @@ from .passes import Pass
 from .signatures import ELEMENTWISE, REDUCERS
 
 _JOINED = frozenset({"sum", "prod", "max", "min", "and", "or"})
+_FINDERS = lax.argmin_p, lax.argmax_p
 
 
 def unrolled_in(graph: Graph) -> frozenset[Dim] | None:
@@ -42,6 +43,8 @@ def unrolled_in(graph: Graph) -> frozenset[Dim] | None:
 def _is_pointwise(job: Job, unrolled: Collection[Dim]) -> bool:
     """Whether it is elementwise work, and then perhaps a reduction by one operation."""
     kind = job.op.primitive
+    if kind in _FINDERS:
+        return len(job.reduced) == 1
     if kind is not lax.dot_general_p:
         return (
             job.moves or kind in ELEMENTWISE or kind is lax.iota_p or REDUCERS.get(kind) in _JOINED
@@ -70,21 +73,24 @@ def as_sweep(each: Pass, unrolled: frozenset[Dim], tile: int, operations: int) -
     )
     others = sorted((x for x in dims if x is not dim), key=lambda x: -x.size)
     # The vectors lie across the swept dim if they can. Along it, XLA vectorises one fold only.
-    across = bool(others) and others[0].size >= min(cpu.MIN_VECTOR, dim.size)
+    across = bool(others) and (
+        others[0].size >= dim.size or cpu.tail_cost(others[0].size) < cpu.MAX_TAIL_COST
+    )
     across &= dim in each.sinks[0].reduced
     steps = steps_in(each.jobs, each.sinks, unrolled)
     folds = max(min(cpu.MAX_FOLDS, operations // steps, dim.size // 2), 1) if across else 1
     totals = totals_in(each.sinks, unrolled)
     width = max(4, *(x.value.dtype.itemsize for job in each.jobs for x in job.results))
-    room = max(min(cpu.LANES_BYTES, tile // (folds + totals)) // width, 1)
-    left, blocks = room // min(cpu.MIN_LINES if across else cpu.MIN_VECTOR, dim.size), {}
+    pack = min(totals * width, cpu.PACK_BYTES)
+    room = max(min(cpu.LANES_BYTES // pack, tile // (folds + totals) // width), 1)
+    left, blocks = room // (1 if across else min(cpu.MIN_VECTOR, dim.size)), {}
     for other in others:
         blocks[other] = even_block(other.size, max(left, 1))
         left //= blocks[other]
     most = max(room // prod(blocks.values()), 1)
     if across:
         lanes = *others[:0:-1], dim, others[0]
-        block = folds * _lines(dim.size, min(most, max(dim.size // cpu.MIN_TERMS, 2)), folds)
+        block = folds * _lines(dim.size, min(most, max(dim.size // cpu.MIN_TERMS, 1)), folds)
     else:
         lanes, block = (*others[::-1], dim), even_block(dim.size, most)
     loops = hoisted(Loop(dim, block, each.jobs, each.sinks, Sweep(folds, lanes, unrolled)))
@@ -100,13 +106,23 @@ def parts_in(dims: Iterable[Dim], unrolled: frozenset[Dim]) -> int:
 
 
 def totals_in(sinks: Iterable[Job], unrolled: frozenset[Dim]) -> int:
-    return sum(parts_in(job.results[0].dims, unrolled) for job in sinks)
+    """An `argmin` has two."""
+    return sum(
+        parts_in(job.results[0].dims, unrolled) * (1 + (job.op.primitive in _FINDERS))
+        for job in sinks
+    )
 
 
-def steps_in(jobs: Iterable[Job], sinks: Iterable[Job], unrolled: frozenset[Dim]) -> int:
-    """About how many operations XLA compiles for one fold. Each total repeats the cheap ones."""
+def packs_in(sinks: Collection[Job], unrolled: frozenset[Dim]) -> int:
+    """In how many loops a step updates its totals."""
+    width = max(4, *(job.op.operands[0].dtype.itemsize for job in sinks))
+    return -(-totals_in(sinks, unrolled) * width // cpu.PACK_BYTES)
+
+
+def steps_in(jobs: Iterable[Job], sinks: Collection[Job], unrolled: frozenset[Dim]) -> int:
+    """About how many operations XLA compiles for one fold. Each pack repeats the cheap ones."""
     steps = sum(parts_in(job.dims, unrolled) for job in jobs)
-    return steps + steps * (totals_in(sinks, unrolled) - 1) // 4
+    return steps + steps * (packs_in(sinks, unrolled) - 1) // 3
 
 
 def _lines(size: int, most: int, folds: int) -> int:

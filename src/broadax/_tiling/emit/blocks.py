@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from ..bits import SHORT_SUM
@@ -203,6 +204,20 @@ def reduced(name: str, block: Block, over: Sequence[Dim], extents: Extents, styl
     return replace(_built(split, dims, extents, make), steps=0 if inner else steps)
 
 
+def beats(name: str, new: jax.Array, old: jax.Array) -> jax.Array:
+    """For "argmin" or "argmax", where a NaN is the extreme."""
+    return ~(new >= old if name == "argmin" else new <= old) & (old == old)
+
+
+def first_of(name: str, candidates: Sequence[Sequence[jax.Array]]) -> Sequence[jax.Array]:
+    """The extreme and its place, from values with their places, which come in order."""
+    best, *rest = candidates
+    for new in rest:
+        better = beats(name, new[0], best[0])
+        best = [lax.select(better, *pair) for pair in zip(new, best, strict=True)]
+    return best
+
+
 def first_extreme(
     name: str, block: Block, over: Sequence[Dim], extents: Extents, style: Style
 ) -> Block:
@@ -215,6 +230,10 @@ def first_extreme(
     axis = sum(dim in dims for dim in block.dims[:axis])
 
     def make(at: dict[Dim, int]) -> jax.Array:
+        if set(over).issubset(block.split):
+            values = (block.part(at | more, dims, extents) for more in positions(over, extents))
+            pairs = [(x, jnp.full_like(x, i, np.int32)) for i, x in enumerate(values)]
+            return first_of(name, pairs)[1]
         own = {key: x for key, x in block.parts.items() if _lies_at(key, block.split, at)}
         kept = [i for i, dim in enumerate(block.split) if dim in over]
         parts = {tuple(key[i] for i in kept): x for key, x in own.items()}

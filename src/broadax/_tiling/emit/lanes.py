@@ -1,16 +1,19 @@
 """The running totals of a sweep: one for each lane, and each position along the unrolled dims."""
 
 import functools
-from collections.abc import Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from ..dims import Dim
 from ..jobs import Job
 from ..signatures import reducer_name
-from .blocks import JOINS, Block, Extents, Style, positions, reduced
-from .reducers import Arrays, Reducer, reducer_for
+from .blocks import JOINS, Block, Extents, Style, elementwise, first_of, positions, reduced
+from .operations import Operation
+from .reducers import Arrays, reducer_for
 
 State: TypeAlias = list[Arrays]
 
@@ -20,29 +23,52 @@ class Lanes:
 
     def __init__(self, job: Job, steps: int, extents: Extents, style: Style) -> None:
         assert style.sweep
-        self._job, self._extents, self._style = job, extents, style
-        self._name = reducer_name(job.op)
-        self.reducer: Reducer = reducer_for(job, steps)
-        self.dims = tuple(dim for dim in style.sweep.lanes if extents.get(dim, 1) != 1)
-        self.shape = tuple(extents[dim] for dim in self.dims)
+        self.job, self._extents, self._style = job, extents, style
+        self._name, self._reducer = reducer_name(job.op), reducer_for(job, steps)
+        self._dims = tuple(dim for dim in style.sweep.lanes if extents.get(dim, 1) != 1)
         self._split = tuple(dim for dim in job.results[0].dims if dim in style.sweep.unrolled)
         self._short = [dim for dim in job.reduced if dim in style.sweep.unrolled]
-        self.positions = list(positions(self._split, extents))
+        self._positions = list(positions(self._split, extents))
 
-    def added(self, state: State, folds: Sequence[Block]) -> State:
+    def start(self, filled: Callable[[np.ndarray, Any], jax.Array]) -> State:
+        """`filled` makes an array from a number and a shape."""
+        shape = tuple(self._extents[dim] for dim in self._dims)
+        return [[filled(x, shape) for x in self._reducer.start]] * len(self._positions)
+
+    def added(self, state: State, folds: Sequence[Operation]) -> State:
         """`state`, with the terms of each fold."""
+        finds = self._name not in JOINS
+        blocks = [[x.terms(), x.places(self.job.reduced)] if finds else [x.terms()] for x in folds]
 
-        def share(at: dict[Dim, int]) -> jax.Array:
-            each = [at | more for more in positions(self._short, self._extents)]
-            terms = (block.part(x, self.dims, self._extents) for block in folds for x in each)
-            return functools.reduce(JOINS[self._name], terms)
+        def share(at: dict[Dim, int]) -> Arrays:
+            terms = [
+                [block.part(at | more, self._dims, self._extents) for block in fold]
+                for fold in blocks
+                for more in positions(self._short, self._extents)
+            ]
+            if finds:
+                return first_of(self._name, terms)
+            return [functools.reduce(JOINS[self._name], (term for (term,) in terms))]
 
-        pairs = zip(state, self.positions, strict=True)
-        return [list(self.reducer.merge(old, [share(at)], {})) for old, at in pairs]
+        pairs = zip(state, self._positions, strict=True)
+        return [list(self._reducer.merge(old, share(at), {})) for old, at in pairs]
 
-    def total(self, state: State) -> Block:
-        parts = {tuple(at.values()): x[-1] for at, x in zip(self.positions, state, strict=True)}
-        over = [dim for dim in self._job.reduced if dim in self.dims]
-        return reduced(
-            self._name, Block(self._split, self.dims, parts), over, self._extents, self._style
-        )
+    def total(self, state: State) -> list[Block]:
+        """The share that the job's reducer takes."""
+
+        def block(i: int) -> Block:
+            pairs = zip(self._positions, state, strict=True)
+            return Block(self._split, self._dims, {tuple(at.values()): x[i] for at, x in pairs})
+
+        def joined(name: str, lanes: Block) -> Block:
+            over = [dim for dim in self.job.reduced if dim in self._dims]
+            return reduced(name, lanes, over, self._extents, self._style)
+
+        def place_of_best(x: jax.Array, best: jax.Array, place: jax.Array) -> jax.Array:
+            return jnp.where((x == best) | (x != x), place, self._reducer.start[1])
+
+        if self._name in JOINS:
+            return [joined(self._name, block(-1))]
+        best = joined(self._name.removeprefix("arg"), block(0))
+        places = elementwise(place_of_best, [block(0), best, block(1)], self._extents, self._style)
+        return [best, joined("min", places)]

@@ -48,7 +48,9 @@ class Operation:
         if self.job.moves:
             return [self.read(self.job.operands[0], False)]
         if kind is lax.iota_p:
-            return [self._iota()]
+            return [
+                self.places(self.job.dims).map(lambda x: cast(x, dtype=self.op.results[0].dtype))
+            ]
         if kind in ELEMENTWISE:
             blocks = [self.read(x, True) for x in self.job.operands]
             return [elementwise(self._bind, blocks, self.extents, self.style).map(self._rounded)]
@@ -87,11 +89,11 @@ class Operation:
         params = self.op.eqn.params
         return params | dict.fromkeys(params.keys() & {"sharding", "out_sharding"})
 
-    def _iota(self) -> Block:
-        factors = self.job.dims
-        dtype = index_type(prod(dim.full_size for dim in factors))
-        index = in_array(lax.iota(dtype, prod(self.extents.values())), factors, self.windows)
-        return block_of(cast(index, dtype=self.op.results[0].dtype), self.extents)
+    def places(self, factors: Sequence[Dim]) -> Block:
+        """Where each element lies on the whole axis that has these `factors`."""
+        extents = extents_of(factors, self.windows)
+        index = lax.iota(index_type(prod(x.full_size for x in factors)), prod(extents.values()))
+        return block_of(in_array(index, factors, self.windows), extents)
 
     def _widened(self, x: jax.Array) -> jax.Array:
         return cast(x, dtype=accumulator(self.op.operands[0].dtype, self.op.results[0].dtype))
@@ -123,7 +125,10 @@ class Operation:
     def terms(self) -> Block:
         """What a reduction or a thin matmul joins."""
         if reducer_name(self.op) not in ("sum", "prod"):
-            return self.operand(0, True)
+            # In a sweep a stale element has the same bits as before, and so changes no extreme.
+            return (
+                self.read(self.job.operands[0], True) if self.style.sweep else self.operand(0, True)
+            )
         factors = [self.operand(i, True).map(self._widened) for i in range(len(self.job.operands))]
         if len(factors) == 1:
             return factors[0]

@@ -18,7 +18,7 @@ from ..dims import flat, mesh_axes_of
 from ..growth import depth_of
 from ..jobs import Job
 from ..signatures import reducer_name
-from .blocks import JOINS
+from .blocks import JOINS, beats
 from .windows import Windows, index_type, start_of
 
 MAX_PLAIN_STEPS = 256
@@ -89,21 +89,22 @@ def _sum(dtype: np.dtype, compensated: bool) -> Reducer:
 
 def _first_extreme(job: Job) -> Reducer:
     """As in one array, the first extreme wins, and a NaN is one."""
-    name = reducer_name(job.op).removeprefix("arg")
+    finder = reducer_name(job.op)
 
     def merge(state: Arrays, share: Arrays, _: Windows) -> Arrays:
         (old, was), (new, place) = state, share
-        better = (new < old if name == "min" else new > old) | ((new != new) & (old == old))
-        better |= ((new == old) | ((new != new) & (old != old))) & (place < was)
+        better = beats(finder, new, old) | (~beats(finder, old, new) & (place < was))
         return jnp.where(better, new, old), jnp.where(better, place, was)
 
     def across(state: Arrays) -> Arrays:
         values, places = (lax.all_gather(x, mesh_axes_of(job.reduced)) for x in state)
-        best = jnp.take_along_axis(values, getattr(jnp, f"arg{name}")(values, 0)[None], 0)
+        best = jnp.take_along_axis(values, getattr(jnp, finder)(values, 0)[None], 0)
         return best[0], jnp.where((values == best) | (values != values), places, last).min(0)
 
     last = neutral("min", index_type(prod(dim.full_size for dim in job.reduced)))
-    return Reducer([neutral(name, job.op.operands[0].dtype), last], merge, across=across)
+    return Reducer(
+        [neutral(finder.removeprefix("arg"), job.op.operands[0].dtype), last], merge, across=across
+    )
 
 
 def _top_k(job: Job) -> Reducer:

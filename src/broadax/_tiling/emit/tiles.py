@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
@@ -28,6 +29,7 @@ from .blocks import Block, Style, as_array, block_of, pinned, reduced, styled
 from .collectives import Collectives, Shared
 from .lanes import Lanes, State
 from .operations import Operation
+from .packs import FILL_VECTORS, Packing
 from .reducers import Arrays, Reducer, as_shift, neutral, reducer_for
 from .windows import Windows, extents_of, index_type, sliced, updated, window_at
 
@@ -231,7 +233,7 @@ class _Tile:
         new = zip(total.state, total.reducer.merge(old, share, self.windows), strict=True)
         return total._replace(state=[updated(array, part, x.dims, inner) for array, part in new])
 
-    def _filled(self, x: Tensor, number: np.ndarray, loop: Loop, shape: Any = None) -> jax.Array:
+    def _filled(self, x: Tensor, number: np.ndarray, shape: Any = None, *, loop: Loop) -> jax.Array:
         """The first state of the result `x`, by default in its own shape."""
         shape = tuple(extents_of(x.dims, self.windows).values()) if shape is None else shape
         aval = jax.core.ShapedArray(shape, number.dtype)
@@ -248,7 +250,7 @@ class _Tile:
     def _begun(self, job: Job, loop: Loop) -> _Total:
         sizes = next(sizes for each, sizes in placed([loop], {}) if each.results == job.results)
         reducer = reducer_for(job, _count(job.reduced, sizes))
-        state = [self._filled(job.results[0], number, loop) for number in reducer.start]
+        state = [self._filled(job.results[0], number, loop=loop) for number in reducer.start]
         return _Total(reducer, frozenset(self.windows), state)
 
     def _loop(self, loop: Loop, totals: Totals) -> None:
@@ -268,7 +270,7 @@ class _Tile:
             arrays = [updated(array, tile.array(x), x.dims, window) for array, x in pairs]
             return [total.state for total in inner.values()], arrays
 
-        first = [self._filled(x, np.zeros((), x.value.dtype), loop) for x in written]
+        first = [self._filled(x, np.zeros((), x.value.dtype), loop=loop) for x in written]
         states, arrays = self._repeated(loop, step, ([x.state for x in running.values()], first))
         last = dict(zip(running, states, strict=True))
         totals.update({x: total._replace(state=last[x]) for x, total in passed.items()})
@@ -290,47 +292,40 @@ class _Tile:
 
     def _sweep(self, loop: Loop, totals: Totals) -> None:
         assert loop.sweep
-        folds, style = loop.sweep.folds, self.setting.style
-        size = loop.block // folds
-        lanes = {
-            job: Lanes(
-                job, loop.count, {**extents_of(job.dims, self.windows), loop.dim: size}, style
-            )
+        size, style = loop.block // loop.sweep.folds, self.setting.style
+        sinks = [
+            Lanes(job, loop.count, {**extents_of(job.dims, self.windows), loop.dim: size}, style)
             for job in loop.sinks
-        }
+        ]
+        first, nesting = jax.tree.flatten(
+            [x.start(partial(self._filled, x.job.results[0], loop=loop)) for x in sinks]
+        )
+        jobs = [job for job in loop.body if isinstance(job, Job) and job not in loop.sinks]
+        packing = Packing(first, any(job.op.primitive in FILL_VECTORS for job in jobs))
         self._style_invariants(loop)
 
-        def step(window: Windows, states: list[State]) -> list[State]:
-            block = self._child(window)
-            tiles = [
-                _Fold(
-                    self.setting,
-                    {**block.windows, loop.dim: window[loop.dim].part(i * size, size)},
-                    block,
-                    dim=loop.dim,
-                    offset=i * size,
-                )
-                for i in range(folds)
-            ]
-            for tile in tiles:
-                tile.run((job for job in loop.body if job not in lanes), {})
-            new = []
-            for (job, each), state in zip(lanes.items(), states, strict=True):
-                with _in_place_of(job):
-                    new.append(each.added(state, [tile.operation(job).terms() for tile in tiles]))
-            return new
+        def states(packs: Arrays) -> Iterable[tuple[Lanes, State]]:
+            return zip(sinks, jax.tree.unflatten(nesting, packing.unpacked(packs)), strict=True)
 
-        first = [
-            [[self._filled(job.results[0], x, loop, each.shape) for x in each.reducer.start]]
-            * len(each.positions)
-            for job, each in lanes.items()
-        ]
-        for (job, each), state in zip(
-            lanes.items(), self._repeated(loop, step, first), strict=True
-        ):
-            with _in_place_of(job):
-                share = each.total(state).array(extents_of(job.results[0].dims, self.windows))
-            self._take(job, [share], totals)
+        def step(window: Windows, packs: Arrays) -> Arrays:
+            block, new = self._child(window), []
+            folds = [block.fold(loop.dim, offset, size) for offset in range(0, loop.block, size)]
+            for fold in folds:
+                fold.run(jobs, {})
+            for lanes, state in states(packs):
+                with _in_place_of(lanes.job):
+                    new.append(lanes.added(state, [x.operation(lanes.job) for x in folds]))
+            return packing.packed(jax.tree.leaves(new))
+
+        for lanes, state in states(self._repeated(loop, step, packing.packed(first))):
+            with _in_place_of(lanes.job):
+                extents = extents_of(lanes.job.results[0].dims, self.windows)
+                share = [block.array(extents) for block in lanes.total(state)]
+            self._take(lanes.job, share, totals)
+
+    def fold(self, dim: Dim, offset: int, size: int) -> _Fold:
+        windows = {**self.windows, dim: self.windows[dim].part(offset, size)}
+        return _Fold(self.setting, windows, self, dim=dim, offset=offset)
 
     def _repeated(self, loop: Loop, step: Callable[[Windows, Any], Any], first: Any) -> Any:
         def body(number: jax.Array, carry: Any) -> Any:
