@@ -47,6 +47,7 @@ REDUCTIONS = {
     "cross-entropy": lambda d, x, y: jnp.take_along_axis(
         jax.nn.log_softmax(d), np.arange(len(x))[:, None] % len(y), 1
     ),
+    "forces": lambda d, x, y: (d[..., None] * (y - x[:, None])).sum(1),
     "variance": lambda d, x, y: d.var(1),
     "argmin": lambda d, x, y: y[d.argmin(1)] - x,
     "top_k": lambda d, x, y: lax.top_k(-d, 4)[0],
@@ -59,16 +60,21 @@ def problem(seed):
     rng = random.Random(seed)
     features = rng.choice([1, 2, 2, 3, 3, 3, 4, 6, 8, 12, 16, 32, 64, 128])
     pairings = MATMULS if rng.random() < (0.25 if features <= 16 else 0.7) else BROADCASTS
-    if is_wide := seed % 16 == 15:  # as in a model's head or attention
-        features, pairings = rng.choice([128, 256, 512, 768]), MATMULS
+    if is_wide := seed % 8 == 7:  # as in a model's head or attention
+        features, pairings = rng.choice([32, 64, 64, 128, 256, 768]), MATMULS
+    if seed % 32 == 6:
+        features, pairings = rng.choice([256, 768]), BROADCASTS
     names = [rng.choice(list(table)) for table in (pairings, ["", "", *MAPS], REDUCTIONS)]
+    if is_wide and rng.random() < 0.6:
+        names[1:] = "", rng.choice(["attention", "attention", "cross-entropy", "logsumexp"])
+    is_matmul = pairings is MATMULS and names[2] != "forces"
     dtype = np.float64 if rng.random() < 0.12 else np.float32
-    most = MAX_ELEMENTS // (1 if pairings is MATMULS else features) // (1 + (dtype is np.float64))
+    most = MAX_ELEMENTS // (1 if is_matmul else features) // (1 + (dtype is np.float64))
     pairs = int(
         min(most, 2**25) / 2 ** rng.uniform(0, 1.2 if most > 2**25 and features > 16 else 6)
     )
     batch = rng.choice([1, 1, 1, 1, 4, 24, 100]) if pairs > 2**17 else 1
-    if is_wide:
+    if is_wide and is_matmul:
         pairs, batch = int(2**24 * rng.uniform(1.05, 2)), batch if batch <= 4 else 1
     side = (pairs / batch) ** 0.5
     columns = max(int(side if rng.random() < 0.5 else side ** rng.uniform(0.3, 1.4)), 5)

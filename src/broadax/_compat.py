@@ -102,6 +102,14 @@ def written_out(x: jax.Array) -> jax.Array:
     return jnp.where(always, x, jnp.zeros_like(x))
 
 
+def unfused(arrays: Any) -> Any:
+    """Makes XLA:CPU store a tree of arrays. jaxlib 0.10 fuses past a barrier, but no branch."""
+    arrays, always = lax.optimization_barrier((arrays, True))
+    if _JAXLIB >= (0, 11):
+        return arrays
+    return lax.cond(always, lambda: arrays, lambda: jax.tree.map(jnp.zeros_like, arrays))
+
+
 HIGH_LEVEL_PRIMITIVE: type = vars(hijax).get("HiPrim") or vars(hijax)["VJPHiPrimitive"]
 """The base class of high-level primitives."""
 

@@ -1,13 +1,15 @@
 """What XLA:CPU wants of a tile: its size, its layout, and how to reduce it."""
 
+import functools
 from collections.abc import Iterable
+from math import prod
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .._compat import LIBRARY_DROPS_NANS, LIBRARY_FUSES_WRONGLY, written_out
+from .._compat import LIBRARY_DROPS_NANS, LIBRARY_FUSES_WRONGLY, MAX_KEPT_RUN, written_out
 from .sums import plan_for, run_plan
 
 MIN_BYTES = 2**20
@@ -52,6 +54,8 @@ FRESH_BYTES = 32 * 2**20
 MAX_FUSED_STEPS = 4
 """Up to so many elementwise operations are fused into the loop that sums them, which is twice as
 fast as storing their result. With more, the loop is not vectorised, and up to ten times slower."""
+MAX_JOINED = 64
+"""Up to so many rows are joined by one loop, where the library is slow for their length."""
 
 
 def reduce_long_rows(name: str, x: jax.Array, axes: tuple[int, ...], steps: int) -> jax.Array:
@@ -71,9 +75,10 @@ def reduce_floats(name: str, x: jax.Array, axes: tuple[int, ...], steps: int) ->
     x = written_out(x)
     if name == "sum":
         return run_plan(plan_for(x.shape, axes, x.dtype), x)
-    extreme = lax.reduce_max(x, axes) if name.endswith("max") else lax.reduce_min(x, axes)
+    extreme = _extreme(name.removeprefix("arg"), x, axes)
     if not name.startswith("arg"):
-        if LIBRARY_DROPS_NANS:  # a sum of magnitudes is a NaN only if a term is
+        if LIBRARY_DROPS_NANS and not _is_joined(x, axes):
+            # A sum of magnitudes is a NaN only if a term is.
             return jnp.where(jnp.isnan(lax.reduce_sum(abs(x), axes)), np.nan, extreme)
         return extreme
     # XLA's own `argmin` is a scalar loop. The library finds the least position six times faster.
@@ -82,8 +87,19 @@ def reduce_floats(name: str, x: jax.Array, axes: tuple[int, ...], steps: int) ->
         return getattr(jnp, name)(x, axis)
     places = lax.broadcasted_iota(np.float32, x.shape, axis)
     found = jnp.where(x == lax.expand_dims(extreme, axes), places, np.inf)
-    first = lax.reduce_min(written_out(jnp.where(jnp.isnan(x), places - count, found)), axes)
+    first = _extreme("min", written_out(jnp.where(jnp.isnan(x), places - count, found)), axes)
     return jnp.where(first < 0, first + count, first)
+
+
+def _is_joined(x: jax.Array, axes: tuple[int, ...]) -> bool:
+    run = prod(x.shape[axes[-1] + 1 :])
+    return len(axes) == 1 and x.shape[axes[0]] <= MAX_JOINED and run > MAX_KEPT_RUN
+
+
+def _extreme(name: str, x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    if _is_joined(x, axes):
+        return functools.reduce(getattr(lax, name), jnp.unstack(x, axis=axes[0]))
+    return getattr(lax, f"reduce_{name}")(x, axes)
 
 
 def once_ready(number: np.ndarray, arrays: Iterable[jax.Array]) -> jax.Array:

@@ -83,7 +83,7 @@ def _as_powers(exp: Op) -> _Powers | None:
     while shift.maker:
         match shift.maker.primitive, made_from(shift):
             case lax.reduce_max_p, [source] if source is scores:
-                axes = shift.maker.eqn.params["axes"]
+                axes = maker_of(shift).eqn.params["axes"]
                 kept = [i for i, n in enumerate(scores.shape) if n != 1 and i not in axes]
                 return _Powers(exp, maker_of(shift), guarded) if kept == rows else None
             case lax.max_p, [lowest, rest] if _is_number(lowest, -np.inf):
@@ -106,15 +106,17 @@ def _shared_powers(found: Sequence[_Powers]) -> Changes:
     """
     plain, changes = {x.peak: x.exp for x in found if not x.guarded}, Changes()
     for exp, peak, guarded in found:
-        total, *others = exp.results[0].readers
         axes, ends = peak.eqn.params["axes"], [peak.operands[0].var, peak.results[0].var]
-        if not guarded or peak not in plain or others or not isinstance(total, Op):
-            continue
-        if total.primitive is lax.reduce_sum_p and total.eqn.params["axes"] == axes:
-            for op in exp, plain[peak]:
-                changes[op] = traced_as(op.eqn, partial(_powers, axes=axes), ends)
-            changes[total] = _followed_by(total, _unless_infinite, [peak.results[0]])
+        match exp.results[0].readers:
+            case [Op() as total] if guarded and peak in plain and _sums(total, axes):
+                for op in exp, plain[peak]:
+                    changes[op] = traced_as(op.eqn, partial(_powers, axes=axes), ends)
+                changes[total] = _followed_by(total, _unless_infinite, [peak.results[0]])
     return changes
+
+
+def _sums(op: Op, axes: Sequence[int]) -> bool:
+    return op.primitive is lax.reduce_sum_p and op.eqn.params["axes"] == axes
 
 
 def _powers(scores: jax.Array, peak: jax.Array, axes: Sequence[int]) -> jax.Array:

@@ -144,9 +144,7 @@ class Staging:
         number = self._ready(job, dim)
         is_swept = rules.unrolled is not None and dim in job.reduced
         self._passes[number].setdefault((dim, is_swept), []).append(job)
-        self._register(
-            job, {} if dim in job.reduced or rules.unrolled is not None else {dim: number}
-        )
+        self._register(job, {} if dim in job.reduced else {dim: number})
         for x in job.results:
             self._stored[x.value] = max(self._stored[x.value], number + 1)
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from math import prod
 from typing import TypeAlias
 
 import numpy as np
@@ -15,10 +16,10 @@ from .._jaxpr.primitives import primitives
 from .dims import Sizes
 from .growth import bytes_of, depth_of, readers_of, size_of
 from .jobs import Job, extent
-from .loops import Loop, Step, parts_of
-from .regions import Region, is_deep_product
+from .loops import Loop, Step, Sweep, parts_of
+from .regions import Region
 from .signatures import ELEMENTWISE, PLACEMENTS, REDUCERS, is_move
-from .sweeps import steps_in, totals_in
+from .sweeps import packs_in, steps_in, totals_in
 
 Work: TypeAlias = defaultdict[str, float]
 """How much there is of each kind that has a price. An element of 8 bytes counts twice."""
@@ -41,6 +42,8 @@ _KINDS = {
     **dict.fromkeys(primitives("top_k sort"), "ranking"),
     lax.gather_p: "copy",
 }
+_FUSIBLE = "arithmetic", "division", "exp", "reduction"
+"""The library has prices of its own for these, where it fuses them."""
 _LIBRARY = primitives(
     "abs add add_any div dot_general exp integer_pow log logistic max min mul neg reduce_max "
     "reduce_min reduce_sum rsqrt sqrt square stop_gradient sub tanh"
@@ -72,13 +75,14 @@ def _placed(steps: Sequence[Step], sizes: Sizes, times: int) -> Iterator[tuple[S
 
 def work_in(nest: Sequence[Step], isolated: Collection[Value]) -> Work:
     work, places = Work(float), list(_placed(nest, {}, 1))
-    way = "sweep" if any(isinstance(x, Loop) and x.sweep for x, _, _ in places) else "tile"
+    sweeps = [(x, x.sweep, at, n) for x, at, n in places if isinstance(x, Loop) and x.sweep]
+    way = "sweep" if sweeps else "tile"
     made = {x for job, _, _ in places if isinstance(job, Job) for x in job.results}
     work[f"{way} nest"] += 1
+    tail = max((_count_lanes(work, *each) for each in sweeps), default=1)
     for step, sizes, times in places:
         if isinstance(step, Loop):
             work[f"{way} step"] += times
-            _count_lanes(work, step, sizes, times)
             continue
         scale, kind, result = times * _words(step.op), _kind(step.op), step.results[0]
         ends = {x: scale * extent(x.dims, sizes) for x in (*step.operands, *step.results)}
@@ -90,38 +94,42 @@ def work_in(nest: Sequence[Step], isolated: Collection[Value]) -> Work:
         elements = max(ends.values()) if kind in ("copy", "ranking") else elements
         fused = result.computed if way == "sweep" else extent(step.reduced, {}) <= cpu.MAX_SPLIT
         kind = "arithmetic" if kind == "reduction" and fused else kind
-        rows = _rows_of(step.region) if way == "tile" else ""
-        work[f"{way} {kind}{rows * (kind in ('exp', 'reduction'))}"] += elements
+        rows = " in long rows" * (way == "tile" and step.region.has_long_rows)
+        if kind == "ranking":
+            work[kind] += elements
+        else:
+            work[f"{way} {kind}{rows * (kind in _FUSIBLE)}"] += tail * elements
         if kind == "reduction" and way == "tile":
-            work["tile row"] += elements / max(
-                sizes.get(step.dims[-1], step.dims[-1].size), MIN_RUN
-            )
+            last = step.dims[-1]
+            work["tile row"] += elements / max(sizes.get(last, last.size), MIN_RUN)
+            work[f"tile reduced array{rows}"] += ends[step.operands[0]]
         if result.value in isolated:
             work[f"tile isolated{rows}"] += ends[result]
-        work[f"{way} operand"] += sum(n for x, n in ends.items() if x not in made)
+        if way == "tile" and result.value in step.region.values and _is_stored(result.value):
+            work[f"tile memory{rows}"] += ends[result]
+        work[f"{way} operand{rows}"] += sum(n for x, n in ends.items() if x not in made)
         work[f"{way} result"] += ends[result] * (not result.computed)
     return work
 
 
-def _rows_of(region: Region) -> str:
-    """In long rows, the library fuses a reduction with the arithmetic before it."""
-    if is_deep_product(region.largest):
-        return " after a matmul"
-    return " in long rows" * region.has_long_rows
-
-
-def _count_lanes(work: Work, loop: Loop, sizes: Sizes, times: int) -> None:
-    if sweep := loop.sweep:
-        jobs = [job for job in loop.body if isinstance(job, Job)]
-        totals, words = totals_in(loop.sinks, sweep.unrolled), _words(jobs[-1].op)
-        updates = totals * words * times * extent(sweep.lanes, sizes) / sweep.folds
-        cheap = sum(extent(job.dims, sizes) for job in jobs if _kind(job.op) == "arithmetic")
-        costly = (job for job in jobs if job.results[0].computed and _kind(job.op) != "arithmetic")
-        shared = (job for job in costly if totals > 1 or len(job.results[0].value.readers) > 1)
-        work["sweep shared"] += words * times * sum(extent(job.dims, sizes) for job in shared)
+def _count_lanes(work: Work, loop: Loop, sweep: Sweep, sizes: Sizes, times: int) -> float:
+    """Gives the `tail_cost` of its loops."""
+    jobs = [job for job in loop.body if isinstance(job, Job)]
+    loops, scale = packs_in(loop.sinks, sweep.unrolled), times * _words(jobs[-1].op)
+    if loop.dim in loop.sinks[0].reduced:
+        totals = totals_in(loop.sinks, sweep.unrolled)
+        updates = totals * scale * extent(sweep.lanes, sizes) / sweep.folds
         work["sweep update"] += updates
         work["sweep lane"] += updates / loop.count
-        work["sweep repeated arithmetic"] += (totals - 1) * words * times * cheap
+    else:
+        loops = totals_in(loop.sinks, sweep.unrolled)
+    for job in jobs:
+        elements = scale * extent(job.dims, sizes)
+        if _kind(job.op) == "arithmetic":
+            work["sweep repeated arithmetic"] += (loops - 1) * elements
+        elif job.results[0].computed and loops > 1:
+            work["sweep shared"] += loops * scale * extent(job.results[0].dims, sizes)
+    return cpu.tail_cost(extent(sweep.lanes[-1:], sizes))
 
 
 def operations_in(nest: Sequence[Step]) -> int:
@@ -138,28 +146,30 @@ def work_left_alone(region: Region) -> Work:
 
     Its kernel library takes the reductions and the matmuls, and pays for each row.
     """
-    work, is_fused = Work(float), _is_one_kernel(region)
+    work, way = Work(float), "fused" if is_fused_away(region) else "stock"
     for op in (op for op in region.ops if not is_move(op)):
         largest = max((*op.operands, *op.results), key=size_of)
         elements, kind = size_of(largest) * _words(op), _kind(op)
         rows = elements / next((n for n in reversed(largest.shape) if n != 1), 1)
         if depth := depth_of(op):
             work["multiply-add"] += depth * size_of(op.results[0]) * _words(op)
-            work["stock matmul"] += elements
+            work[f"{way} matmul"] += elements
         elif kind == "reduction":
             where = "along" if len(largest.shape) - 1 in op.eqn.params.get("axes", ()) else "across"
-            work[f"stock reduction {where} rows"] += elements
+            work[f"{way} reduction {where} rows"] += elements
             work[f"stock row of a reduction {where} rows"] += rows
         else:
-            work[f"stock {kind}"] += elements
+            work[kind if kind == "ranking" else f"{way} {kind}"] += elements
             work["stock row of arithmetic"] += rows
         for x in filter(_is_stored, (x for x in op.results if x in region.values)):
-            memory = "fresh" if bytes_of(x) > cpu.FRESH_BYTES else "cached"
-            work[f"stock {'fused' if is_fused else memory} memory"] += bytes_of(x) / 4
+            # The library keeps one matrix of a batch at a time.
+            held = bytes_of(x) // prod(x.shape[:-2] if way == "fused" else ())
+            memory = "fresh" if held > cpu.FRESH_BYTES else "cached"
+            work[f"{way} {memory} memory"] += bytes_of(x) / 4
     return work
 
 
-def _is_one_kernel(region: Region) -> bool:
+def is_fused_away(region: Region) -> bool:
     """The library fuses all that leads to one result, if it knows each step."""
     if not (
         region.has_long_rows and all(op.primitive in _LIBRARY or is_move(op) for op in region.ops)

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ..._compat import unfused
 from ..bits import SHORT_SUM
 from ..dims import Dim
 from ..loops import Sweep
@@ -104,9 +105,9 @@ def pinned(block: Block) -> Block:
     """`block`, in memory as it is laid out.
 
     XLA would fuse a change of layout into the loop on its other side, which would not vectorise.
-    Behind a barrier alone it would still choose the layout, so each part is flat there.
+    It chooses the layout of what it stores, too, unless that is flat.
     """
-    flat = lax.optimization_barrier(block.map(jnp.ravel))
+    flat = unfused(block.map(jnp.ravel))
     return replace(
         block,
         steps=0,
@@ -116,7 +117,11 @@ def pinned(block: Block) -> Block:
 
 def as_array(block: Block, extents: Extents, style: Style) -> jax.Array:
     """`block.array`, for a block of about a tile's size."""
-    moves = block.split or block.dims != tuple(dim for dim in extents if dim in block.dims)
+    moves = (
+        style.sweep
+        or block.split
+        or block.dims != tuple(dim for dim in extents if dim in block.dims)
+    )
     return (pinned(block) if style.on_cpu and block.styled and moves else block).array(extents)
 
 

@@ -12,7 +12,7 @@ from jax import lax
 
 from ..._arrays.operands import accumulator, is_narrow
 from ..._arrays.rounding import cast
-from ..._compat import open_jaxpr
+from ..._compat import open_jaxpr, unfused
 from ..._jaxpr.primitives import primitive
 from ..dims import Axes, Dim, flat
 from ..jobs import Job, Tensor
@@ -181,7 +181,7 @@ class Operation:
             # XLA:CPU sorts whole rows, unless it is given a matrix and both results are read.
             rows = jnp.moveaxis(arrays[0], params["axis"], -1)
             best = kind.bind(rows.reshape(-1, rows.shape[-1]), **params | {"axis": 1})
-            best = lax.optimization_barrier(best) if self.style.on_cpu else best
+            best = unfused(best) if self.style.on_cpu else best
             results = [
                 jnp.moveaxis(x.reshape(*rows.shape[:-1], -1), -1, params["axis"]) for x in best
             ]
