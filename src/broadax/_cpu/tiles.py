@@ -49,11 +49,15 @@ PACK_BYTES = 16
 """So much of each lane's totals is updated by one loop: see `_tiling/emit/packs.py`."""
 MAX_FEATURES, MAX_UNROLLED = 16, 32
 """The longest dim that a sweep unrolls, and the most parts that it holds one value in."""
+STREAMED_DEPTH = 32
+"""The library fuses a matmul over so many features with its reader. It may store a thinner one."""
 FRESH_BYTES = 32 * 2**20
 """A larger array gets its memory fresh from the system on each call."""
 MAX_FUSED_STEPS = 4
 """Up to so many elementwise operations are fused into the loop that sums them, which is twice as
 fast as storing their result. With more, the loop is not vectorised, and up to ten times slower."""
+UNSHARED = 3, 5, 7, 9
+"""XLA shares a loop between two threads by its first axis, but not one of these lengths."""
 MAX_JOINED = 64
 """Up to so many rows are joined by one loop, where the library is slow for their length."""
 

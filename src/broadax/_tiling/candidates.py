@@ -17,7 +17,7 @@ from .passes import Pass, Rules
 from .softmax import online_forms
 from .splits import Split
 from .sweeps import as_sweep, unrolled_in
-from .work import operations_in, seconds_of, work_in, work_left_alone
+from .work import is_streamed, seconds_of, seconds_to_compile, work_in, work_left_alone
 
 MAX_ORDERS = 4
 """So many dims are tried as the outermost."""
@@ -28,7 +28,9 @@ MARGIN, MARGIN_IF_LARGE = 1.5, 0.9
 """A region that could be stored is left alone unless tiles should be so many times faster: the cost
 model is rough. Where stock JAX would take much memory, saving that is worth a little time."""
 MAX_OPERATIONS = 500
-"""Sweeps that give XLA more than these take over two seconds to compile."""
+"""The sweeps of a region get as many folds as give XLA about so many operations to compile."""
+MAX_COMPILING = 1.2
+"""Sweeps that should take more seconds than this to compile are not used."""
 
 NO_AXIS = "has no axis that all its steps can be cut along"
 TIED = "is compared with its own elements along two axes, and tiles would round it in two ways"
@@ -132,7 +134,7 @@ class Tiler:
             loops = {each: as_sweep(each, rules.unrolled, self._tile, budget) for each in passes}
             to_store = dict.fromkeys(self._iterated(loops), ITERATED)
             to_store |= dict.fromkeys(self._found.layers & self.region.values, LAYER)
-            excess = inf if sum(map(operations_in, loops.values())) > MAX_OPERATIONS else 0
+            excess = inf if sum(map(seconds_to_compile, loops.values())) > MAX_COMPILING else 0
             return Candidate((bool(to_store), excess, 0), loops, {}, to_store, choice)
         rules = rules._replace(strict=self.strict)
         candidates: list[Candidate] = []
@@ -143,7 +145,11 @@ class Tiler:
 
     def is_slower(self, candidate: Candidate, share: float = 1) -> bool:
         """Than leaving the region alone, on a device that has this `share` of it."""
-        if share * bytes_of(self.region.largest) > self._bounds.kept:
+        if self._bounds.least == self._bounds.kept:  # the user's bound, or an accelerator's
+            return False
+        if share * bytes_of(self.region.largest) > self._bounds.kept and not is_streamed(
+            self.region
+        ):
             return False
         work = work_left_alone(self.region)
         margin = MARGIN_IF_LARGE if "stock fresh memory" in work else MARGIN
@@ -158,13 +164,13 @@ class Tiler:
                     yield x.value
 
     def _sizings(self) -> Iterator[Sizing]:
-        tile, in_place = self._tile, self._bounds.adds_in_place
+        tile, platform = self._tile, (self._bounds.adds_in_place, self._bounds.on_cpu)
         costly = self.region.has_costly_matmul
-        yield Sizing(tile, self._bounds.room if costly else tile, MATMUL_ROWS, 1, in_place)
+        yield Sizing(tile, self._bounds.room if costly else tile, MATMUL_ROWS, 1, *platform)
         for rows, room in self._bounds.taller if costly else ():
-            yield Sizing(tile, room, rows, 1, in_place)
-        yield Sizing(tile, tile, MATMUL_ROWS, SQUARE_FROM, in_place)
-        yield Sizing(tile, tile, 1, 1, in_place)  # only for a bound too tight for the others
+            yield Sizing(tile, room, rows, 1, *platform)
+        yield Sizing(tile, tile, MATMUL_ROWS, SQUARE_FROM, *platform)
+        yield Sizing(tile, tile, 1, 1, *platform)  # only for a bound too tight for the others
 
     def _judged(
         self, loops: dict[Pass, tuple[Step, ...]], choice: Choice, single: Collection[Value]

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 
 from jax import lax
 
-from .._cpu.tiles import MAX_SPLIT
+from .._cpu.tiles import MAX_SPLIT, UNSHARED
 from .bounds import MINOR
 from .dims import Dim, Sizes, flat
 from .growth import depth_of
@@ -110,6 +110,7 @@ class Sizing(NamedTuple):
     """The least block of any other loop. If over 1, tiles that are cut twice are about square."""
     adds_in_place: bool
     """Whether a matmul can add its result to a total without storing it first."""
+    on_cpu: bool
 
 
 def _least_block(job: Job, dim: Dim, sizes: Sizes, sizing: Sizing) -> int:
@@ -146,6 +147,7 @@ def as_loops(
             bodies = _nested(group, rules, sizing, {**sizes, dim: block})
         if bodies is None:
             block = even_block(dim.size, max(sizing.tile // row, least), least)
+            block -= sizing.on_cpu and block in UNSHARED and least < block < dim.size
             inner = {**sizes, dim: block}
             bodies = [[_in_pieces(job, sizing, inner) for job in each.jobs] for each in group]
         for each, body in zip(group, bodies, strict=True):

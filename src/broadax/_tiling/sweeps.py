@@ -67,37 +67,48 @@ def as_sweep(each: Pass, unrolled: frozenset[Dim], tile: int, operations: int) -
 
     It has as many folds as give XLA up to so many `operations` to compile.
     """
-    dim, dims = (
-        each.dim,
-        dict.fromkeys(x for job in each.jobs for x in job.dims if x not in unrolled),
-    )
-    others = sorted((x for x in dims if x is not dim), key=lambda x: -x.size)
-    # The vectors lie across the swept dim if they can. Along it, XLA vectorises one fold only.
-    across = bool(others) and (
-        others[0].size >= dim.size or cpu.tail_cost(others[0].size) < cpu.MAX_TAIL_COST
-    )
-    across &= dim in each.sinks[0].reduced
+    dim, is_swept = each.dim, each.dim in each.sinks[0].reduced
+    *outer, vector = order = _order_of(each, unrolled)
     steps = steps_in(each.jobs, each.sinks, unrolled)
-    folds = max(min(cpu.MAX_FOLDS, operations // steps, dim.size // 2), 1) if across else 1
+    # Along the swept dim, XLA vectorises one fold only.
+    most_folds = min(cpu.MAX_FOLDS, dim.size // 2) if is_swept and vector is not dim else 1
+    folds = max(min(operations // steps, most_folds), 1)
     totals = totals_in(each.sinks, unrolled)
     width = max(4, *(x.value.dtype.itemsize for job in each.jobs for x in job.results))
     pack = min(totals * width, cpu.PACK_BYTES)
     room = max(min(cpu.LANES_BYTES // pack, tile // (folds + totals) // width), 1)
-    left, blocks = room // (1 if across else min(cpu.MIN_VECTOR, dim.size)), {}
-    for other in others:
+    left, blocks = room // (min(cpu.MIN_VECTOR, dim.size) if vector is dim else 1), {}
+    for other in (x for x in reversed(order) if x is not dim):
         blocks[other] = even_block(other.size, max(left, 1))
         left //= blocks[other]
     most = max(room // prod(blocks.values()), 1)
-    if across:
-        lanes = *others[:0:-1], dim, others[0]
-        block = folds * _lines(dim.size, min(most, max(dim.size // cpu.MIN_TERMS, 1)), folds)
+    if is_swept and vector is not dim:
+        lines = _lines(dim.size, min(most, max(dim.size // cpu.MIN_TERMS, 1)), folds)
     else:
-        lanes, block = (*others[::-1], dim), even_block(dim.size, most)
-    loops = hoisted(Loop(dim, block, each.jobs, each.sinks, Sweep(folds, lanes, unrolled)))
-    for other in others:
-        if blocks[other] < other.size:
-            loops = hoisted(Loop(other, blocks[other], loops, each.sinks))
+        lines = even_block(dim.size, most)
+    # XLA shares a loop by its first axis that has more than one element.
+    outer.sort(key=lambda x: blocks.get(x, lines) in cpu.UNSHARED)
+    sweep = Sweep(folds, (*outer, vector), unrolled)
+    loops = hoisted(Loop(dim, folds * lines, each.jobs, each.sinks, sweep))
+    for other, block in blocks.items():
+        if block < other.size:
+            loops = hoisted(Loop(other, block, loops, each.sinks))
     return loops
+
+
+def _order_of(each: Pass, unrolled: frozenset[Dim]) -> list[Dim]:
+    """The dims of its lanes, the one that is vectorised last."""
+    dims = dict.fromkeys(x for job in each.jobs for x in job.dims if x not in unrolled)
+    for x in (x for job in each.jobs for x in (*job.operands, *job.results) if not x.computed):
+        own = [dim for dim in x.dims if dim in dims]
+        if len(own) == len(dims) and own and cpu.tail_cost(own[-1].size) < cpu.MAX_TAIL_COST:
+            return own  # an array as large as the lanes would cost much to transpose
+    others = sorted((x for x in dims if x is not each.dim), key=lambda x: x.size)
+    if others and each.dim in each.sinks[0].reduced:
+        size = others[-1].size
+        if size >= each.dim.size or cpu.tail_cost(size) < cpu.MAX_TAIL_COST:
+            return [*others[:-1], each.dim, others[-1]]
+    return [*others, each.dim]
 
 
 def parts_in(dims: Iterable[Dim], unrolled: frozenset[Dim]) -> int:
@@ -128,4 +139,5 @@ def steps_in(jobs: Iterable[Job], sinks: Collection[Job], unrolled: frozenset[Di
 def _lines(size: int, most: int, folds: int) -> int:
     """How much of `size` a fold takes: up to `most`, and so that the last block overlaps least."""
     most = min(most, size // folds)
-    return min(range(most, 3 * most // 4, -1), key=lambda n: -size % (n * folds) * 64 // size)
+    lengths = range(most, min(3 * most // 4, max(most - 2, 0)), -1)
+    return min(lengths, key=lambda n: (n in cpu.UNSHARED, -size % (n * folds) * 64 // size))

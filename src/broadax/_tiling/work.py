@@ -19,7 +19,7 @@ from .jobs import Job, extent
 from .loops import Loop, Step, Sweep, parts_of
 from .regions import Region
 from .signatures import ELEMENTWISE, PLACEMENTS, REDUCERS, is_move
-from .sweeps import packs_in, steps_in, totals_in
+from .sweeps import packs_in, parts_in, steps_in, totals_in
 
 Work: TypeAlias = defaultdict[str, float]
 """How much there is of each kind that has a price. An element of 8 bytes counts twice."""
@@ -123,6 +123,10 @@ def _count_lanes(work: Work, loop: Loop, sweep: Sweep, sizes: Sizes, times: int)
         work["sweep lane"] += updates / loop.count
     else:
         loops = totals_in(loop.sinks, sweep.unrolled)
+    for x in {x for job in jobs for x in (*job.operands, *job.results) if not x.computed}:
+        own = [dim for dim in x.dims if dim in sweep.lanes]
+        if own and own[-1] is not sweep.lanes[-1] and sweep.lanes[-1] in own:
+            work["sweep transpose"] += scale * extent(x.dims, sizes)
     for job in jobs:
         elements = scale * extent(job.dims, sizes)
         if _kind(job.op) == "arithmetic":
@@ -132,13 +136,18 @@ def _count_lanes(work: Work, loop: Loop, sweep: Sweep, sizes: Sizes, times: int)
     return cpu.tail_cost(extent(sweep.lanes[-1:], sizes))
 
 
-def operations_in(nest: Sequence[Step]) -> int:
-    """About how many XLA compiles for its sweep, if it has one."""
-    for loop, _, _ in _placed(nest, {}, 1):
-        if isinstance(loop, Loop) and loop.sweep:
-            jobs = [job for job in loop.body if isinstance(job, Job)]
-            return loop.sweep.folds * steps_in(jobs, loop.sinks, loop.sweep.unrolled)
-    return 0
+def seconds_to_compile(nest: Sequence[Step]) -> float:
+    """Roughly, for a sweep. Each total and each part of an operand has a small loop of its own."""
+    *_, loop = (x for x, _, _ in _placed(nest, {}, 1) if isinstance(x, Loop))
+    assert loop.sweep
+    jobs, unrolled = [job for job in loop.body if isinstance(job, Job)], loop.sweep.unrolled
+    operands = {x for job in jobs for x in job.operands if x.dims and not x.computed}
+    return (
+        0.14
+        + 0.0007 * loop.sweep.folds * steps_in(jobs, loop.sinks, unrolled)
+        + 0.018 * totals_in(loop.sinks, unrolled)
+        + 0.009 * sum(parts_in(x.dims, unrolled) for x in operands)
+    )
 
 
 def work_left_alone(region: Region) -> Work:
@@ -146,8 +155,11 @@ def work_left_alone(region: Region) -> Work:
 
     Its kernel library takes the reductions and the matmuls, and pays for each row.
     """
-    work, way = Work(float), "fused" if is_fused_away(region) else "stock"
-    for op in (op for op in region.ops if not is_move(op)):
+    work, way = Work(float), "fused" if _is_one_kernel(region) else "stock"
+    for op in region.ops:
+        if is_move(op):
+            work["stock broadcast"] += _is_stretched(op, region) * bytes_of(op.results[0]) / 4
+            continue
         largest = max((*op.operands, *op.results), key=size_of)
         elements, kind = size_of(largest) * _words(op), _kind(op)
         rows = elements / next((n for n in reversed(largest.shape) if n != 1), 1)
@@ -169,22 +181,36 @@ def work_left_alone(region: Region) -> Work:
     return work
 
 
-def is_fused_away(region: Region) -> bool:
+def _is_one_kernel(region: Region) -> bool:
     """The library fuses all that leads to one result, if it knows each step."""
-    if not (
-        region.has_long_rows and all(op.primitive in _LIBRARY or is_move(op) for op in region.ops)
-    ):
-        return False
+
+    def is_known(op: Op) -> bool:
+        return not _is_stretched(op, region) if is_move(op) else op.primitive in _LIBRARY
+
+    def makers(op: Op) -> list[Op]:
+        made = (x.maker for x in op.operands if isinstance(x.maker, Op))
+        return [each for each in made if each.number >= region.ops[0].number]
+
     last = region.ops[-1]
-    behind = flood(
-        [last],
-        lambda op: (
-            x.maker
-            for x in op.operands
-            if isinstance(x.maker, Op) and x.maker.number >= region.ops[0].number
-        ),
+    suits = region.has_long_rows and last.results[0].dtype == np.float32
+    return suits and all(map(is_known, region.ops)) and region.sinks <= flood([last], makers)
+
+
+def _is_stretched(move: Op, region: Region) -> bool:
+    return any(x in region.values and size_of(x) < size_of(move.results[0]) for x in move.operands)
+
+
+def is_streamed(region: Region) -> bool:
+    """Whether stock JAX is sure to hold none of it, not even inside the library."""
+    *inner, last = region.ops
+    first_or_plain = (op.primitive in ELEMENTWISE or op is region.ops[0] for op in inner)
+    return (
+        _is_one_kernel(region)
+        and all(first_or_plain)
+        and all(depth_of(op) >= cpu.STREAMED_DEPTH for op in inner if depth_of(op))
+        and last.eqn.params.get("axes") == (len(last.operands[0].shape) - 1,)
+        and not any(map(_is_stored, region.values))
     )
-    return last.results[0].dtype == np.float32 and region.sinks <= behind
 
 
 def _readers(value: Value) -> set[Op]:

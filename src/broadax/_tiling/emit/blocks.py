@@ -122,7 +122,9 @@ def as_array(block: Block, extents: Extents, style: Style) -> jax.Array:
         or block.split
         or block.dims != tuple(dim for dim in extents if dim in block.dims)
     )
-    return (pinned(block) if style.on_cpu and block.styled and moves else block).array(extents)
+    return (pinned(unfused(block)) if style.on_cpu and block.styled and moves else block).array(
+        extents
+    )
 
 
 def positions(split: Sequence[Dim], extents: Extents) -> Iterable[dict[Dim, int]]:
@@ -174,6 +176,7 @@ def _turned(block: Block, dims: Sequence[Dim], extents: Extents) -> Block:
     own = tuple(dim for dim in dims if dim in block.dims)
     if len(own) == len(dims) or not dims or dims[-1] not in block.dims[:-1]:
         return block
+    block = unfused(block)
     return pinned(_built(block.split, own, extents, lambda at: block.part(at, own, extents)))
 
 
