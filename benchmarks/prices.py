@@ -39,7 +39,7 @@ def forced(way):
 
 
 def timed(programs, args):
-    return race({way: partial(program, *args) for way, program in programs.items()}, 2, 0.012)
+    return race({way: partial(program, *args) for way, program in programs.items()}, 3, 0.008)
 
 
 def samples(program, args):
@@ -57,14 +57,21 @@ def samples(program, args):
     return [(work[way], 1e9 * time) for way, time in timed(programs, args).items()]
 
 
-def fit(rows):
-    """By least squares on the logarithm, with less weight on outliers."""
+def fit(measured):
+    """By least squares on the logarithm, with less weight on outliers.
+
+    An error that all ways of a program share counts less too: the machine's speed drifts.
+    """
+    programs = [number for number, ways in enumerate(measured) for _ in ways]
+    rows = [row for ways in measured for row in ways]
     names = sorted({name for work, _ in rows for name in work})
     shares = np.array([[work[name] / time for name in names] for work, time in rows])
     scale = 1 / shares.max(0)
     start, _ = nnls(shares * scale, np.ones(len(rows)), maxiter=9999)
+    alike = np.equal.outer(programs, programs)
+    centring = np.eye(len(rows)) - 0.7 * alike / alike.sum(0)
     best = least_squares(
-        lambda x: np.log(shares @ (x * scale)),
+        lambda x: centring @ np.log(shares @ (x * scale)),
         start + 1e-3,
         bounds=(0, np.inf),
         loss="soft_l1",
@@ -80,7 +87,7 @@ def compare(name, program, args):
     build, ours = seconds(lambda: jax.jit(program(bx.fast)).lower(*args).compile())
     times = timed({"stock": stock, "fast": ours}, args)
     print(
-        f"{times['fast'] / times['stock']:5.2f} of {1e3 * times['stock']:6.1f} ms  {name}",
+        f"{times['fast'] / times['stock']:5.2f} of {1e3 * times['stock']:6.1f} ms, {build:.1f} s to compile: {name}",
         flush=True,
     )
     return times["fast"] / times["stock"], build, stock.memory_analysis().temp_size_in_bytes
@@ -90,15 +97,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--fit", action="store_true", help="print the table of _cpu/prices.py")
     parser.add_argument("--count", type=int, help="how many programs to draw")
+    parser.add_argument("--first", type=int, help="the first seed")
     options = parser.parse_args()
     describe_machine()
-    first, count = (0, 600) if options.fit else (10_000, 150)
-    rows = []
+    first, count = (0, 560) if options.fit else (10_000, 150)
+    first, rows = options.first or first, []
     for seed in range(first, first + (options.count or count)):
         name, program, arrays = problem(seed)
         with jax.enable_x64(arrays[0].dtype == np.float64):
             args = jax.device_put(arrays)
-            rows += samples(program, args) if options.fit else [compare(name, program, args)]
+            rows.append(samples(program, args) if options.fit else compare(name, program, args))
         jax.clear_caches()
     if options.fit:
         return fit(rows)

@@ -24,9 +24,10 @@ MAX_ORDERS = 4
 SQUARE_FROM = 16
 """With fewer rows in a tile, it may be faster to cut the columns too."""
 
-MARGIN, MARGIN_IF_LARGE = 1.5, 0.9
-"""A region that could be stored is left alone unless tiles should be so many times faster: the cost
-model is rough. Where stock JAX would take much memory, saving that is worth a little time."""
+MARGIN, MARGIN_IF_FRESH, MARGIN_IF_LARGE = 2, 1.1, 0.85
+"""A region that could be stored is left alone unless tiles should be so many times faster, for the
+cost model is rough. The more memory stock JAX would take, the more it is worth to save that."""
+LARGE = 2**28
 MAX_OPERATIONS = 500
 """The sweeps of a region get as many folds as give XLA about so many operations to compile."""
 MAX_COMPILING = 1.2
@@ -147,12 +148,12 @@ class Tiler:
         """Than leaving the region alone, on a device that has this `share` of it."""
         if self._bounds.least == self._bounds.kept:  # the user's bound, or an accelerator's
             return False
-        if share * bytes_of(self.region.largest) > self._bounds.kept and not is_streamed(
-            self.region
-        ):
+        held = 0 if is_streamed(self.region) else share * bytes_of(self.region.largest)
+        if held > self._bounds.kept:
             return False
         work = work_left_alone(self.region)
-        margin = MARGIN_IF_LARGE if "stock fresh memory" in work else MARGIN
+        is_fresh = "stock fresh memory" in work or "fused fresh memory" in work
+        margin = MARGIN if not is_fresh else MARGIN_IF_FRESH if held < LARGE else MARGIN_IF_LARGE
         return margin * candidate.seconds() > share * seconds_of(work)
 
     def _feeders(self) -> Iterator[Value]:

@@ -25,8 +25,6 @@ from .ties import possibly_tied, ties_of
 
 MAX_ROUNDS = 4
 """After so many tries to store only what is in the way, a region is left alone."""
-SWEEP_MARGIN = 1.15
-"""Sweeps take longer to compile than tiles, so they must promise to be so many times faster."""
 NEARBY = 64
 """A tile may compute what follows from its sinks within so many operations."""
 
@@ -208,10 +206,7 @@ class _Round:
             tried[sweeps] = self._tried(dict.fromkeys(self.tilers, sweeps))
             for region in able:
                 tiles, sweep = (tried[choice][1][region] for choice in (best[region], sweeps))
-                if (*sweep.rank[:2], SWEEP_MARGIN * sweep.seconds()) < (
-                    *tiles.rank[:2],
-                    tiles.seconds(),
-                ):
+                if (*sweep.rank[:2], sweep.seconds()) < (*tiles.rank[:2], tiles.seconds()):
                     best[region] = sweeps
         (first, *others) = set(best.values())
         self.steps, self.chosen = self._tried(best) if others else tried[first]

@@ -42,6 +42,7 @@ _KINDS = {
     **dict.fromkeys(primitives("top_k sort"), "ranking"),
     lax.gather_p: "copy",
 }
+_CHEAP = "arithmetic", "reduction"
 _FUSIBLE = "arithmetic", "division", "exp", "reduction"
 """The library has prices of its own for these, where it fuses them."""
 _LIBRARY = primitives(
@@ -82,7 +83,6 @@ def work_in(nest: Sequence[Step], isolated: Collection[Value]) -> Work:
     tail = max((_count_lanes(work, *each) for each in sweeps), default=1)
     for step, sizes, times in places:
         if isinstance(step, Loop):
-            work[f"{way} step"] += times
             continue
         scale, kind, result = times * _words(step.op), _kind(step.op), step.results[0]
         ends = {x: scale * extent(x.dims, sizes) for x in (*step.operands, *step.results)}
@@ -102,7 +102,6 @@ def work_in(nest: Sequence[Step], isolated: Collection[Value]) -> Work:
         if kind == "reduction" and way == "tile":
             last = step.dims[-1]
             work["tile row"] += elements / max(sizes.get(last, last.size), MIN_RUN)
-            work[f"tile reduced array{rows}"] += ends[step.operands[0]]
         if result.value in isolated:
             work[f"tile isolated{rows}"] += ends[result]
         if way == "tile" and result.value in step.region.values and _is_stored(result.value):
@@ -115,24 +114,26 @@ def work_in(nest: Sequence[Step], isolated: Collection[Value]) -> Work:
 def _count_lanes(work: Work, loop: Loop, sweep: Sweep, sizes: Sizes, times: int) -> float:
     """Gives the `tail_cost` of its loops."""
     jobs = [job for job in loop.body if isinstance(job, Job)]
-    loops, scale = packs_in(loop.sinks, sweep.unrolled), times * _words(jobs[-1].op)
-    if loop.dim in loop.sinks[0].reduced:
-        totals = totals_in(loop.sinks, sweep.unrolled)
-        updates = totals * scale * extent(sweep.lanes, sizes) / sweep.folds
-        work["sweep update"] += updates
-        work["sweep lane"] += updates / loop.count
-    else:
-        loops = totals_in(loop.sinks, sweep.unrolled)
+    totals, scale = totals_in(loop.sinks, sweep.unrolled), times * _words(jobs[-1].op)
+    is_swept = loop.dim in loop.sinks[0].reduced
+    lanes = totals * scale * extent(sweep.lanes, sizes) / sweep.folds / loop.count
+    work["sweep lane"] += is_swept * lanes
     for x in {x for job in jobs for x in (*job.operands, *job.results) if not x.computed}:
         own = [dim for dim in x.dims if dim in sweep.lanes]
-        if own and own[-1] is not sweep.lanes[-1] and sweep.lanes[-1] in own:
+        if sweep.lanes[-1] in own[:-1]:
             work["sweep transpose"] += scale * extent(x.dims, sizes)
-    for job in jobs:
-        elements = scale * extent(job.dims, sizes)
-        if _kind(job.op) == "arithmetic":
-            work["sweep repeated arithmetic"] += (loops - 1) * elements
-        elif job.results[0].computed and loops > 1:
-            work["sweep shared"] += loops * scale * extent(job.results[0].dims, sizes)
+    # Each loop computes the cheap steps that the totals share again, and reads the costly ones.
+    makers = {job.results[0]: job for job in jobs if job.results[0].computed}
+
+    def behind(job: Job) -> list[Job]:
+        return [makers[x] for x in job.operands if _kind(job.op) in _CHEAP and x in makers]
+
+    read = flood(loop.sinks, behind).intersection(makers.values())
+    shared = flood((job for job in read if sweep.unrolled.isdisjoint(job.results[0].dims)), behind)
+    if (loops := packs_in(loop.sinks, sweep.unrolled) if is_swept else totals) > 1:
+        for job in sorted(shared, key=lambda job: job.op.number):
+            kind = "repeated arithmetic" if _kind(job.op) in _CHEAP else "shared"
+            work[f"sweep {kind}"] += (loops - 1) * scale * extent(job.dims, sizes)
     return cpu.tail_cost(extent(sweep.lanes[-1:], sizes))
 
 
@@ -171,6 +172,7 @@ def work_left_alone(region: Region) -> Work:
             work[f"{way} reduction {where} rows"] += elements
             work[f"stock row of a reduction {where} rows"] += rows
         else:
+            kind = "arithmetic" if kind == "division" else kind
             work[kind if kind == "ranking" else f"{way} {kind}"] += elements
             work["stock row of arithmetic"] += rows
         for x in filter(_is_stored, (x for x in op.results if x in region.values)):
