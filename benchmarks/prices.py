@@ -86,11 +86,9 @@ def compare(name, program, args):
     stock = jax.jit(program(lambda fn: fn)).lower(*args).compile()
     build, ours = seconds(lambda: jax.jit(program(bx.fast)).lower(*args).compile())
     times = timed({"stock": stock, "fast": ours}, args)
-    print(
-        f"{times['fast'] / times['stock']:5.2f} of {1e3 * times['stock']:6.1f} ms, {build:.1f} s to compile: {name}",
-        flush=True,
-    )
-    return times["fast"] / times["stock"], build, stock.memory_analysis().temp_size_in_bytes
+    ratio, milliseconds = times["fast"] / times["stock"], 1e3 * times["stock"]
+    print(f"{ratio:5.2f} of {milliseconds:6.1f} ms, {build:.1f} s to compile: {name}", flush=True)
+    return ratio, build, stock.memory_analysis().temp_size_in_bytes
 
 
 def main():

@@ -13,15 +13,17 @@ from .._compat import LIBRARY_DROPS_NANS, LIBRARY_FUSES_WRONGLY, MAX_KEPT_RUN, w
 from .sums import plan_for, run_plan
 
 MIN_BYTES = 2**20
-MIN_ROWS = 50_000
-"""XLA's kernel library has a fixed cost for each row, that is each stretch of the last axis. From
-so many rows and bytes on, tiles pay even for a small array, since they put a long axis last."""
-MIN_LONG_BYTES = 32 * 2**20
-"""With fewer rows, the library is up to four times faster on the whole array. But from this size
-on, the whole array's memory comes fresh from the system on each call, which costs more."""
+"""For a smaller array, no loop is worth its cost."""
 MIN_PRODUCT_BYTES = 64 * 2**20
 """A matmul is *deep* if it sums over more than `MAX_SPLIT` features. Its result is costly to
 compute again, so it is tiled only to save memory."""
+FRESH_BYTES = 32 * 2**20
+"""A larger piece of memory comes fresh from the system on each call."""
+LARGE_BYTES = 256 * 2**20
+"""From this size on, keeping an array out of memory is worth a little time."""
+MIN_ROWS = 50_000
+"""XLA's kernel library has a fixed cost for each row, that is each stretch of the last axis. From
+so many rows on, even a small array is faster computed again for a backward pass than kept."""
 TILE_BYTES = 16 * 2**20
 """Smaller tiles fit a nearer cache, but their kernels are too short to share between threads."""
 PRODUCT_TILE_BYTES = 32 * 2**20
@@ -51,8 +53,6 @@ MAX_FEATURES, MAX_UNROLLED = 16, 32
 """The longest dim that a sweep unrolls, and the most parts that it holds one value in."""
 STREAMED_DEPTH = 32
 """The library fuses a matmul over so many features with its reader. It may store a thinner one."""
-FRESH_BYTES = 32 * 2**20
-"""A larger array gets its memory fresh from the system on each call."""
 MAX_FUSED_STEPS = 4
 """Up to so many elementwise operations are fused into the loop that sums them, which is twice as
 fast as storing their result. With more, the loop is not vectorised, and up to ten times slower."""

@@ -21,10 +21,10 @@ class Bounds(NamedTuple):
 
     least: int
     """A broadcast that is no larger is not tiled."""
-    least_long: int
-    """In place of `least`, for an array of few rows that a backward pass would compute again."""
     least_product: int
     """In place of `least`, for the result of a deep matmul."""
+    repeated: tuple[int, int]
+    """Over these, a backward pass computes an array of few rows, or a deep matmul, again."""
     tile: int
     """The most that a tile's intermediates should take."""
     product_tile: int
@@ -47,8 +47,8 @@ def bounds_for(max_bytes: int | None, on_cpu: bool) -> Bounds:
         (cpu.MULTIPLY_ADD, False, True) if on_cpu else (_ACCELERATOR_MULTIPLY_ADD, True, False)
     )
     if max_bytes is None and on_cpu:
-        least = cpu.MIN_BYTES, cpu.MIN_LONG_BYTES, cpu.MIN_PRODUCT_BYTES
+        least = cpu.MIN_BYTES, cpu.MIN_PRODUCT_BYTES, (cpu.FRESH_BYTES, cpu.LARGE_BYTES - 1)
         tiles = cpu.TILE_BYTES, cpu.PRODUCT_TILE_BYTES, cpu.ROOM_BYTES
         return Bounds(*least, *tiles, 2**30, ((256, cpu.ROOM_BYTES // 2),), *matmuls)
     bound, rows = (2**30, _ACCELERATOR_ROWS) if max_bytes is None else (max_bytes, ())
-    return Bounds(bound, bound, bound, bound, bound, 4 * bound, bound, rows, *matmuls)
+    return Bounds(bound, bound, (bound, bound), bound, bound, 4 * bound, bound, rows, *matmuls)

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from math import inf, prod
 from typing import NamedTuple
 
+from .._cpu.tiles import LARGE_BYTES
 from .._jaxpr.graph import Value
 from .bounds import MATMUL_ROWS, MAX_PASSES, Bounds
 from .costs import cost_of, peak_of
@@ -17,20 +18,16 @@ from .passes import Pass, Rules
 from .softmax import online_forms
 from .splits import Split
 from .sweeps import as_sweep, unrolled_in
-from .work import is_streamed, seconds_of, seconds_to_compile, work_in, work_left_alone
+from .work import Work, is_streamed, seconds_of, seconds_to_compile, work_in, work_left_alone
 
 MAX_ORDERS = 4
 """So many dims are tried as the outermost."""
 SQUARE_FROM = 16
 """With fewer rows in a tile, it may be faster to cut the columns too."""
 
-MARGIN, MARGIN_IF_FRESH, MARGIN_IF_LARGE = 2, 1.1, 0.85
-"""A region that could be stored is left alone unless tiles should be so many times faster, for the
-cost model is rough. The more memory stock JAX would take, the more it is worth to save that."""
-LARGE = 2**28
 MAX_OPERATIONS = 500
 """The sweeps of a region get as many folds as give XLA about so many operations to compile."""
-MAX_COMPILING = 1.2
+MAX_COMPILING = 1.4
 """Sweeps that should take more seconds than this to compile are not used."""
 
 NO_AXIS = "has no axis that all its steps can be cut along"
@@ -152,9 +149,7 @@ class Tiler:
         if held > self._bounds.kept:
             return False
         work = work_left_alone(self.region)
-        is_fresh = "stock fresh memory" in work or "fused fresh memory" in work
-        margin = MARGIN if not is_fresh else MARGIN_IF_FRESH if held < LARGE else MARGIN_IF_LARGE
-        return margin * candidate.seconds() > share * seconds_of(work)
+        return _margin(work, held) * candidate.seconds() > share * seconds_of(work)
 
     def _feeders(self) -> Iterator[Value]:
         """The large virtual values that are paired with the many rows of another array."""
@@ -206,6 +201,16 @@ class Tiler:
             if x.dtype != bool and bytes_of(x) <= self._bounds.kept
             if not often.issuperset(x.readers)
         ]
+
+
+def _margin(stock: Work, held: float) -> float:
+    """How many times faster than stock JAX a candidate must promise to be, for the model is rough.
+
+    The more memory stock JAX takes, the more it is worth to save that.
+    """
+    if "fresh memory" not in stock:
+        return 2
+    return 0.85 if held >= LARGE_BYTES and "stock arithmetic" in stock else 1.1
 
 
 def _repeats(place: tuple[Job, Sizes]) -> int:

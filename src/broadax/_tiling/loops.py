@@ -30,6 +30,8 @@ class Sweep(NamedTuple):
     """The dims of each array, the one that is vectorised last."""
     unrolled: frozenset[Dim]
     """The dims that are held as separate arrays."""
+    shared: tuple[Job, ...]
+    """These run once for the whole block, and their results are stored for all folds."""
 
 
 class Loop(NamedTuple):

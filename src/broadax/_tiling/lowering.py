@@ -29,7 +29,7 @@ from .emit.tiles import run_nest
 from .factors import with_softmaxes_folded
 from .glance import glance_at
 from .mesh.nests import OnMesh
-from .planner import Schedule, scheduled
+from .planner import FASTER, Schedule, scheduled
 from .products import with_matmuls
 from .runs import opens
 from .signatures import SIGNATURES
@@ -95,17 +95,22 @@ class _Run(NamedTuple):
             return self._plain(self.jaxpr)
         flat = self._flat()
         flat = with_matmuls(flat, self.bounds.least) if may_tile and self.on_cpu else flat
+        alone: set[core.Var] = set()
         if may_tile or log.is_on():
             scope, schedule = self._scheduled(flat, on_mesh=False)
             self._tell(schedule, schedule.decisions)
+            stock = (op for x in schedule.decisions if x.cause == FASTER for op in x.ops)
+            alone = {op.eqn.outvars[0] for op in stock}
             if may_tile and schedule.tilings:
-                equation = self._planner_of_sums(scope) if plans_sums else lambda op: op.eqn
+                equation = self._planner_of_sums(scope, alone) if plans_sums else lambda op: op.eqn
                 return mlir.lower_fun(partial(_in_tiles, scope, schedule, equation, self.on_cpu))
         if not plans_sums:
             return self._plain(flat if may_tile and self.on_cpu else self.jaxpr)
         # Without tiles, duplicates stay: XLA then stores just what it would without `fast`.
         scope = top_of(flat)
-        return self._plain(with_steps(flat, list(map(self._planner_of_sums(scope), scope.ops))))
+        return self._plain(
+            with_steps(flat, list(map(self._planner_of_sums(scope, alone), scope.ops)))
+        )
 
     def _on_a_mesh(self, may_tile: bool) -> Rule:
         if not (may_tile or log.is_on()):
@@ -144,10 +149,10 @@ class _Run(NamedTuple):
             others = other_chains(stored, schedule.decisions, self.bounds.tile, self.terms)
             log.tell([*decisions, *others], self.terms)
 
-    def _planner_of_sums(self, scope: Scope) -> Callable[[Op], Eqn]:
+    def _planner_of_sums(self, scope: Scope, alone: set[core.Var]) -> Callable[[Op], Eqn]:
         inputs = zip(scope.inputs, self.operands, strict=True)
         in_memory = {x for x, operand in inputs if library_may_read(self.context, operand)}
-        return partial(planned, in_memory=in_memory, room=self.bounds.room)
+        return partial(planned, in_memory=in_memory, room=self.bounds.room, left_alone=alone)
 
 
 def _in_tiles(

@@ -92,9 +92,10 @@ class Region:
 
     def is_worth_repeating(self, bounds: Bounds) -> bool:
         """That is decided when a derivative is taken, before any cost is known."""
-        x = self.largest
-        many_rows = size_of(x) > MIN_ROWS * _row_of(x)
-        return self.is_large(bounds) and (many_rows or bytes_of(x) > bounds.least_long)
+        x, (few_rows, product) = self.largest, bounds.repeated
+        if is_deep_product(x):
+            return bytes_of(x) > product
+        return size_of(x) > MIN_ROWS * _row_of(x) or bytes_of(x) > few_rows
 
 
 def _row_of(value: Value) -> int:

@@ -67,5 +67,6 @@ class Split:
         block, sweep = min(step.block, dim.size), step.sweep
         if sweep:
             folds = sweep.folds if block % sweep.folds == 0 else 1
-            sweep = Sweep(folds, self.dims(sweep.lanes), frozenset(self.dims(sweep.unrolled)))
+            unrolled = frozenset(self.dims(sweep.unrolled))
+            sweep = Sweep(folds, self.dims(sweep.lanes), unrolled, self._all(sweep.shared))
         return Loop(dim, block, body, self._all(step.sinks), sweep)

@@ -4,11 +4,13 @@ from collections.abc import Collection, Iterable, Iterator
 
 import jax.numpy as jnp
 from jax import lax
+from jax.extend import core
 
 from .._arrays.operands import is_narrow
 from .._arrays.primitives import as_sum_to_shape, lowered_sum_p
-from .._compat import LIBRARY_FUSES_WRONGLY
+from .._compat import LIBRARY_FUSES_WRONGLY, MAX_KEPT_RUN
 from .._cpu.sum_plan import MIN_RUN
+from .._cpu.tiles import LONG_ROW
 from .._jaxpr.graph import Op, Value, flood
 from .._jaxpr.parameters import Eqn
 from .._jaxpr.primitives import primitives
@@ -55,10 +57,14 @@ def _is_clear_of_the_faults(x: Value, in_memory: Collection[Value]) -> bool:
     )
 
 
-def planned(op: Op, in_memory: Collection[Value], room: int) -> Eqn:
+def planned(
+    op: Op, in_memory: Collection[Value], room: int, left_alone: Collection[core.Var]
+) -> Eqn:
     """The equation of `op`, or its replacement if it is a sum of floats.
 
     A plan may store an operand that XLA would fuse away, so one of over `room` bytes gets none.
+    It would also break up what the library fuses well: a computed operand with long rows, and the
+    regions that are faster as they are, whose results are `left_alone`.
     """
     params, (x, *_) = as_sum_to_shape(op.eqn), op.operands or op.results
     if params is None or not jnp.issubdtype(x.dtype, jnp.floating):
@@ -75,5 +81,9 @@ def planned(op: Op, in_memory: Collection[Value], room: int) -> Eqn:
         x.maker and x.maker.primitive in ELEMENTWISE and min(x.shape[-1:], default=0) < MIN_RUN
     )
     safe = not LIBRARY_FUSES_WRONGLY or _is_clear_of_the_faults(x, in_memory)
+    long_rows = x.maker and LONG_ROW <= min(x.shape[-1:], default=0) <= MAX_KEPT_RUN
+    is_plain = safe and op.primitive is lax.reduce_sum_p and not is_narrow(x.dtype)
+    if is_plain and (long_rows or op.eqn.outvars[0] in left_alone):
+        return op.eqn
     params |= {"dtype": op.results[0].dtype, "in_place": safe and not short_rows}
     return op.eqn.replace(primitive=lowered_sum_p, params=params)

@@ -69,7 +69,8 @@ def as_sweep(each: Pass, unrolled: frozenset[Dim], tile: int, operations: int) -
     """
     dim, is_swept = each.dim, each.dim in each.sinks[0].reduced
     *outer, vector = order = _order_of(each, unrolled)
-    steps = steps_in(each.jobs, each.sinks, unrolled)
+    shared = _shared_in(each, unrolled) if is_swept and packs_in(each.sinks, unrolled) > 1 else ()
+    steps = steps_in(set(each.jobs).difference(shared), unrolled)
     # Along the swept dim, XLA vectorises one fold only.
     most_folds = min(cpu.MAX_FOLDS, dim.size // 2) if is_swept and vector is not dim else 1
     folds = max(min(operations // steps, most_folds), 1)
@@ -88,12 +89,18 @@ def as_sweep(each: Pass, unrolled: frozenset[Dim], tile: int, operations: int) -
         lines = even_block(dim.size, most)
     # XLA shares a loop by its first axis that has more than one element.
     outer.sort(key=lambda x: blocks.get(x, lines) in cpu.UNSHARED)
-    sweep = Sweep(folds, (*outer, vector), unrolled)
+    sweep = Sweep(folds, (*outer, vector), unrolled, shared)
     loops = hoisted(Loop(dim, folds * lines, each.jobs, each.sinks, sweep))
     for other, block in blocks.items():
         if block < other.size:
             loops = hoisted(Loop(other, block, loops, each.sinks))
     return loops
+
+
+def _shared_in(each: Pass, unrolled: frozenset[Dim]) -> tuple[Job, ...]:
+    """What the loop of each pack would compute again, such as a pair's distance."""
+    inner = (job for job in each.jobs if job.results[0].computed and each.dim in job.dims)
+    return tuple(job for job in inner if unrolled.isdisjoint(job.results[0].dims))
 
 
 def _order_of(each: Pass, unrolled: frozenset[Dim]) -> list[Dim]:
@@ -130,10 +137,9 @@ def packs_in(sinks: Collection[Job], unrolled: frozenset[Dim]) -> int:
     return -(-totals_in(sinks, unrolled) * width // cpu.PACK_BYTES)
 
 
-def steps_in(jobs: Iterable[Job], sinks: Collection[Job], unrolled: frozenset[Dim]) -> int:
-    """About how many operations XLA compiles for one fold. Each pack repeats the cheap ones."""
-    steps = sum(parts_in(job.dims, unrolled) for job in jobs)
-    return steps + steps * (packs_in(sinks, unrolled) - 1) // 3
+def steps_in(jobs: Iterable[Job], unrolled: frozenset[Dim]) -> int:
+    """About how many operations XLA compiles for them."""
+    return sum(parts_in(job.dims, unrolled) for job in jobs)
 
 
 def _lines(size: int, most: int, folds: int) -> int:

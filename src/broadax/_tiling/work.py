@@ -2,12 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from math import prod
 from typing import TypeAlias
 
 import numpy as np
 from jax import lax
 
+from .._compat import LIBRARY_STREAMS
 from .._cpu import tiles as cpu
 from .._cpu.prices import PRICES
 from .._cpu.sum_plan import MIN_RUN
@@ -19,7 +19,7 @@ from .jobs import Job, extent
 from .loops import Loop, Step, Sweep, parts_of
 from .regions import Region
 from .signatures import ELEMENTWISE, PLACEMENTS, REDUCERS, is_move
-from .sweeps import packs_in, parts_in, steps_in, totals_in
+from .sweeps import parts_in, steps_in, totals_in
 
 Work: TypeAlias = defaultdict[str, float]
 """How much there is of each kind that has a price. An element of 8 bytes counts twice."""
@@ -42,7 +42,6 @@ _KINDS = {
     **dict.fromkeys(primitives("top_k sort"), "ranking"),
     lax.gather_p: "copy",
 }
-_CHEAP = "arithmetic", "reduction"
 _FUSIBLE = "arithmetic", "division", "exp", "reduction"
 """The library has prices of its own for these, where it fuses them."""
 _LIBRARY = primitives(
@@ -122,18 +121,13 @@ def _count_lanes(work: Work, loop: Loop, sweep: Sweep, sizes: Sizes, times: int)
         own = [dim for dim in x.dims if dim in sweep.lanes]
         if sweep.lanes[-1] in own[:-1]:
             work["sweep transpose"] += scale * extent(x.dims, sizes)
-    # Each loop computes the cheap steps that the totals share again, and reads the costly ones.
-    makers = {job.results[0]: job for job in jobs if job.results[0].computed}
-
-    def behind(job: Job) -> list[Job]:
-        return [makers[x] for x in job.operands if _kind(job.op) in _CHEAP and x in makers]
-
-    read = flood(loop.sinks, behind).intersection(makers.values())
-    shared = flood((job for job in read if sweep.unrolled.isdisjoint(job.results[0].dims)), behind)
-    if (loops := packs_in(loop.sinks, sweep.unrolled) if is_swept else totals) > 1:
-        for job in sorted(shared, key=lambda job: job.op.number):
-            kind = "repeated arithmetic" if _kind(job.op) in _CHEAP else "shared"
-            work[f"sweep {kind}"] += (loops - 1) * scale * extent(job.dims, sizes)
+    read = {x for job in jobs if job not in sweep.shared for x in job.operands}
+    for job in jobs:
+        (x, *_), elements = job.results, scale * extent(job.dims, sizes)
+        if job in sweep.shared and x in read:
+            work["sweep shared"] += scale * extent(x.dims, sizes)
+        if not is_swept and totals > 1 and sweep.unrolled.isdisjoint(x.dims):
+            work["sweep repeated"] += (totals - 1) * elements
     return cpu.tail_cost(extent(sweep.lanes[-1:], sizes))
 
 
@@ -142,10 +136,11 @@ def seconds_to_compile(nest: Sequence[Step]) -> float:
     *_, loop = (x for x, _, _ in _placed(nest, {}, 1) if isinstance(x, Loop))
     assert loop.sweep
     jobs, unrolled = [job for job in loop.body if isinstance(job, Job)], loop.sweep.unrolled
+    shared = steps_in(loop.sweep.shared, unrolled)
     operands = {x for job in jobs for x in job.operands if x.dims and not x.computed}
     return (
         0.14
-        + 0.0007 * loop.sweep.folds * steps_in(jobs, loop.sinks, unrolled)
+        + 0.0007 * (loop.sweep.folds * (steps_in(jobs, unrolled) - shared) + shared)
         + 0.018 * totals_in(loop.sinks, unrolled)
         + 0.009 * sum(parts_in(x.dims, unrolled) for x in operands)
     )
@@ -157,10 +152,9 @@ def work_left_alone(region: Region) -> Work:
     Its kernel library takes the reductions and the matmuls, and pays for each row.
     """
     work, way = Work(float), "fused" if _is_one_kernel(region) else "stock"
-    for op in region.ops:
-        if is_move(op):
-            work["stock broadcast"] += _is_stretched(op, region) * bytes_of(op.results[0]) / 4
-            continue
+    stretched = (op.results[0] for op in region.ops if _is_stretched(op, region))
+    work["stock broadcast"] += sum(map(bytes_of, stretched)) / 4
+    for op in (op for op in region.ops if not is_move(op)):
         largest = max((*op.operands, *op.results), key=size_of)
         elements, kind = size_of(largest) * _words(op), _kind(op)
         rows = elements / next((n for n in reversed(largest.shape) if n != 1), 1)
@@ -175,11 +169,13 @@ def work_left_alone(region: Region) -> Work:
             kind = "arithmetic" if kind == "division" else kind
             work[kind if kind == "ranking" else f"{way} {kind}"] += elements
             work["stock row of arithmetic"] += rows
-        for x in filter(_is_stored, (x for x in op.results if x in region.values)):
-            # The library keeps one matrix of a batch at a time.
-            held = bytes_of(x) // prod(x.shape[:-2] if way == "fused" else ())
-            memory = "fresh" if held > cpu.FRESH_BYTES else "cached"
-            work[f"{way} {memory} memory"] += bytes_of(x) / 4
+    made = (x for op in region.ops if not is_move(op) for x in op.results)
+    stored = [x for x in made if x in region.values and _is_stored(x)]
+    if way == "fused":  # the library holds a few rows at a time, but all of a matmul's operand
+        stored = [x for x in stored if any(map(depth_of, _readers(x)))]
+    held = sum(map(bytes_of, stored))
+    most = cpu.LARGE_BYTES if way == "fused" else cpu.FRESH_BYTES - 4 * work["stock broadcast"]
+    work["fresh memory" if held > most else f"{way} cached memory"] += held / 4
     return work
 
 
@@ -198,18 +194,24 @@ def _is_one_kernel(region: Region) -> bool:
     return suits and all(map(is_known, region.ops)) and region.sinks <= flood([last], makers)
 
 
-def _is_stretched(move: Op, region: Region) -> bool:
-    return any(x in region.values and size_of(x) < size_of(move.results[0]) for x in move.operands)
+def _is_stretched(op: Op, region: Region) -> bool:
+    """Whether it broadcasts a virtual value."""
+    grown = (x for x in op.operands if size_of(x) < size_of(op.results[0]))
+    return is_move(op) and not region.values.isdisjoint(grown)
 
 
 def is_streamed(region: Region) -> bool:
     """Whether stock JAX is sure to hold none of it, not even inside the library."""
+
+    def is_plain(op: Op) -> bool:
+        is_source = depth_of(op) >= cpu.STREAMED_DEPTH and region.values.isdisjoint(op.operands)
+        return is_source or op.primitive in ELEMENTWISE
+
     *inner, last = region.ops
-    first_or_plain = (op.primitive in ELEMENTWISE or op is region.ops[0] for op in inner)
     return (
-        _is_one_kernel(region)
-        and all(first_or_plain)
-        and all(depth_of(op) >= cpu.STREAMED_DEPTH for op in inner if depth_of(op))
+        LIBRARY_STREAMS
+        and _is_one_kernel(region)
+        and all(map(is_plain, inner))
         and last.eqn.params.get("axes") == (len(last.operands[0].shape) - 1,)
         and not any(map(_is_stored, region.values))
     )

@@ -17,6 +17,7 @@ from jax.interpreters import ad
 
 from ..._arrays.operands import accumulator
 from ..._arrays.rounding import cast
+from ..._compat import unfused
 from ..._cpu import tiles as cpu
 from ..._jaxpr.equations import in_place_of, traced_flat
 from ..._jaxpr.graph import flood
@@ -292,7 +293,7 @@ class _Tile:
 
     def _sweep(self, loop: Loop, totals: Totals) -> None:
         assert loop.sweep
-        size, style = loop.block // loop.sweep.folds, self.setting.style
+        size, shared, style = loop.block // loop.sweep.folds, loop.sweep.shared, self.setting.style
         sinks = [
             Lanes(job, loop.count, {**extents_of(job.dims, self.windows), loop.dim: size}, style)
             for job in loop.sinks
@@ -301,7 +302,9 @@ class _Tile:
             [x.start(partial(self._filled, x.job.results[0], loop=loop)) for x in sinks]
         )
         jobs = [job for job in loop.body if isinstance(job, Job) and job not in loop.sinks]
-        packing = Packing(first, any(job.op.primitive in FILL_VECTORS for job in jobs))
+        packing = Packing(
+            first, any(job.op.primitive in FILL_VECTORS for job in jobs if job not in shared)
+        )
         self._style_invariants(loop)
 
         def states(packs: Arrays) -> Iterable[tuple[Lanes, State]]:
@@ -309,9 +312,12 @@ class _Tile:
 
         def step(window: Windows, packs: Arrays) -> Arrays:
             block, new = self._child(window), []
+            block.run(jobs if shared else (), {})
+            for x in (job.results[0] for job in shared):
+                block.blocks[x, True] = unfused(block.block(x, True))
             folds = [block.fold(loop.dim, offset, size) for offset in range(0, loop.block, size)]
             for fold in folds:
-                fold.run(jobs, {})
+                fold.run((job for job in jobs if job not in shared), {})
             for lanes, state in states(packs):
                 with _in_place_of(lanes.job):
                     new.append(lanes.added(state, [x.operation(lanes.job) for x in folds]))
