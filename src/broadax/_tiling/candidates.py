@@ -27,7 +27,7 @@ SQUARE_FROM = 16
 
 MAX_OPERATIONS = 500
 """The sweeps of a region get as many folds as give XLA about so many operations to compile."""
-MAX_COMPILING = 1.4
+MAX_COMPILING = 1.3
 """Sweeps that should take more seconds than this to compile are not used."""
 
 NO_AXIS = "has no axis that all its steps can be cut along"
@@ -209,8 +209,8 @@ def _margin(stock: Work, held: float) -> float:
     The more memory stock JAX takes, the more it is worth to save that.
     """
     if "fresh memory" not in stock:
-        return 2
-    return 0.85 if held >= LARGE_BYTES and "stock arithmetic" in stock else 1.1
+        return 1.75
+    return 0.85 if held >= LARGE_BYTES and "stock arithmetic" in stock else 1.15
 
 
 def _repeats(place: tuple[Job, Sizes]) -> int:

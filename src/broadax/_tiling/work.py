@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from itertools import accumulate
 from typing import TypeAlias
 
 import numpy as np
@@ -14,7 +15,7 @@ from .._cpu.sum_plan import MIN_RUN
 from .._jaxpr.graph import Op, Value, flood
 from .._jaxpr.primitives import primitives
 from .dims import Sizes
-from .growth import bytes_of, depth_of, readers_of, size_of
+from .growth import bytes_of, depth_of, maker_of, readers_of, size_of
 from .jobs import Job, extent
 from .loops import Loop, Step, Sweep, parts_of
 from .regions import Region
@@ -122,12 +123,8 @@ def _count_lanes(work: Work, loop: Loop, sweep: Sweep, sizes: Sizes, times: int)
         if sweep.lanes[-1] in own[:-1]:
             work["sweep transpose"] += scale * extent(x.dims, sizes)
     read = {x for job in jobs if job not in sweep.shared for x in job.operands}
-    for job in jobs:
-        (x, *_), elements = job.results, scale * extent(job.dims, sizes)
-        if job in sweep.shared and x in read:
-            work["sweep shared"] += scale * extent(x.dims, sizes)
-        if not is_swept and totals > 1 and sweep.unrolled.isdisjoint(x.dims):
-            work["sweep repeated"] += (totals - 1) * elements
+    for x in (job.results[0] for job in sweep.shared):
+        work["sweep shared"] += (x in read) * scale * extent(x.dims, sizes)
     return cpu.tail_cost(extent(sweep.lanes[-1:], sizes))
 
 
@@ -152,8 +149,6 @@ def work_left_alone(region: Region) -> Work:
     Its kernel library takes the reductions and the matmuls, and pays for each row.
     """
     work, way = Work(float), "fused" if _is_one_kernel(region) else "stock"
-    stretched = (op.results[0] for op in region.ops if _is_stretched(op, region))
-    work["stock broadcast"] += sum(map(bytes_of, stretched)) / 4
     for op in (op for op in region.ops if not is_move(op)):
         largest = max((*op.operands, *op.results), key=size_of)
         elements, kind = size_of(largest) * _words(op), _kind(op)
@@ -163,20 +158,31 @@ def work_left_alone(region: Region) -> Work:
             work[f"{way} matmul"] += elements
         elif kind == "reduction":
             where = "along" if len(largest.shape) - 1 in op.eqn.params.get("axes", ()) else "across"
-            work[f"{way} reduction {where} rows"] += elements
+            work[f"stock reduction {where} rows" if way == "stock" else "fused reduction"] += (
+                elements
+            )
             work[f"stock row of a reduction {where} rows"] += rows
         else:
             kind = "arithmetic" if kind == "division" else kind
             work[kind if kind == "ranking" else f"{way} {kind}"] += elements
             work["stock row of arithmetic"] += rows
+    stretched = [op.results[0] for op in region.ops if _is_stretched(op, region)]
     made = (x for op in region.ops if not is_move(op) for x in op.results)
     stored = [x for x in made if x in region.values and _is_stored(x)]
+    work["stock broadcast"] += sum(map(bytes_of, stretched)) / 4
     if way == "fused":  # the library holds a few rows at a time, but all of a matmul's operand
         stored = [x for x in stored if any(map(depth_of, _readers(x)))]
-    held = sum(map(bytes_of, stored))
-    most = cpu.LARGE_BYTES if way == "fused" else cpu.FRESH_BYTES - 4 * work["stock broadcast"]
-    work["fresh memory" if held > most else f"{way} cached memory"] += held / 4
+    cached = cpu.LARGE_BYTES if way == "fused" else cpu.FRESH_BYTES
+    memory = "fresh" if _peak([*stored, *stretched]) > cached else "cached"
+    work[f"{memory} memory"] += sum(map(bytes_of, stored)) / 4
     return work
+
+
+def _peak(values: Collection[Value]) -> int:
+    """The most bytes that they take at a time, if one may take the place of what it is made of."""
+    starts = ((maker_of(x).number, bytes_of(x)) for x in values)
+    ends = ((max(op.number for op in _readers(x)), -bytes_of(x)) for x in values if _readers(x))
+    return max(accumulate(change for _, change in sorted((*starts, *ends))), default=0)
 
 
 def _is_one_kernel(region: Region) -> bool:
