@@ -74,7 +74,8 @@ def test_sorts_along_both_axes_get_a_loop_each():
 
 
 def test_returned_distances_are_not_cut_along_their_features():
-    (decision,) = (x for x in schedule_of(distances, (3000, 768), (3000, 768)).decisions if x.tile)
+    schedule = schedule_of(distances, (3000, 768), (3000, 768), on_cpu=False)
+    (decision,) = (x for x in schedule.decisions if x.tile)
     assert decision.tile[2] == 768
 
 
@@ -123,7 +124,7 @@ def test_the_work_of_planning_grows_linearly(monkeypatch):
             return [jnp.exp(-d * (i + 1)).sum(i % 2) for i in range(count)]
 
         calls.clear()
-        assert len(loops_in(schedule_of(fn, (5000, 3), (6000, 3)).steps)) == 1
+        assert len(loops_in(schedule_of(fn, (15_000, 3), (16_000, 3)).steps)) == 1
         return len(calls)
 
     assert work(200) <= 11 * work(20)

@@ -15,12 +15,17 @@ from benchmarks import pairwise
 from benchmarks.prices import forced
 from broadax._compat import LIBRARY_STREAMS
 from broadax._cpu import tiles as cpu
-from broadax._tiling.candidates import Tiler
+from broadax._tiling import candidates
 from tests.oracles import BF16, error, normal, scratch, wide
 from tests.tiling import programs
 from tests.tiling.cases import PROGRAMS, assert_same, distances, kernel, loss_of
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="only the CPU has sweeps")
+
+
+@pytest.fixture(autouse=True)
+def _however_long_they_take_to_compile(monkeypatch):
+    monkeypatch.setattr(candidates, "MAX_COMPILING", np.inf)
 
 
 def swept(fn, *args, max_bytes=2**14):
@@ -223,5 +228,5 @@ def test_a_region_that_is_left_alone_keeps_its_sums():
         return jnp.exp(-((x[:, :, None] - y[:, None]) ** 2).sum(0)).min(1)
 
     args = shapes_of((2, 16_830), (2, 1151))
-    with mock.patch.object(Tiler, "is_slower", return_value=True):
+    with mock.patch.object(candidates.Tiler, "is_slower", return_value=True):
         assert scratch(bx.fast(fn), *args) == scratch(fn, *args)

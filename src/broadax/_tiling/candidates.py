@@ -17,17 +17,21 @@ from .loops import Sizing, Step, as_loops, placed
 from .passes import Pass, Rules
 from .softmax import online_forms
 from .splits import Split
+from .stock import is_one_kernel, is_streamed, work_left_alone
 from .sweeps import as_sweep, unrolled_in
-from .work import Work, is_streamed, seconds_of, seconds_to_compile, work_in, work_left_alone
+from .work import seconds_of, seconds_to_compile, work_in
 
 MAX_ORDERS = 4
 """So many dims are tried as the outermost."""
 SQUARE_FROM = 16
 """With fewer rows in a tile, it may be faster to cut the columns too."""
 
+MARGIN, MARGIN_IF_FRESH, MARGIN_IF_LARGE = 1.75, 1.15, 0.85
+"""A region that could be stored is left alone unless tiles should be so many times faster, for the
+cost model is rough. The more memory stock JAX would take, the more it is worth to save that."""
 MAX_OPERATIONS = 500
 """The sweeps of a region get as many folds as give XLA about so many operations to compile."""
-MAX_COMPILING = 1.3
+MAX_COMPILING = 1.35
 """Sweeps that should take more seconds than this to compile are not used."""
 
 NO_AXIS = "has no axis that all its steps can be cut along"
@@ -149,7 +153,10 @@ class Tiler:
         if held > self._bounds.kept:
             return False
         work = work_left_alone(self.region)
-        return _margin(work, held) * candidate.seconds() > share * seconds_of(work)
+        is_large = held >= LARGE_BYTES and not is_one_kernel(self.region)
+        margin = MARGIN_IF_LARGE if is_large else MARGIN_IF_FRESH
+        margin = margin if "fresh memory" in work else MARGIN
+        return margin * candidate.seconds() > share * seconds_of(work)
 
     def _feeders(self) -> Iterator[Value]:
         """The large virtual values that are paired with the many rows of another array."""
@@ -201,16 +208,6 @@ class Tiler:
             if x.dtype != bool and bytes_of(x) <= self._bounds.kept
             if not often.issuperset(x.readers)
         ]
-
-
-def _margin(stock: Work, held: float) -> float:
-    """How many times faster than stock JAX a candidate must promise to be, for the model is rough.
-
-    The more memory stock JAX takes, the more it is worth to save that.
-    """
-    if "fresh memory" not in stock:
-        return 1.75
-    return 0.85 if held >= LARGE_BYTES and "stock arithmetic" in stock else 1.15
 
 
 def _repeats(place: tuple[Job, Sizes]) -> int:

@@ -38,7 +38,7 @@ class Decision(NamedTuple):
 
 
 def tiled(value: Value, axes: Axes, nests: Sequence[Sequence[Step]]) -> Decision:
-    places = [place for steps in nests for place in placed(steps, {})]
+    places = [place for steps in nests for place in placed(steps, {}, by_folds=True)]
     making = [sizes for job, sizes in places if job.results[0].value in job.region.values]
     tiles = (
         tuple(extent(axis, sizes) for axis in axes)

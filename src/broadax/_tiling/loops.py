@@ -51,11 +51,17 @@ class Loop(NamedTuple):
 Step: TypeAlias = Job | Loop
 
 
-def placed(steps: Iterable[Step], around: Sizes) -> Iterator[tuple[Job, Sizes]]:
-    """Each job in `steps`, with the blocks of the loops around it, the outermost first."""
+def placed(
+    steps: Iterable[Step], around: Sizes, by_folds: bool = False
+) -> Iterator[tuple[Job, Sizes]]:
+    """Each job in `steps`, with the blocks of the loops around it, the outermost first.
+
+    `by_folds` gives one fold of a sweep in place of its block.
+    """
     for step in steps:
         if isinstance(step, Loop):
-            yield from placed(step.body, {**around, step.dim: step.block})
+            block = step.block // (step.sweep.folds if by_folds and step.sweep else 1)
+            yield from placed(step.body, {**around, step.dim: block}, by_folds)
         else:
             yield step, around
 
