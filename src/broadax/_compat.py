@@ -49,8 +49,8 @@ passes `library_may_read`, the result of one of our loops, or the result of `wri
 """
 
 
-LIBRARY_STREAMS = _JAXLIB >= (0, 11)
-"""Whether the CPU kernel library holds only a few rows of a matmul that it fuses with a sum."""
+LIBRARY_STREAMS = _JAXLIB >= (0, 12)
+"""Whether the CPU kernel library is sure to hold only a few rows of a matmul that it then sums."""
 
 
 LIBRARY_DROPS_NANS = _JAXLIB < (0, 12)

@@ -161,6 +161,15 @@ def test_folded_softmaxes_on_badly_scaled_data(scale, wrt):
     assert_same(swept(step, *args), jax.jit(step)(*args), 1e-4)
 
 
+def test_a_tiny_bandwidth_is_applied_before_the_sum():
+    def loss(x, y, variance):
+        return (logsumexp(-distances(x, y) / variance, 1) ** 2).sum() / 20
+
+    args = 1e-18 * normal((211, 3)), 1e-18 * normal((1997, 3), seed=1), jnp.float32(1e-37)
+    expected = jax.grad(loss)(*args)
+    assert error(swept(jax.grad(loss), *args), wide(expected)) < 1e-2
+
+
 def test_rows_whose_maximum_is_not_finite():
     def fn(x, y, weights):
         value, pull = jax.vjp(lambda x: density(x, y, weights), x)

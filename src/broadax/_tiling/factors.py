@@ -18,7 +18,7 @@ from jax.interpreters import partial_eval
 from .._cpu.tiles import MAX_FEATURES
 from .._jaxpr.duplicates import without_duplicates
 from .._jaxpr.equations import with_steps
-from .._jaxpr.graph import Op, Value, top_of
+from .._jaxpr.graph import Op, Value, flood, top_of
 from .._jaxpr.inlining import traced_as
 from .._jaxpr.parameters import Eqn
 from .._jaxpr.primitives import primitives
@@ -34,8 +34,7 @@ Changes: TypeAlias = dict[Op, list[Eqn]]
 
 
 class _Factor(NamedTuple):
-    op: Op
-    """The product or the quotient that applies it."""
+    divides: bool
     array: Value
     rows: Sequence[int]
     """The axes of the exponentials that it varies along."""
@@ -136,7 +135,7 @@ def _followed_by(op: Op, fn: Callable[..., jax.Array], others: Sequence[Value]) 
 def _late_factors(found: Sequence[_Powers]) -> Changes:
     changes = Changes()
     for exp, peak, _ in found:
-        new = _without_factors(exp.results[0], set(peak.eqn.params["axes"]))
+        new = _without_factors(exp.results[0], peak)
         changes |= new if changes.keys().isdisjoint(new) else {}
     return changes
 
@@ -149,26 +148,24 @@ def _changed(flat: core.Jaxpr, ops: Sequence[Op], changes: Changes) -> core.Jaxp
     return partial_eval.dce_jaxpr(new, [True] * len(new.outvars), instantiate=True)[0]
 
 
-def _without_factors(powers: Value, summed: set[int]) -> Changes:
-    """None, unless all that the factors go into are such sums."""
+def _without_factors(powers: Value, peak: Op) -> Changes:
+    """No change, unless all that the factors go into ends in sums along the softmax's axes."""
     terms = {powers: _Terms({i: i for i, n in enumerate(powers.shape) if n != 1}, ())}
     waiting, changes = set(readers_of(powers)), Changes()
+    summed = terms[powers].axes.keys() & peak.eqn.params["axes"]
     # Weights that add up to 1 at most cannot overflow where the softmax's would not.
-    summed &= terms[powers].axes.keys()
     unit = 0.5 ** prod(powers.shape[axis] for axis in summed).bit_length()
     while waiting and summed:
         waiting.remove(op := min(waiting, key=lambda op: op.number))
-        old, new = next(terms[x] for x in op.operands if x in terms), _after(op, terms, summed)
+        x, new = next(x for x in op.operands if x in terms), _after(op, terms, peak)
         if new is None:
-            if any(terms[x].factors for x in op.operands if x in terms):
+            if any(terms[each].factors for each in op.operands if each in terms):
                 return {}
             continue
         (result,) = op.results
-        if new.factors != old.factors:
-            x = next(x for x in op.operands if x in terms)
-            changes[op] = traced_as(
-                op.eqn, partial(_scaled, None if old.factors else unit), [x.var]
-            )
+        if new.factors != terms[x].factors:
+            scale = None if terms[x].factors else unit
+            changes[op] = traced_as(op.eqn, partial(_scaled, scale), [x.var])
         if not summed.isdisjoint(new.axes):
             if new.factors and len(readers_of(result)) < len(result.readers):
                 return {}
@@ -180,7 +177,7 @@ def _without_factors(powers: Value, summed: set[int]) -> Changes:
     return changes
 
 
-def _after(op: Op, terms: dict[Value, _Terms], summed: set[int]) -> _Terms | None:
+def _after(op: Op, terms: dict[Value, _Terms], peak: Op) -> _Terms | None:
     """What the result of `op` is, or `None` if the factors cannot pass it."""
     places = [i for i, x in enumerate(op.operands) if x in terms]
     own, result = terms[op.operands[places[0]]], op.results[0]
@@ -202,10 +199,19 @@ def _after(op: Op, terms: dict[Value, _Terms], summed: set[int]) -> _Terms | Non
     factors = own.factors
     if op.primitive in (lax.mul_p, lax.div_p) and op.operands[places[0]].shape == result.shape:
         array, along = unstretched(op.operands[1 - places[0]])
-        rows = {at: i for i, at in axes.items() if i not in summed}
-        if not array.is_literal and rows.keys() >= set(along):
-            factors += (_Factor(op, array, [rows[at] for at in along]),)
+        rows = {at: i for i, at in axes.items() if i not in peak.eqn.params["axes"]}
+        if rows.keys() >= set(along) and _waits_for(array, peak):
+            factors += (_Factor(op.primitive is lax.div_p, array, [rows[at] for at in along]),)
     return _Terms(axes, factors)
+
+
+def _waits_for(x: Value, peak: Op) -> bool:
+    """Any other factor, such as a bandwidth, stays where the program has it."""
+
+    def later_sources(value: Value) -> list[Value]:
+        return made_from(value) if value.maker and maker_of(value).number > peak.number else []
+
+    return peak.results[0] in flood([x], later_sources)
 
 
 def _scaled(scale: float | None, x: jax.Array) -> jax.Array:
@@ -218,5 +224,5 @@ def _with_factors(terms: _Terms, scale: float, total: jax.Array, *arrays: jax.Ar
         places = [terms.axes[axis] for axis in factor.rows]
         ordered = array.squeeze().transpose(np.argsort(places))
         spread = lax.broadcast_in_dim(ordered, total.shape, sorted(places))
-        product = product / spread if factor.op.primitive is lax.div_p else product * spread
+        product = product / spread if factor.divides else product * spread
     return total * product
