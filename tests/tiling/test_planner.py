@@ -130,10 +130,11 @@ def test_the_work_of_planning_grows_linearly(monkeypatch):
     assert work(200) <= 11 * work(20)
 
 
-def test_a_program_with_nothing_to_tile_is_never_analysed(monkeypatch):
+def test_a_program_with_nothing_to_tile_is_never_analysed(monkeypatch, caplog):
     def fn(w, x):
         return jax.nn.gelu(x @ w + w.mean(0)).mean()
 
+    caplog.set_level("WARNING", "broadax.fast")  # the manual's code leaves the log on
     monkeypatch.setattr(runs, "top_of", None)
     monkeypatch.setattr(planner, "Growth", None)
     args = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((512, 2048), (65_536, 512))]

@@ -90,10 +90,10 @@ class _Tile:
 
     def block(self, x: Tensor, is_styled: bool) -> Block:
         if (x, is_styled) not in self.blocks:
-            self.blocks[x, is_styled] = self._fetched(x, is_styled)
+            self.blocks[x, is_styled] = self.fetched(x, is_styled)
         return self.blocks[x, is_styled]
 
-    def _fetched(self, x: Tensor, is_styled: bool) -> Block:
+    def fetched(self, x: Tensor, is_styled: bool) -> Block:
         owner = self.parent if (x, False) not in self.blocks else None
         while owner and (x, False) not in owner.blocks:
             owner = owner.parent
@@ -360,10 +360,10 @@ class _Fold(_Tile):
     dim: Dim
     offset: int
 
-    def _fetched(self, x: Tensor, is_styled: bool) -> Block:
+    def fetched(self, x: Tensor, is_styled: bool) -> Block:
         assert self.parent
         if (x, False) in self.blocks:
-            return super()._fetched(x, is_styled)
+            return super().fetched(x, is_styled)
         whole, end = self.parent.block(x, True), self.offset + self.windows[self.dim].size
         if self.dim not in whole.dims:
             return whole
