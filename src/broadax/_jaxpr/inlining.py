@@ -14,7 +14,7 @@ from jax.interpreters import mlir
 from .._arrays.wide import lowering_of
 from .._compat import open_jaxpr
 from . import locations
-from .equations import equation, with_steps, with_variables
+from .equations import assembled, equation, with_steps, with_variables
 from .parameters import Eqn, jaxprs_in
 from .primitives import primitive, primitives
 
@@ -87,13 +87,18 @@ def inlined(held: Any, opens: Callable[[Eqn], bool]) -> Any:
 
 
 def traced_as(like: Eqn, fn: Callable[..., Any], inputs: Sequence[Any]) -> list[Eqn]:
-    """The equations of `fn` on `inputs`, with the one result and the source line of `like`."""
+    """The equations of `fn` on `inputs`, with the results and the source line of `like`."""
     with like.ctx.manager:
         closed = inlined(jax.make_jaxpr(fn)(*(x.aval for x in inputs)), is_plain_call)
-    *eqns, copy = spliced(like, open_jaxpr(closed), inputs, like.outvars)
-    is_last = eqns and eqns[-1].outvars == copy.invars
-    eqns = [*eqns[:-1], eqns[-1].replace(outvars=copy.outvars)] if is_last else [*eqns, copy]
-    return [eqn.replace(source_info=like.source_info) for eqn in eqns]
+    return [eqn.replace(source_info=like.source_info) for eqn in written_as(like, closed, inputs)]
+
+
+def written_as(like: Eqn, closed: Any, inputs: Sequence[Any]) -> list[Eqn]:
+    """The equations of `closed` on `inputs`, with the results of `like`."""
+    jaxpr = open_jaxpr(closed)
+    constants = list(map(partial(constant, like), closed.consts, jaxpr.constvars))
+    body = assembled(jaxpr.invars, [*constants, *jaxpr.eqns], jaxpr.outvars)
+    return spliced(like, body, inputs, like.outvars)
 
 
 def spliced(
@@ -102,12 +107,14 @@ def spliced(
     """New equations that compute the outputs of `jaxpr` from `inputs`, into `targets`."""
     names = dict(zip(jaxpr.invars, inputs, strict=True))
     renamed = partial(_looked_up, names)
+    ends = {id(x): target for x, target in zip(jaxpr.outvars, targets, strict=True)}
     eqns = []
     for eqn in jaxpr.eqns:
-        names |= {var: core.Var(var.aval) for var in eqn.outvars}
+        names |= {var: ends.get(id(var)) or core.Var(var.aval) for var in eqn.outvars}
         eqns.append(with_variables(eqn, renamed(eqn.invars), renamed(eqn.outvars), eqn.params))
     pairs = zip(renamed(jaxpr.outvars), targets, strict=True)
-    return eqns + [equation(eqns[-1] if eqns else like, lax.copy_p, *pair) for pair in pairs]
+    last = eqns[-1] if eqns else like
+    return eqns + [equation(last, lax.copy_p, x, target) for x, target in pairs if x is not target]
 
 
 def _pure_body(call: Eqn) -> Any:

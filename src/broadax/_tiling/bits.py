@@ -38,7 +38,8 @@ _ROUNDED_ONE_WAY = (
     )
 )
 _ACCUMULATIONS = primitives(
-    "cumlogsumexp cumprod cumsum dot_general reduce_prod scatter-add triangular_solve"
+    "cumlogsumexp cumprod cumsum dot_general reduce_prod scatter-add scatter-mul scatter-sub "
+    "triangular_solve"
 )
 
 

@@ -12,7 +12,7 @@ from typing import TypeAlias
 
 from .._jaxpr.graph import Op, Value
 from .regions import Region
-from .signatures import RESHAPES, Signature
+from .signatures import RESHAPES, Signature, order_of
 
 MeshAxes: TypeAlias = tuple[Hashable, ...]
 
@@ -103,7 +103,8 @@ class Names:
                 )
             ]
             if op.primitive in RESHAPES:
-                before, after = ([x for x in axes if x.dim.size > 1] for axes in arrays)
+                sides = [arrays[0][i] for i in order_of(op)], arrays[1]
+                before, after = ([x for x in axes if x.dim.size > 1] for axes in sides)
                 _unify(before, after)
             for axes, labels in zip(arrays, (*signature.operands, *signature.results), strict=True):
                 for axis, label in zip(axes, labels, strict=True):

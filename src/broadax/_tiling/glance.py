@@ -120,7 +120,7 @@ def _glance(jaxpr: core.Jaxpr) -> Glance:
     for eqn in jaxpr.eqns:
         kind, operands = eqn.primitive, variables_in(eqn.invars)
         sizes = [sources[x] for x in operands]
-        source = max(sizes, default=1)
+        source = sum(sizes) if kind in JOINS_ARRAYS else max(sizes, default=1)
         for var in eqn.outvars:
             own = types[var] = _type(var.aval)
             sources[var] = own.size
@@ -128,7 +128,7 @@ def _glance(jaxpr: core.Jaxpr) -> Glance:
                 sources[var] = source
             elif kind is lax.dot_general_p and own.size >= GROWTH * min(sizes, default=1):
                 note(_kind_of_matmul(eqn, own.size, source), own.nbytes)
-            elif own.size >= GROWTH * source and kind not in JOINS_ARRAYS:
+            elif own.size >= GROWTH * source:
                 note("broadcast", own.nbytes)
         if kind not in SIGNATURES or eqn.effects:
             straight &= (_is_plain(eqn) or is_plain_call(eqn)) and not eqn.effects

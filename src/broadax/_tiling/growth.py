@@ -17,7 +17,7 @@ from .._jaxpr.graph import Op, Value, flood, top_of
 from .._jaxpr.primitives import primitives
 from .._jaxpr.wiring import bodies_of
 from .bounds import MINOR, Bounds
-from .signatures import ELEMENTWISE, REDUCERS, RESHAPES
+from .signatures import ELEMENTWISE, REDUCERS, RESHAPES, SCATTERS
 
 GROWTH = 2
 """How many times larger than its sources a value has grown."""
@@ -25,12 +25,14 @@ LAYER_WIDTH = 16
 """A *layer* is a matmul as in a feed-forward block: it sums over so many features or more, and
 makes at most so many times as many. It is too costly for what it saves to be computed twice."""
 
-SELECTIONS = primitives("reduce_max reduce_min cummax cummin top_k sort")
+SELECTIONS = primitives(
+    "reduce_max reduce_min cummax cummin top_k approx_top_k sort scatter-max scatter-min"
+)
 RANKINGS = SELECTIONS | {lax.argmax_p, lax.argmin_p}
 BROADCASTS = frozenset({lax.broadcast_in_dim_p, broadcast_p, lax.iota_p})
 KEEP_VIEWS = ELEMENTWISE | {lax.transpose_p, lax.squeeze_p}
 JOINS_ARRAYS = primitives("concatenate stack")
-"""These make a larger array, but no broadcast."""
+"""Their result has grown only as far as all their operands together have."""
 _CHEAP = KEEP_VIEWS | BROADCASTS | REDUCERS.keys() - primitives("dot_general gather top_k")
 
 
@@ -137,7 +139,7 @@ class Growth:
         arrays = [value for value in op.operands if value.shape]
         source = max(map(self._source, arrays), default=1)
         if op.primitive in JOINS_ARRAYS and self.virtual.isdisjoint(arrays):
-            source = size_of(op.results[0])
+            source = sum(map(self._source, arrays))
         size = max(map(size_of, op.results), default=0)
         inherited = max((size_of(x) for x in arrays if x in self.virtual), default=0)
         repeats = op.primitive in KEEP_VIEWS and len(arrays) == 1 and arrays[0] in self.views
@@ -193,6 +195,8 @@ class Growth:
         if size < inherited and lost**2 > size:
             return False, False
         grows = size >= GROWTH * source
+        if op.primitive in SCATTERS and size < inherited:
+            return grows, grows
         if op.primitive is lax.dot_general_p:
             # Unless it makes pairs or scores, it gives a total, such as a weight's gradient.
             of_pairs = not self._pairs.isdisjoint(op.operands)

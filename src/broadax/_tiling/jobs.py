@@ -16,7 +16,7 @@ from .._jaxpr.graph import Op, Value
 from .dims import Axes, Dim, Names, Sizes, flat
 from .growth import maker_of
 from .regions import Region
-from .signatures import ELEMENTWISE, REDUCERS, RESHAPES, Signature
+from .signatures import ELEMENTWISE, REDUCERS, RESHAPES, Signature, order_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -169,8 +169,10 @@ class Graph:
             return tuple(dims)
 
         if op.primitive in RESHAPES:
-            (x,) = op.operands
-            shares = enumerate(_regrouped(flat(axes), x.shape))
+            (x,), order = op.operands, order_of(op)
+            shares = sorted(
+                zip(order, _regrouped(flat(axes), [x.shape[i] for i in order]), strict=True)
+            )
             seen = tuple(new(x, i, x.shape[i]) if dims is None else dims for i, dims in shares)
             mixed = frozenset(flat(axes)).symmetric_difference(flat(seen))
             return _Naming(op, (seen,), (axes,), mixed, not mixed)

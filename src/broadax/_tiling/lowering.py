@@ -31,7 +31,9 @@ from .glance import glance_at
 from .mesh.nests import OnMesh
 from .planner import FASTER, Schedule, scheduled
 from .products import with_matmuls
+from .rankings import with_top_k
 from .runs import opens
+from .scatters import with_neutral_tables
 from .signatures import SIGNATURES
 from .slices import with_early_slices
 from .sums import planned
@@ -135,9 +137,11 @@ class _Run(NamedTuple):
         return partial_eval.dce_jaxpr(flat, outputs, instantiate=True)[0]
 
     def _scheduled(self, flat: core.Jaxpr, on_mesh: bool) -> tuple[Scope, Schedule]:
-        flat = without_duplicates(with_early_slices(flat, self.bounds.least), SIGNATURES)
+        least = self.bounds.least
+        flat = with_neutral_tables(with_top_k(flat, least) if self.on_cpu else flat, least)
+        flat = without_duplicates(with_early_slices(flat, least), SIGNATURES)
         if self.on_cpu and not on_mesh:
-            flat = with_softmaxes_folded(flat, self.bounds.least)
+            flat = with_softmaxes_folded(flat, least)
         scope = top_of(flat)
         inputs = zip(scope.inputs, self.operands, strict=True)
         unstored = {x for x, operand in inputs if not _is_stored(operand)}

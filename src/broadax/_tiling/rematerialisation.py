@@ -28,6 +28,10 @@ def _may_repeat(op: Op) -> bool:
     return is_constant or op.primitive is primitive("custom_lin") or signature_of(op) is not None
 
 
+def may_repeat(op: Op) -> bool:
+    return fits_a_run(op.eqn) and _may_repeat(op)
+
+
 def takes_arrays(op: Op) -> bool:
     return all(type(v.var.aval) is jax.core.ShapedArray for v in (*op.operands, *op.results))
 
@@ -50,10 +54,16 @@ class Rematerialised(NamedTuple):
 
 
 def rematerialised_in(
-    scope: Scope, bounds: Bounds, spared: Collection[tuple[Value, Node]] = ()
+    scope: Scope,
+    bounds: Bounds,
+    spared: Collection[tuple[Value, Node]] = (),
+    unrolled: Collection[Op] = (),
 ) -> Rematerialised:
-    """The values to compute again. The readers in `spared` can do so too."""
-    known = {op for op in scope.ops if fits_a_run(op.eqn) and _may_repeat(op)}.__contains__
+    """The values to compute again. The readers in `spared` can do so too.
+
+    The loops in `unrolled` count as elementwise operations.
+    """
+    known = {op for op in scope.ops if may_repeat(op)}.union(unrolled).__contains__
     whole = needed_whole(scope.ops, known, spared)
 
     def is_stored(x: Value) -> bool:

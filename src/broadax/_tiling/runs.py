@@ -31,6 +31,7 @@ from .rematerialisation import makers_of, rematerialised_in
 from .residuals import without_large_residuals
 from .signatures import REDUCERS
 from .terms import Terms, exits_for
+from .unrolling import with_short_loops_unrolled
 
 _MATMULS = primitives("dot_general conv_general_dilated")
 
@@ -102,7 +103,7 @@ def wrapped(
     if may_tile or any(late) or not is_one_run:
         held = flattened(held)
     if may_tile:
-        held = without_large_residuals(held, flattened, bounds)
+        held = without_large_residuals(with_short_loops_unrolled(held, bounds), flattened, bounds)
     jaxpr = open_jaxpr(held)
     eqns, after, dead = jaxpr.eqns, depending_on(jaxpr, late), _dead_in(jaxpr)
     again = _again(held, bounds, dead) if may_tile else _Again({}, ())

@@ -5,9 +5,11 @@ along a label of its results, and along any other if `REDUCERS` says how to merg
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from math import prod
 from typing import Any, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from .._arrays.primitives import broadcast_p, sum_p
@@ -39,14 +41,49 @@ REDUCERS = {
     lax.top_k_p: "top_k",
     lax.gather_p: "pick",
 }
+JOINS: dict[str, Callable[[Any, Any], Any]] = {
+    "sum": lax.add,
+    "prod": lax.mul,
+    "max": lax.max,
+    "min": lax.min,
+    "and": lax.bitwise_and,
+    "or": lax.bitwise_or,
+}
+"""For the reducers that are one operation, that operation."""
+SCATTERS = {
+    lax.scatter_sub_p: "sum",
+    lax.scatter_add_p: "sum",
+    lax.scatter_mul_p: "prod",
+    lax.scatter_max_p: "max",
+    lax.scatter_min_p: "min",
+}
+"""These reduce their updates, as in a histogram."""
+INDEXINGS = primitives("gather scatter").union(SCATTERS)
+MAX_PLACES = 2**22
+"""Each tile of a table looks at all the indices into it, so these should be no more than a tile."""
 RESHAPES = primitives("reshape squeeze")
 """These label no axis. Which axes match follows from their sizes."""
 
 
 def reducer_name(op: Op) -> str:
     """A matmul of booleans adds by "or"."""
-    name = REDUCERS[op.primitive]
-    return "or" if name == "sum" and op.results[0].dtype == jnp.bool_ else name
+    name = SCATTERS.get(op.primitive) or REDUCERS[op.primitive]
+    return {"sum": "or", "prod": "and"}.get(name, name) if op.results[0].dtype == bool else name
+
+
+def neutral(name: str, dtype: np.dtype) -> np.ndarray:
+    """The value that changes nothing in a reduction."""
+    if name in ("sum", "or", "prod"):
+        return np.array(name == "prod", dtype)
+    if name == "and":
+        return ~np.zeros((), dtype)
+    if dtype == np.bool_:
+        return np.array(name == "min")
+    if jnp.issubdtype(dtype, jnp.integer):
+        return np.array(getattr(jnp.iinfo(dtype), "min" if name == "max" else "max"), dtype)
+    most = np.inf if np.isinf(np.array(np.inf).astype(dtype)) else float(jnp.finfo(dtype).max)
+    end = -most if name == "max" else most
+    return np.array(complex(end, end) if jnp.issubdtype(dtype, jnp.complexfloating) else end, dtype)
 
 
 class Signature(NamedTuple):
@@ -88,9 +125,13 @@ def _resized(op: Op) -> list[int]:
     return [axis for axis, (before, after) in enumerate(pairs) if before != after]
 
 
-def _reshape(op: Op) -> Signature | None:
-    if op.eqn.params.get("dimensions") is not None and op.primitive is lax.reshape_p:
-        return None
+def order_of(reshape: Op) -> Sequence[int]:
+    """In which it reads the axes of its operand. The derivative of `prod` transposes them so."""
+    order = reshape.eqn.params["dimensions"] if reshape.primitive is lax.reshape_p else None
+    return order or range(len(reshape.operands[0].shape))
+
+
+def _reshape(op: Op) -> Signature:
     return _except(op, range(max(len(x.shape) for x in (*op.operands, *op.results))))
 
 
@@ -161,16 +202,42 @@ def indexing_of(op: Op) -> Indexing:
     )
 
 
-def _indexing(op: Op) -> Signature:
-    """Where single elements are addressed, a tile of the table serves the indices that it holds."""
+def is_sparse(op: Op) -> bool:
+    """Whether a gather or a scatter addresses few of the elements of its table."""
+    table, indices, *updates = op.operands
+    batches = prod(table.shape[axis] for axis in indexing_of(op).batches)
+    is_smaller = 2 * prod((updates or op.results)[0].shape) <= prod(table.shape)
+    return is_smaller and prod(indices.shape[:-1]) <= batches * MAX_PLACES
+
+
+def starts_neutral(scatter: Op) -> bool:
+    """Whether its table is filled with the number that changes nothing."""
+    value = scatter.operands[0]
+    while isinstance(op := value.maker, Op) and op.primitive in _KEEP_A_NUMBER:
+        value = op.operands[0]
+    start = neutral(reducer_name(scatter), scatter.results[0].dtype)
+    return value.is_literal and bool(np.all(value.var.val == start))
+
+
+_KEEP_A_NUMBER = PLACEMENTS | primitives("broadcast_in_dim copy pvary")
+
+
+def _indexing(op: Op) -> Signature | None:
+    """If it is sparse, a tile of the table serves the indices that it holds.
+
+    Otherwise the axes that they address stay whole, and a scatter adds up its updates tile by tile.
+    """
     (table, indices, *updates), (indexed, batches, windows, places) = op.operands, indexing_of(op)
-    picked = (updates or op.results)[0]
+    if op.primitive is lax.scatter_p and getattr(op.eqn.params["update_jaxpr"], "eqns", None):
+        return None  # `.at[].apply`
+    picked, sparse = (updates or op.results)[0], is_sparse(op)
     single = all(picked.shape[windows[axis]] == 1 for axis in indexed if axis in windows)
     labels = {axis: places[batch] for axis, batch in batches.items()}
     labels |= {axis: at for axis, at in windows.items() if picked.shape[at] == table.shape[axis]}
     labels = {axis: label for axis, label in labels.items() if axis not in indexed}
-    labels |= {axis: len(picked.shape) + axis for axis in indexed if single}
-    shared = set(labels.values()).union(() if updates else places)
+    labels |= {axis: len(picked.shape) + axis for axis in indexed if single and sparse}
+    reduces = op.primitive in SCATTERS and not sparse and starts_neutral(op)
+    shared = set(labels.values()).union(places if reduces or not updates else ())
     first = _labelled(table, map(labels.get, range(len(table.shape))))
     second = _labelled(indices, [*(at if at in shared else None for at in places), None])
     last = _labelled(picked, (at if at in shared else None for at in range(len(picked.shape))))
@@ -186,7 +253,7 @@ def _triangular_solve(op: Op) -> Signature:
 
 
 def _along(key: str) -> Callable[[Op], Signature]:
-    return lambda op: _except(op, [op.eqn.params[key]])
+    return lambda op: _except(op, [op.eqn.params[key] % len(op.operands[0].shape)])
 
 
 def _pad(op: Op) -> Signature:
@@ -206,7 +273,8 @@ SIGNATURES: dict[Any, Callable[[Op], Signature | None]] = {
     **dict.fromkeys(primitives("slice dynamic_slice"), lambda op: _except(op, _resized(op))),
     **dict.fromkeys(RESHAPES, _reshape),
     **dict.fromkeys(primitives("stack unstack"), _stacking),
-    **dict.fromkeys(primitives("gather scatter-add scatter"), _indexing),
+    **dict.fromkeys(INDEXINGS, _indexing),
+    lax.approx_top_k_p: _along("reduction_dimension"),
     lax.bitcast_convert_type_p: _bitcast,
     lax.broadcast_in_dim_p: lambda op: _from_result(op, op.eqn.params["broadcast_dimensions"]),
     broadcast_p: lambda op: _from_result(op, op.eqn.params["positions"]),

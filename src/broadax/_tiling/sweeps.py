@@ -17,9 +17,8 @@ from .dims import Dim, flat
 from .jobs import Graph, Job, extent
 from .loops import Loop, Step, Sweep, even_block, hoisted
 from .passes import Pass
-from .signatures import ELEMENTWISE, REDUCERS
+from .signatures import ELEMENTWISE, JOINS, REDUCERS
 
-_JOINED = frozenset({"sum", "prod", "max", "min", "and", "or"})
 _FINDERS = lax.argmin_p, lax.argmax_p
 
 
@@ -46,9 +45,7 @@ def _is_pointwise(job: Job, unrolled: Collection[Dim]) -> bool:
     if kind in _FINDERS:
         return len(job.reduced) == 1
     if kind is not lax.dot_general_p:
-        return (
-            job.moves or kind in ELEMENTWISE or kind is lax.iota_p or REDUCERS.get(kind) in _JOINED
-        )
+        return job.moves or kind in ELEMENTWISE or kind is lax.iota_p or REDUCERS.get(kind) in JOINS
     return is_thin(job, set(job.dims).difference(unrolled))
 
 

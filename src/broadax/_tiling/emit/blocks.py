@@ -18,6 +18,7 @@ from ..._compat import unfused
 from ..bits import SHORT_SUM
 from ..dims import Dim
 from ..loops import Sweep
+from ..signatures import JOINS
 
 Extents: TypeAlias = Mapping[Dim, int]
 """How much of each dim a block has, in the order that the program has them."""
@@ -178,16 +179,6 @@ def _turned(block: Block, dims: Sequence[Dim], extents: Extents) -> Block:
         return block
     block = unfused(block)
     return pinned(_built(block.split, own, extents, lambda at: block.part(at, own, extents)))
-
-
-JOINS: dict[str, Callable[[Any, Any], jax.Array]] = {
-    "sum": lax.add,
-    "prod": lax.mul,
-    "max": lax.max,
-    "min": lax.min,
-    "and": lax.bitwise_and,
-    "or": lax.bitwise_or,
-}
 
 
 def reduced(name: str, block: Block, over: Sequence[Dim], extents: Extents, style: Style) -> Block:

@@ -10,8 +10,8 @@ import numpy as np
 
 from ..dims import Dim
 from ..jobs import Job
-from ..signatures import reducer_name
-from .blocks import JOINS, Block, Extents, Style, elementwise, first_of, positions, reduced
+from ..signatures import JOINS, reducer_name
+from .blocks import Block, Extents, Style, elementwise, first_of, positions, reduced
 from .operations import Operation
 from .reducers import Arrays, reducer_for
 

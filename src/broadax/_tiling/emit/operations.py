@@ -12,20 +12,33 @@ from jax import lax
 
 from ..._arrays.operands import accumulator, is_narrow
 from ..._arrays.rounding import cast
-from ..._compat import open_jaxpr, unfused
+from ..._compat import unfused
 from ..._jaxpr.primitives import primitive
 from ..dims import Axes, Dim, flat
 from ..jobs import Job, Tensor
-from ..signatures import ELEMENTWISE, PLACEMENTS, REDUCERS, RESHAPES, indexing_of, reducer_name
+from ..signatures import (
+    ELEMENTWISE,
+    INDEXINGS,
+    JOINS,
+    PLACEMENTS,
+    REDUCERS,
+    RESHAPES,
+    SCATTERS,
+    indexing_of,
+    neutral,
+    order_of,
+    reducer_name,
+)
 from ..sweeps import is_thin
-from .blocks import JOINS, Block, Style, as_array, block_of, elementwise, first_extreme, reduced
-from .reducers import neutral
+from .blocks import Block, Style, as_array, block_of, elementwise, first_extreme, reduced
+from .reducers import reducer_for
 from .windows import Windows, extents_of, in_array, in_tile, index_type, is_cut
 
 Read = Callable[[Tensor, bool], Block]
 """From a tensor, and whether it is wanted styled, to its block."""
 
-_UPDATES = {lax.scatter_add_p: lax.add, lax.scatter_p: lambda _, new: new}
+_SCATTER = {kind: getattr(lax, kind.name.replace("-", "_")) for kind in INDEXINGS - {lax.gather_p}}
+"""These trace the function that joins two elements anew, for a tile's dtype and mesh."""
 _VARY = primitive("pvary")
 _SIZE_PARAMETERS = "limit_indices", "slice_sizes"
 
@@ -60,12 +73,16 @@ class Operation:
             return self._first_extreme()
         if REDUCERS.get(kind) in JOINS:
             return [self._reduce()]
+        if kind in SCATTERS and self.partial:
+            start = reducer_for(self.job, 1).start[-1]
+            dims = extents_of(self.job.results[0].dims, self.windows)
+            return [block_of(self.scattered(jnp.full(tuple(dims.values()), start)), dims)]
         return self._on_arrays()
 
     def operand(self, place: int, styled: bool) -> Block:
         """For a reduction: with a neutral value in the stale elements."""
         x = self.job.operands[place]
-        name = REDUCERS[self.op.primitive].removeprefix("arg")
+        name = (SCATTERS | REDUCERS)[self.op.primitive].removeprefix("arg")
         return self.only_fresh(self.read(x, styled), neutral(name, x.value.dtype))
 
     def only_fresh(self, block: Block, nothing: np.ndarray) -> Block:
@@ -166,17 +183,28 @@ class Operation:
     def _shape(self, axes: Axes) -> tuple[int, ...]:
         return tuple(prod(extents_of(axis, self.windows).values()) for axis in axes)
 
+    def _array(self, block: Block, axes: Axes) -> jax.Array:
+        """With the shape that the program has, but for the dims that are cut."""
+        extents = extents_of(flat(axes), self.windows)
+        return as_array(block, extents, self.style).reshape(self._shape(axes))
+
+    def scattered(self, total: jax.Array) -> jax.Array:
+        """`total`, which has the dims of the result, with the fresh updates of this tile."""
+        (_, indices, _), (table, *axes) = self.job.operands, self.job.seen
+        blocks = self.read(indices, False), self.operand(2, False)
+        places, updates = map(self._array, blocks, axes)
+        arrays = total.reshape(self._shape(table)), places, cast(updates, dtype=total.dtype)
+        return self._scatter(*arrays, self.op.eqn.params["mode"]).reshape(total.shape)
+
+    def _scatter(self, table: Any, indices: Any, updates: Any, mode: Any) -> jax.Array:
+        numbers = self.op.eqn.params["dimension_numbers"]
+        return _SCATTER[self.op.primitive](table, indices, updates, numbers, mode=mode)
+
     def _on_arrays(self) -> list[Block]:
-        """With the shapes that the program has, but for the dims that are cut."""
         job, kind, params = self.job, self.op.eqn.primitive, self._params()
-        arrays = [
-            as_array(self.read(x, False), extents_of(flat(axes), self.windows), self.style).reshape(
-                self._shape(axes)
-            )
-            for x, axes in zip(job.operands, job.seen, strict=True)
-        ]
+        arrays = list(map(self._array, (self.read(x, False) for x in job.operands), job.seen))
         if kind in RESHAPES:
-            results = arrays
+            results = [lax.transpose(arrays[0], order_of(self.op))]
         elif kind is lax.top_k_p:
             # XLA:CPU sorts whole rows, unless it is given a matrix and both results are read.
             rows = jnp.moveaxis(arrays[0], params["axis"], -1)
@@ -185,7 +213,7 @@ class Operation:
             results = [
                 jnp.moveaxis(x.reshape(*rows.shape[:-1], -1), -1, params["axis"]) for x in best
             ]
-        elif "dimension_numbers" in params:
+        elif kind in INDEXINGS:
             results = self._indexed(arrays, params)
         else:
             for key in params.keys() & _SIZE_PARAMETERS:
@@ -206,13 +234,12 @@ class Operation:
         """A gather or a scatter. A gather's share has what it picks, and which of that is valid."""
         (table, indices, *updates), axes = arrays, self.job.seen[0]
         indexing, kind = indexing_of(self.op), self.op.eqn.primitive
-        if self.style.on_mesh and params.get("update_jaxpr"):  # whose types have the program's mesh
-            scalar = np.zeros((), table.dtype)
-            params["update_jaxpr"] = open_jaxpr(jax.make_jaxpr(_UPDATES[kind])(scalar, scalar))
         if not updates:
             sizes = enumerate(params["slice_sizes"])
             params["slice_sizes"] = tuple(min(n, table.shape[axis]) for axis, n in sizes)
         if not is_cut(flat(axes[axis] for axis in indexing.indexed), self.windows):
+            if updates:
+                return [self._scatter(table, indices, updates[0], params["mode"])]
             return [kind.bind(*arrays, **params)]
         drops = params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
         places, inside = [], jnp.bool_(True)
@@ -224,11 +251,10 @@ class Operation:
             places.append(place)
             inside &= held
         indices = jnp.where(inside[..., None], jnp.stack(places, -1), max(table.shape))
-        mode = lax.GatherScatterMode.FILL_OR_DROP if updates else lax.GatherScatterMode.CLIP
-        params |= {"mode": mode, "unique_indices": False, "indices_are_sorted": False}
-        result = kind.bind(table, indices, *updates, **params)
         if updates:
-            return [result]
+            return [self._scatter(table, indices, updates[0], "drop")]
+        params |= {"unique_indices": False, "indices_are_sorted": False}
+        result = kind.bind(table, indices, **params | {"mode": lax.GatherScatterMode.CLIP})
         return [result, lax.broadcast_in_dim(inside, result.shape, indexing.places)]
 
 

@@ -14,11 +14,12 @@ from jax import lax
 
 from ..._arrays.operands import accumulator
 from ..._cpu.tiles import MAX_SPLIT
+from ..bounds import MINOR
 from ..dims import flat, mesh_axes_of
 from ..growth import depth_of
 from ..jobs import Job
-from ..signatures import reducer_name
-from .blocks import JOINS, beats
+from ..signatures import JOINS, SCATTERS, neutral, reducer_name
+from .blocks import beats
 from .windows import Windows, index_type, start_of
 
 MAX_PLAIN_STEPS = 256
@@ -35,21 +36,8 @@ class Reducer(NamedTuple):
     finish: Callable[[Arrays], Arrays] = lambda state: state[-1:]
     across: Callable[[Arrays], Arrays] | None = None
     """From each device's state to that of all, if no collective merges the results themselves."""
-
-
-def neutral(name: str, dtype: np.dtype) -> np.ndarray:
-    """The value that changes nothing in a reduction."""
-    if name in ("sum", "or", "prod"):
-        return np.array(name == "prod", dtype)
-    if name == "and":
-        return ~np.zeros((), dtype)
-    if dtype == np.bool_:
-        return np.array(name == "min")
-    if jnp.issubdtype(dtype, jnp.integer):
-        return np.array(getattr(jnp.iinfo(dtype), "min" if name == "max" else "max"), dtype)
-    most = np.inf if np.isinf(np.array(np.inf).astype(dtype)) else float(jnp.finfo(dtype).max)
-    end = -most if name == "max" else most
-    return np.array(complex(end, end) if jnp.issubdtype(dtype, jnp.complexfloating) else end, dtype)
+    in_place: bool = False
+    """Whether a scatter has no share, and takes the state for its table."""
 
 
 def reducer_for(job: Job, shares: int) -> Reducer:
@@ -57,6 +45,11 @@ def reducer_for(job: Job, shares: int) -> Reducer:
     name, op = reducer_name(job.op), job.op
     if job.softmax:
         return _online_softmax(job, _sum(total_type(job), shares > MAX_PLAIN_STEPS))
+    if op.primitive in SCATTERS and shares > 1:
+        # A count in float32 would stop at 2**24. But a large table costs too much for each tile.
+        table, _, updates = (prod(x.shape) for x in op.operands)
+        if MINOR * shares * table > updates:
+            return reducer_for(job, 1)._replace(in_place=True)
     if name == "sum":
         # A deep matmul's total is often as large as a weight matrix, and is not doubled.
         rows = depth_of(op) and min(prod(x.shape) for x in op.operands) > MAX_SPLIT * depth_of(op)

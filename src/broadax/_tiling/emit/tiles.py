@@ -26,12 +26,13 @@ from ..dims import Dim, Sizes, mesh_axes_of
 from ..jobs import Job, Tensor
 from ..loops import Loop, Step, placed
 from ..planner import Nest, Schedule
+from ..signatures import neutral
 from .blocks import Block, Style, as_array, block_of, pinned, reduced, styled
 from .collectives import Collectives, Shared
 from .lanes import Lanes, State
 from .operations import Operation
 from .packs import FILL_VECTORS, Packing
-from .reducers import Arrays, Reducer, as_shift, neutral, reducer_for
+from .reducers import Arrays, Reducer, as_shift, reducer_for
 from .windows import Windows, extents_of, index_type, sliced, updated, window_at
 
 
@@ -136,7 +137,12 @@ class _Tile:
                 self._sweep(step, totals)
             elif isinstance(step, Loop):
                 self._loop(step, totals)
-            elif step.results[0] in totals or mesh_axes_of(step.reduced):
+            elif (total := totals.get(x := step.results[0])) and total.reducer.in_place:
+                with _in_place_of(step):
+                    totals[x] = self._changed(
+                        total, x, partial(map, self.operation(step).scattered)
+                    )
+            elif x in totals or mesh_axes_of(step.reduced):
                 with _in_place_of(step):
                     share = self._share(step)
                 self._take(step, share, totals)
@@ -150,7 +156,8 @@ class _Tile:
         """Adds `share` to a running total, or else makes the result of it."""
         if (x := job.results[0]) in totals:
             with _in_place_of(job):
-                totals[x] = self._merged(totals[x], x, share)
+                merge = totals[x].reducer.merge
+                totals[x] = self._changed(totals[x], x, lambda old: merge(old, share, self.windows))
             return
         reducer = reducer_for(job, 1)
         start = list(map(jnp.asarray, reducer.start))
@@ -228,10 +235,11 @@ class _Tile:
             tile.keep(each.results, tile.made(each))
         return [peak, *weights, *tile.operation(last).run()]
 
-    def _merged(self, total: _Total, x: Tensor, share: Arrays) -> _Total:
+    def _changed(self, total: _Total, x: Tensor, change: Callable[[Arrays], Any]) -> _Total:
+        """`total`, with a `change` to this tile's part of its state."""
         inner = {dim: window for dim, window in self.windows.items() if dim not in total.outer}
         old = [sliced(array, x.dims, inner) for array in total.state]
-        new = zip(total.state, total.reducer.merge(old, share, self.windows), strict=True)
+        new = zip(total.state, change(old), strict=True)
         return total._replace(state=[updated(array, part, x.dims, inner) for array, part in new])
 
     def _filled(self, x: Tensor, number: np.ndarray, shape: Any = None, *, loop: Loop) -> jax.Array:

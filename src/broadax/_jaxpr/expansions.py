@@ -1,0 +1,43 @@
+"""Seeing into another library's primitive, such as lineax's `linear_solve`.
+
+Its parameters may hold its programs in any form, and only the library knows how it runs them. But
+its `impl` says what it computes, and where that is written in JAX, it can be traced.
+"""
+
+from functools import partial
+from typing import Any
+
+import jax
+
+from .._compat import open_jaxpr
+from .inlining import inlined, is_plain_call
+from .parameters import JAXPRS, Eqn, hidden_in
+
+
+def is_foreign(primitive: Any) -> bool:
+    """Whether its `impl` is neither JAX's nor ours."""
+    impl = primitive.impl
+    while isinstance(impl, partial):
+        impl = impl.func
+    return str(getattr(impl, "__module__", "jax")).split(".")[0] not in ("jax", "broadax")
+
+
+def hides_a_program(eqn: Eqn) -> bool:
+    return is_foreign(eqn.primitive) and bool(hidden_in(eqn.params, JAXPRS, depth=8))
+
+
+def expansion_of(eqn: Eqn) -> Any:
+    """A closed jaxpr that computes the same as a foreign `eqn`, or `None`.
+
+    It has none of the primitive's own derivatives, so it serves only once no more can be taken.
+    """
+    try:
+        with eqn.ctx.manager:
+            traced = jax.make_jaxpr(partial(eqn.primitive.impl, **eqn.params))
+            closed = inlined(traced(*(x.aval for x in eqn.invars)), is_plain_call)
+    except Exception:  # it needs the values, as one that calls NumPy or a C library does
+        return None
+    jaxpr: Any = open_jaxpr(closed)
+    results, own = ([(x.aval.shape, x.aval.dtype) for x in each.outvars] for each in (jaxpr, eqn))
+    binds_itself = any(x.primitive is eqn.primitive for x in jaxpr.eqns)
+    return None if jaxpr.effects or binds_itself or results != own else closed

@@ -1,0 +1,50 @@
+"""Writing `table.at[i].add(v)` as `table + zeros.at[i].add(v)`, and so for `max` and the rest.
+
+The scatter is then a reduction like any other: tiles and devices each make a share of it.
+"""
+
+from functools import partial
+
+import jax.numpy as jnp
+from jax.extend import core
+
+from .._jaxpr.equations import with_steps
+from .._jaxpr.graph import Op, top_of
+from .._jaxpr.inlining import traced_as
+from .._jaxpr.parameters import Eqn
+from .growth import bytes_of
+from .signatures import (
+    JOINS,
+    SCATTERS,
+    is_sparse,
+    neutral,
+    reducer_name,
+    signature_of,
+    starts_neutral,
+)
+
+
+def with_neutral_tables(flat: core.Jaxpr, least: int) -> core.Jaxpr:
+    """`flat`, changed where the updates take over `least` bytes."""
+    if not any(eqn.primitive in SCATTERS for eqn in flat.eqns):
+        return flat
+    steps = (_apart(op) if _needs_one(op, least) else [op.eqn] for op in top_of(flat).ops)
+    return with_steps(flat, [eqn for eqns in steps for eqn in eqns])
+
+
+def _needs_one(op: Op, least: int) -> bool:
+    if op.primitive not in SCATTERS or bytes_of(op.operands[2]) <= least or not signature_of(op):
+        return False
+    moves = op.operands[0].var.aval.sharding != op.results[0].var.aval.sharding
+    return not (moves or is_sparse(op) or starts_neutral(op))
+
+
+def _apart(op: Op) -> list[Eqn]:
+    eqn, name, (table, *rest) = op.eqn, reducer_name(op), op.eqn.invars
+    empty, share = core.Var(table.aval), core.Var(eqn.outvars[0].aval)
+    fill = partial(jnp.full_like, fill_value=neutral(name, table.aval.dtype))
+    return [
+        *traced_as(eqn.replace(outvars=[empty]), fill, [table]),
+        eqn.replace(invars=[empty, *rest], outvars=[share]),
+        *traced_as(eqn, JOINS[name], [table, share]),
+    ]
