@@ -167,7 +167,7 @@ def compiled(fn, args):
 
 def compare(name, stock, fast):
     """At the largest size where stock JAX takes under 1 GiB."""
-    for count in 8000, 5600, 4000, 2800, 2000, 1400, 1000, 700, 500:
+    for count in 5600, 4000, 2800, 2000, 1400, 1000, 700, 500:
         theirs, mebibytes = compiled(stock, shapes := types(name, count))
         if mebibytes < 1024:
             break

@@ -18,6 +18,15 @@ def variables_in(atoms: Iterable[Any]) -> list[core.Var]:
     return [x for x in atoms if type(x) is not core.Literal]
 
 
+def depending_on(jaxpr: core.Jaxpr, marked: Iterable[bool]) -> set[core.Var]:
+    """The `marked` inputs, and all that is computed from them."""
+    reached = {var for var, mark in zip(jaxpr.invars, marked, strict=False) if mark}
+    for eqn in jaxpr.eqns if reached else ():
+        if not reached.isdisjoint(variables_in(eqn.invars)):
+            reached.update(eqn.outvars)
+    return reached
+
+
 def retyped(var: Any, dtype: np.dtype) -> core.Var:
     """A new variable like `var`, which is an array or a ref, for elements of `dtype`."""
     aval = var.aval

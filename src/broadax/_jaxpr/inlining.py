@@ -93,6 +93,14 @@ def traced_as(like: Eqn, fn: Callable[..., Any], inputs: Sequence[Any]) -> list[
     return [eqn.replace(source_info=like.source_info) for eqn in written_as(like, closed, inputs)]
 
 
+def written_out(eqn: Eqn, fn: Callable[..., Any]) -> list[Eqn]:
+    """The equations of `fn` in the place of `eqn`, as if that were a call of it."""
+    with eqn.ctx.manager:
+        closed = jax.make_jaxpr(jax.jit(fn))(*(x.aval for x in eqn.invars))
+    calls = [x.replace(source_info=eqn.source_info) for x in open_jaxpr(closed).eqns]
+    return written_as(eqn, inlined(with_steps(closed, calls), is_plain_call), eqn.invars)
+
+
 def written_as(like: Eqn, closed: Any, inputs: Sequence[Any]) -> list[Eqn]:
     """The equations of `closed` on `inputs`, with the results of `like`."""
     jaxpr = open_jaxpr(closed)

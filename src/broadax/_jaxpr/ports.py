@@ -1,6 +1,6 @@
-"""Changing which values a `scan`, a `cond` or a `shard_map` takes and gives."""
+"""Changing which values a loop, a `cond` or a `shard_map` takes and gives."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
@@ -8,8 +8,8 @@ from jax import lax
 from jax.extend import core
 from jax.sharding import PartitionSpec
 
-from .._compat import open_jaxpr, scan_counts, scan_layout
-from .equations import equation, with_equations
+from .._compat import closed_jaxpr, open_jaxpr, scan_counts, scan_layout
+from .equations import assembled, equation, variables_in, with_equations
 from .parameters import Eqn, replaced
 from .primitives import primitive
 from .wiring import bodies_of
@@ -20,13 +20,13 @@ class Port(NamedTuple):
 
     outer: Any
     inner: Sequence[Any]
-    """Its variable in each body."""
+    """Its variable in each body, or `None` in one that does not take it."""
     role: Any = None
-    """In a `scan`: "constant", "carry" or "stacked". In a `shard_map`: its `PartitionSpec`."""
+    """In a loop: "constant", "carry" or "stacked". In a `shard_map`: its `PartitionSpec`."""
 
 
 class Ports:
-    """An equation of one of those, taken apart. Change its lists, then call `equation`."""
+    """A `scan`, a `cond` or a `shard_map`, taken apart. Change its lists, then call `equation`."""
 
     def __init__(self, eqn: Eqn, bodies: Sequence[Any]) -> None:
         """`bodies` stand in for those of `eqn`, and take and give the same."""
@@ -46,6 +46,32 @@ class Ports:
 
         self.inputs = ports(operands, [jaxpr.invars for jaxpr in jaxprs], ins)
         self.outputs = ports(eqn.outvars, [jaxpr.outvars for jaxpr in jaxprs], outs)
+
+    def bodies(self) -> list[core.Jaxpr]:
+        """As they are now, with the inputs and the outputs in the order of the lists."""
+        return [
+            assembled([x.inner[i] for x in self.inputs], eqns, [x.inner[i] for x in self.outputs])
+            for i, eqns in enumerate(self.eqns)
+        ]
+
+    def twin(self, results: Collection[Any]) -> "Ports":
+        """For a `scan` or a `cond`: one like it that passes on these `results`, but no carry."""
+        new = Ports(self.eqn.replace(effects=core.no_effects), self.held)
+        new.held = [closed_jaxpr(assembled([], [], []))] * len(self.eqns)
+        new.inputs, new.outputs, new.eqns = [], [], [[] for _ in self.eqns]
+        for port in self.outputs:
+            if port.outer in results and port.role != "carry":
+                inner = [core.Var(x.aval) for x in port.inner]
+                new.inputs.append(port._replace(inner=inner))
+                new.outputs.append(Port(core.Var(port.outer.aval), inner, port.role))
+        return new
+
+    def at_hand(self) -> dict[Any, Port]:
+        """By their variables in the bodies, the inputs that a twin can `take` as they are."""
+        if self.primitive is primitive("shard_map"):
+            return {}
+        ports = (x for x in self.inputs if x.role != "carry" and isinstance(x.outer, core.Var))
+        return {var: port for port in ports for var in port.inner}
 
     def give(self, inner: Sequence[Any]) -> Port:
         """Adds an output, in a form that `take` of an equation like this one turns back."""
@@ -107,3 +133,51 @@ class Ports:
             params = replaced(params, body.path, new)
         invars = [*self.index, *(port.outer for port in inputs)]
         return self.eqn.replace(invars=invars, outvars=[p.outer for p in outputs], params=params)
+
+
+class IterationPorts(Ports):
+    """Of a `while_loop` or a `custom_linear_solve`, whose bodies each have their own constants.
+
+    Only those may change.
+    """
+
+    def __init__(self, eqn: Eqn, bodies: Sequence[Any]) -> None:
+        self.eqn, self.primitive, self.held = eqn, eqn.primitive, bodies
+        self.eqns = [list(open_jaxpr(held).eqns) for held in bodies]
+        inner = [
+            dict(zip(body.takes, open_jaxpr(held).invars, strict=True))
+            for body, held in zip(bodies_of(eqn), bodies, strict=True)
+        ]
+        counts = eqn.params.get("const_lengths") or [eqn.params[key] for key in _WHILE_COUNTS]
+        self.inputs = [
+            Port(x, [each.get(i) for each in inner], "constant" if i < sum(counts) else "carry")
+            for i, x in enumerate(eqn.invars)
+        ]
+
+    def equation(self) -> Eqn:
+        params, operands, counts = self.eqn.params, [], {}
+        carries = [port for port in self.inputs if port.role == "carry"]
+        for i, body in enumerate(bodies_of(self.eqn)):
+            outputs = open_jaxpr(self.held[i]).outvars
+            read = set(variables_in(x for eqn in self.eqns[i] for x in eqn.invars))
+            read.update(variables_in(outputs))
+            own = [x for x in self.inputs if x.role == "constant" and x.inner[i] in read]
+            inputs = [port.inner[i] for port in (*own, *carries)]
+            new = with_equations(self.held[i], inputs, self.eqns[i], outputs)
+            params = replaced(params, body.path, new)
+            operands += own
+            counts[body.path[-1]] = len(own)
+        if lengths := params.get("const_lengths"):
+            lengths = type(lengths)(*(counts.get(i, 0) for i in range(len(lengths))))
+            params = params | {"const_lengths": lengths}
+        else:
+            params = params | dict(zip(_WHILE_COUNTS, counts.values(), strict=True))
+        return self.eqn.replace(invars=[x.outer for x in (*operands, *carries)], params=params)
+
+
+_WHILE_COUNTS = "cond_nconsts", "body_nconsts"
+
+
+def ports_of(eqn: Eqn, bodies: Sequence[Any]) -> Ports:
+    iterates = eqn.primitive in (lax.while_p, lax.linear_solve_p)
+    return (IterationPorts if iterates else Ports)(eqn, bodies)

@@ -40,6 +40,8 @@ class Bounds(NamedTuple):
     adds_in_place: bool
     """Whether a matmul can add its result to a total without storing it first."""
     on_cpu: bool
+    steps: int = 1
+    """How many copies of a residual the `scan`s around it would stack."""
 
 
 def bounds_for(max_bytes: int | None, on_cpu: bool) -> Bounds:

@@ -11,11 +11,10 @@ from .bounds import MATMUL_ROWS, MAX_PASSES, Bounds
 from .costs import cost_of, peak_of
 from .decisions import LAYER
 from .dims import Dim, Sizes, flat
-from .growth import GROWTH, Growth, bytes_of, size_of
+from .growth import Growth, bytes_of, is_table
 from .jobs import Graph, Job, Tensor, extent
 from .loops import Sizing, Step, as_loops, placed
 from .passes import Pass, Rules
-from .signatures import INDEXINGS
 from .softmax import online_forms
 from .splits import Split
 from .stock import is_one_kernel, is_streamed, work_left_alone
@@ -160,18 +159,9 @@ class Tiler:
         return margin * candidate.seconds() > share * seconds_of(work)
 
     def _feeders(self) -> Iterator[Value]:
-        """The large virtual values that are paired with the many rows of another array.
-
-        So is the table of a gather or a scatter that addresses each element several times.
-        """
+        """The large virtual values that are paired with the many rows of another array."""
         for job in self.graph.jobs:
-            if job.op.primitive in INDEXINGS:
-                table, picked = job.operands[0], job.results[0]
-                table, picked = (picked, job.operands[2]) if job.operands[2:] else (table, picked)
-                if GROWTH * size_of(table.value) <= size_of(picked.value) and not self._may_hold(
-                    table
-                ):
-                    yield table.value
+            yield from (x.value for x in job.results if is_table(x.value) and not self._may_hold(x))
             for x in job.operands:
                 lacks = extent(set(job.results[0].dims).difference(x.dims), {})
                 if not (job.whole or self._may_hold(x)) and lacks**2 > extent(x.dims, {}):

@@ -1,11 +1,12 @@
 """What a way to tile a region costs, in bytes moved."""
 
 from collections.abc import Iterable, Sequence
+from math import inf
 
 from .bounds import Bounds
 from .dims import Sizes
 from .growth import depth_of
-from .jobs import Job, Tensor, extent
+from .jobs import Job, Tensor, extent, picked_by
 from .loops import Loop, Step, parts_of, row_bytes
 
 STEP = 2**16
@@ -31,8 +32,10 @@ def cost_of(steps: Iterable[Step], bounds: Bounds, sizes: Sizes) -> float:
         for job in parts_of(step):
             new = {*job.operands, *job.results} - known
             known |= new
-            cost += sum(_moved(x, sizes) for x in new)
-            if not sizes.keys().isdisjoint(job.reduced):
+            picked = picked_by(job)
+            most = _moved(picked, sizes) if picked else inf
+            cost += sum(min(_moved(x, sizes), most) for x in new)
+            if most == inf and not sizes.keys().isdisjoint(job.reduced):
                 cost += (6 if step.softmax else 2) * sum(_moved(x, sizes) for x in job.results)
             if depth_of(job.op):
                 cost += extent(job.dims, sizes) * bounds.multiply_add

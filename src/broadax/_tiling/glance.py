@@ -17,6 +17,7 @@ from .._cpu.sum_plan import SMALL
 from .._cpu.tiles import MAX_SPLIT
 from .._internals import HIGH_LEVEL
 from .._jaxpr.equations import variables_in
+from .._jaxpr.expansions import expansion_of, hides_a_program, is_foreign
 from .._jaxpr.inlining import is_plain_call
 from .._jaxpr.parameters import Eqn, jaxprs_in, primitive_of
 from .._jaxpr.primitives import CUSTOM_CALLS
@@ -76,6 +77,8 @@ class Glance(NamedTuple):
     """Whether it has a 64-bit type."""
     has_sums: bool
     """Whether it has a sum that is worth planning for the CPU."""
+    has_foreign: bool
+    """Whether it has a primitive of another library."""
     largest: Mapping[str, int]
     """The bytes of the largest value of each kind: one that is "ranked"; or one that may have grown
     as a "layer", as the "product" of another deep matmul, or as a "broadcast" in any other way."""
@@ -111,7 +114,7 @@ def _glance(jaxpr: core.Jaxpr) -> Glance:
     types = {var: _type(var.aval) for var in (*jaxpr.constvars, *jaxpr.invars)}
     sources = {var: each.size for var, each in types.items()}
     """The size of each value, or for a view that of the array behind it."""
-    straight, wide, sums = True, False, False
+    straight, wide, sums, foreign = True, False, False, False
     largest = dict.fromkeys(("ranked", "layer", "product", "broadcast"), 0)
 
     def note(kind: str, nbytes: int) -> None:
@@ -132,10 +135,13 @@ def _glance(jaxpr: core.Jaxpr) -> Glance:
                 note("broadcast", own.nbytes)
         if kind not in SIGNATURES or eqn.effects:
             straight &= (_is_plain(eqn) or is_plain_call(eqn)) and not eqn.effects
-            for _, held in jaxprs_in(eqn.params):
+            foreign |= is_foreign(kind)
+            hidden = expansion_of(eqn) if hides_a_program(eqn) else None
+            for _, held in jaxprs_in(eqn.params if hidden is None else hidden):
                 inner = glance_at(held)
-                straight &= inner.is_straight
+                straight &= inner.is_straight or hidden is not None
                 wide, sums = wide or inner.is_wide, sums or inner.has_sums
+                foreign |= inner.has_foreign
                 for item in inner.largest.items():
                     note(*item)
             for x in operands:  # its body may multiply two views, and reduce that
@@ -148,4 +154,5 @@ def _glance(jaxpr: core.Jaxpr) -> Glance:
             sums |= narrow_or_many and jnp.issubdtype(terms.dtype, jnp.floating)
     distinct = set(types.values())
     straight &= all(each.fits for each in distinct)
-    return Glance(straight, wide or any(each.is_wide for each in distinct), sums, largest)
+    wide |= any(each.is_wide for each in distinct)
+    return Glance(straight, wide, sums, foreign, largest)

@@ -78,6 +78,18 @@ def unstretched(value: Value) -> tuple[Value, list[int]]:
     return value, [place for place, n in zip(places, value.shape, strict=True) if n != 1]
 
 
+def is_table(value: Value) -> bool:
+    """Whether a gather reads each element several times over, or a scatter adds several to each.
+
+    Such as the points of a neighbour list, or their gradient: any tile may need any of them.
+    """
+    gathers = (op for op in readers_of(value) if op.primitive is lax.gather_p)
+    picked = [op.results[0] for op in gathers if op.operands[0] is value]
+    if value.maker and value.maker.primitive in SCATTERS:
+        picked.append(value.maker.operands[2])
+    return any(size_of(x) >= GROWTH * size_of(value) for x in picked)
+
+
 def is_or_holds(op: Op, kinds: Collection[object]) -> bool:
     """Until a run is lowered, a function with a custom derivative is one operation."""
     inner = (x for body in bodies_of(op.eqn) for x in top_of(body.held).ops)
@@ -97,6 +109,9 @@ class Growth:
             none: a weight would be gathered before its cast to 16 bits, and for each pass.
         kept: The values that would be virtual if they were not stored.
         unstored: The inputs that XLA may compute where they are read.
+
+    The inputs that are `fixed` are the same in each step of a loop. One copy of them serves all
+    steps, so `exp(g - cost)` has grown from `g` alone.
     """
 
     def __init__(
@@ -107,6 +122,7 @@ class Growth:
         stored: Callable[[Value], bool],
         unstored: Collection[Value] = (),
         with_layers: bool = True,
+        fixed: Collection[Value] = (),
     ) -> None:
         self.views: set[Value] = set()
         self.virtual: set[Value] = set()
@@ -114,13 +130,13 @@ class Growth:
         self.layers: set[Value] = set()
         self.lazy: set[Value] = set()
         self.kept: list[Value] = []
-        self.unstored = unstored
+        self.known, self.unstored = known, unstored
         self._bounds, self._stored, self._with_layers = bounds, stored, with_layers
         self._sources: dict[Value, int] = {}
         """For each view and virtual value, the size of the largest stored array behind it."""
         self._pairs: set[Value] = set()
         """The virtual values that come from a broadcast of one array against another."""
-        self._ops = ops
+        self._ops, self._fixed = ops, set(fixed)
         for op in filter(known, ops):
             self._visit(op)
 
@@ -138,6 +154,10 @@ class Growth:
     def _visit(self, op: Op) -> None:
         arrays = [value for value in op.operands if value.shape]
         source = max(map(self._source, arrays), default=1)
+        if self._fixed and all(x in self._fixed or x.is_literal for x in op.operands):
+            self._fixed.update(op.results)
+        elif self._fixed and op.primitive in ELEMENTWISE:
+            source = max((self._source(x) for x in arrays if x not in self._fixed), default=1)
         if op.primitive in JOINS_ARRAYS and self.virtual.isdisjoint(arrays):
             source = sum(map(self._source, arrays))
         size = max(map(size_of, op.results), default=0)
@@ -156,7 +176,7 @@ class Growth:
             grows, stays = self._follows(op, size, nbytes, source, inherited)
         else:
             grows = stays = size >= GROWTH * source or self._makes_scores(op, size)
-        if not stays:
+        if not stays or (nbytes <= self._bounds.room and any(map(is_table, op.results))):
             if not inherited and nbytes > self._bounds.tile and self._is_lazy(op):
                 self.lazy.update(op.results)
             return
@@ -195,8 +215,6 @@ class Growth:
         if size < inherited and lost**2 > size:
             return False, False
         grows = size >= GROWTH * source
-        if op.primitive in SCATTERS and size < inherited:
-            return grows, grows
         if op.primitive is lax.dot_general_p:
             # Unless it makes pairs or scores, it gives a total, such as a weight's gradient.
             of_pairs = not self._pairs.isdisjoint(op.operands)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
 from typing import NamedTuple
@@ -16,7 +16,7 @@ from .._jaxpr.graph import Op, Value
 from .dims import Axes, Dim, Names, Sizes, flat
 from .growth import maker_of
 from .regions import Region
-from .signatures import ELEMENTWISE, REDUCERS, RESHAPES, Signature, order_of
+from .signatures import ELEMENTWISE, INDEXINGS, REDUCERS, RESHAPES, Signature, is_sparse, order_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,6 +72,14 @@ class Job:
     @cached_property
     def reduced(self) -> tuple[Dim, ...]:
         return tuple(x for x in self.dims if x not in self.results[0].dims and x not in self.whole)
+
+
+def picked_by(job: Job) -> Tensor | None:
+    """The elements that a gather or a scatter moves, if it is not sparse."""
+    if job.op.primitive not in INDEXINGS or is_sparse(job.op):
+        return None
+    (_, _, *updates), axes = job.operands, job.seen[-1]
+    return replace(updates[0], dims=flat(axes)) if updates else job.results[0]
 
 
 class _Naming(NamedTuple):

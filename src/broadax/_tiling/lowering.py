@@ -29,10 +29,11 @@ from .emit.tiles import run_nest
 from .factors import with_softmaxes_folded
 from .glance import glance_at
 from .mesh.nests import OnMesh
+from .opening import with_expansions
 from .planner import FASTER, Schedule, scheduled
 from .products import with_matmuls
 from .rankings import with_top_k
-from .runs import opens
+from .runs import opens, wrapped
 from .scatters import with_neutral_tables
 from .signatures import SIGNATURES
 from .slices import with_early_slices
@@ -88,6 +89,12 @@ class _Run(NamedTuple):
     def rule(self) -> Rule:
         glance, avals = glance_at(self.jaxpr), {*self.context.avals_in, *self.context.avals_out}
         may_tile = glance.may_tile(self.bounds)
+        if (
+            may_tile
+            and glance.has_foreign
+            and (opened := with_expansions(self._flat(), self.bounds))
+        ):
+            return mlir.lower_fun(partial(jax.core.eval_jaxpr, wrapped(opened, self.terms), ()))
         if all(is_whole(self.context, aval) for aval in avals):
             return self._on_one_device(may_tile, self.on_cpu and glance.has_sums)
         return self._on_a_mesh(may_tile)

@@ -54,9 +54,8 @@ def split_by_policy(policy: Callable[..., Any], unknown: Any, needed: Any, eqn: 
         results = set(variables_in(body.outvars)).difference(variables_in(jaxpr.outvars))
         saved = {x: eqn for eqn in body.eqns for x in eqn.outvars if x in results}
         exits = terms.exits + exits_for(saved, lambda *_: SAVED, bounds.least)
-        return half.replace(
-            primitive=run_p, params={"jaxpr": body, "terms": terms._replace(exits=exits)}
-        )
+        own = terms._replace(exits=exits, fixed=frozenset())
+        return half.replace(primitive=run_p, params={"jaxpr": body, "terms": own})
 
     return as_run(forward), as_run(backward), *rest
 

@@ -14,14 +14,14 @@ from jax.interpreters import ad, batching, mlir, partial_eval, xla
 from .._arrays.wide import wide_enough_for, wide_if
 from .._compat import as_dce_rule, open_jaxpr, transposed
 from .._internals import checkify_as
-from .._jaxpr.equations import traced_flat, with_steps
+from .._jaxpr.equations import depending_on, traced_flat, with_steps
 from .._jaxpr.fingerprints import first_alike
 from .._jaxpr.inlining import inlined, is_plain_call
 from .._jaxpr.primitives import run_p
 from . import policies
 from .glance import glance_at
 from .lowering import lower
-from .runs import depending_on, wrapped
+from .runs import wrapped
 from .terms import Terms
 
 
@@ -95,6 +95,7 @@ def _jvp(primals: Any, tangents: Any, *, jaxpr: core.Jaxpr, terms: Terms) -> Any
     closed = inlined(_traced(both, arguments), is_plain_call)
     outputs = len(jaxpr.outvars)
     moved = _reached(closed, late)[outputs:]
+    terms = terms.for_inputs([*range(count), *compress(range(count), moving)])
     results = evaluate(_only(closed, [True] * outputs + moved), arguments, terms, late)
     zeros = [ad.Zero(var.aval.to_tangent_aval()) for var in jaxpr.outvars]
     return results[:outputs], _merged(moved, results[outputs:], zeros)
@@ -122,6 +123,7 @@ def _transpose(cts: Any, *operands: Any, jaxpr: core.Jaxpr, terms: Terms) -> lis
     arguments = [*compress(operands, fixed), *compress(cts, given)]
     closed = _traced(back, arguments)
     reached = _reached(closed, [i >= count for i in range(len(arguments))])
+    terms = terms.for_inputs(compress(range(len(operands)), fixed))
     results = evaluate(_only(closed, reached), arguments, terms)
     nothing = [None] * len(operands)
     return _merged(linear, _merged(reached, results, nothing[: len(reached)]), nothing)
@@ -159,7 +161,8 @@ def _partial_eval(trace: Any, *tracers: Any, jaxpr: core.Jaxpr, terms: Terms) ->
 def _without_dead_code(used: list[bool], eqn: Any) -> tuple[list[bool], Any]:
     jaxpr, needed = partial_eval.dce_jaxpr(eqn.params["jaxpr"], used)
     invars, outvars = list(compress(eqn.invars, needed)), list(compress(eqn.outvars, used))
-    new = eqn.replace(invars=invars, outvars=outvars, params=eqn.params | {"jaxpr": jaxpr})
+    terms = eqn.params["terms"].for_inputs(compress(range(len(needed)), needed))
+    new = eqn.replace(invars=invars, outvars=outvars, params={"jaxpr": jaxpr, "terms": terms})
     return needed, new if outvars else None
 
 

@@ -95,7 +95,7 @@ class Region:
         x, (few_rows, product) = self.largest, bounds.repeated
         if is_deep_product(x):
             return bytes_of(x) > product
-        return size_of(x) > MIN_ROWS * _row_of(x) or bytes_of(x) > few_rows
+        return size_of(x) > MIN_ROWS * _row_of(x) or bounds.steps * bytes_of(x) > few_rows
 
 
 def _row_of(value: Value) -> int:
@@ -136,9 +136,9 @@ def regions_of(found: Growth, least: int) -> list[Region]:
 def _rivals(ops: Sequence[Op], largest: Value, found: Growth) -> Iterator[Value]:
     """A loop's operands and results lie in memory, whereas XLA could have fused them away.
 
-    Those of a matmul lie in memory anyway.
+    Those of a matmul lie in memory anyway, as do those of control flow.
     """
-    for op in (op for op in ops if op.primitive is not lax.dot_general_p):
+    for op in (op for op in filter(found.known, ops) if op.primitive is not lax.dot_general_p):
         for x in op.results:
             if x not in found.virtual and GROWTH * stored_bytes(x) > stored_bytes(largest):
                 yield x

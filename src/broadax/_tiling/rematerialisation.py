@@ -58,10 +58,11 @@ def rematerialised_in(
     bounds: Bounds,
     spared: Collection[tuple[Value, Node]] = (),
     unrolled: Collection[Op] = (),
+    fixed: Collection[int] = (),
 ) -> Rematerialised:
     """The values to compute again. The readers in `spared` can do so too.
 
-    The loops in `unrolled` count as elementwise operations.
+    The loops in `unrolled` count as elementwise operations. `fixed` is as in `Terms`.
     """
     known = {op for op in scope.ops if may_repeat(op)}.union(unrolled).__contains__
     whole = needed_whole(scope.ops, known, spared)
@@ -69,7 +70,8 @@ def rematerialised_in(
     def is_stored(x: Value) -> bool:
         return x in whole or (depth_of(maker_of(x)) > MAX_DEPTH and bytes_of(x) <= bounds.kept)
 
-    found = Growth(scope.ops, known, bounds, is_stored, with_layers=False)
+    constants = [x for i, x in enumerate(scope.inputs) if i in fixed]
+    found = Growth(scope.ops, known, bounds, is_stored, with_layers=False, fixed=constants)
     regions = (
         x for x in regions_of(found, bounds.least) if x.is_worth_repeating(bounds) and not x.rival
     )

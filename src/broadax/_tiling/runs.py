@@ -16,7 +16,7 @@ import jax
 from jax.extend import core
 
 from .._compat import open_jaxpr
-from .._jaxpr.equations import assembled, variables_in, with_steps
+from .._jaxpr.equations import assembled, depending_on, variables_in, with_steps
 from .._jaxpr.graph import Op, Value, flood, top_of
 from .._jaxpr.inlining import inlined, is_choice_for_kernels, is_plain_call
 from .._jaxpr.parameters import Eqn, replaced
@@ -27,6 +27,8 @@ from .bounds import Bounds, bounds_for
 from .decisions import RETURNED, SAVED, at
 from .glance import fits_a_run, glance_at, is_large, obstacle
 from .growth import maker_of
+from .opening import to_expand_for
+from .passing import Setting, fixed_in, repeats_of
 from .rematerialisation import makers_of, rematerialised_in
 from .residuals import without_large_residuals
 from .signatures import REDUCERS
@@ -41,15 +43,6 @@ def opens(eqn: Eqn, max_bytes: int | None) -> bool:
     if eqn.primitive is run_p:
         return eqn.params["terms"].max_bytes in (None, max_bytes)
     return is_plain_call(eqn) or is_choice_for_kernels(eqn)
-
-
-def depending_on(jaxpr: core.Jaxpr, marked: Iterable[bool]) -> set[core.Var]:
-    """The `marked` inputs, and all that is computed from them."""
-    reached = {var for var, mark in zip(jaxpr.invars, marked, strict=False) if mark}
-    for eqn in jaxpr.eqns if reached else ():
-        if not reached.isdisjoint(variables_in(eqn.invars)):
-            reached.update(eqn.outvars)
-    return reached
 
 
 def _dead_in(jaxpr: core.Jaxpr) -> set[int]:
@@ -71,10 +64,11 @@ class _Again(NamedTuple):
     """For each tie, the maker of its value, and the makers on its way."""
 
 
-def _again(flat: Any, bounds: Bounds, dead: Collection[int]) -> _Again:
+def _again(flat: Any, bounds: Bounds, dead: Collection[int], fixed: Collection[int]) -> _Again:
     scope = top_of(flat)
     spared = {(x, scope.ops[number]) for number in dead for x in scope.ops[number].operands}
-    found = rematerialised_in(scope, bounds, spared)
+    spared |= {(x, op) for op in scope.ops for x in to_expand_for(op, bounds)}
+    found = rematerialised_in(scope, bounds, spared, fixed=fixed)
 
     def numbered(makers: Mapping[Value, Op]) -> dict[core.Var, int]:
         return {value.var: op.number for value, op in makers.items()}
@@ -98,15 +92,19 @@ def wrapped(
     """
     flattened = partial(inlined, opens=partial(opens, max_bytes=terms.max_bytes))
     bounds = bounds_for(terms.max_bytes, on_cpu=True)  # the lowest of any platform
-    glance = glance_at(held)
-    may_tile, is_one_run = glance.may_tile(bounds), glance.is_straight and not matmuls_apart
+    bounds, glance = bounds._replace(steps=terms.steps), glance_at(held)
+    constants = [x for i, x in enumerate(open_jaxpr(held).invars) if i in terms.fixed]
+    may_tile = glance.may_tile(bounds) or any(is_large(x, bounds.least) for x in constants)
+    is_one_run = glance.is_straight and not matmuls_apart
     if may_tile or any(late) or not is_one_run:
         held = flattened(held)
     if may_tile:
-        held = without_large_residuals(with_short_loops_unrolled(held, bounds), flattened, bounds)
+        held = with_short_loops_unrolled(held, bounds)
+        held = without_large_residuals(held, Setting(flattened, bounds, terms.fixed))
     jaxpr = open_jaxpr(held)
     eqns, after, dead = jaxpr.eqns, depending_on(jaxpr, late), _dead_in(jaxpr)
-    again = _again(held, bounds, dead) if may_tile else _Again({}, ())
+    again = _again(held, bounds, dead, terms.fixed) if may_tile else _Again({}, ())
+    is_fixed = fixed_in(jaxpr, terms.fixed)
 
     def stands_alone(eqn: Eqn) -> bool:
         if matmuls_apart and eqn.primitive in _MATMULS:
@@ -141,9 +139,9 @@ def wrapped(
             return eqn
         params = eqn.params
         for body in bodies:
-            params = replaced(
-                params, body.path, wrapped(body.held, Terms(terms.max_bytes), owner=eqn)
-            )
+            steps, fixed = repeats_of(eqn, body, is_fixed)
+            inner = Terms(terms.max_bytes, (), terms.steps * steps, fixed)
+            params = replaced(params, body.path, wrapped(body.held, inner, owner=eqn))
         return eqn.replace(params=params)
 
     steps = []
@@ -163,7 +161,8 @@ def wrapped(
             exits = exits_for(outputs, why_it_leaves, bounds.least)
             wanted |= {x: eqn for x, eqn in inputs.items() if x not in wanted}
             body = assembled(list(inputs), list(map(with_wrapped_bodies, needed)), list(outputs))
-            steps.append(_run(body, Terms(terms.max_bytes, exits)))
+            fixed = frozenset(i for i, x in enumerate(inputs) if is_fixed(x))
+            steps.append(_run(body, Terms(terms.max_bytes, exits, terms.steps, fixed)))
     return with_steps(held, steps[::-1])
 
 

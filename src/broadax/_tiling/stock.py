@@ -4,9 +4,11 @@ from collections.abc import Collection
 from itertools import accumulate
 
 import numpy as np
+from jax import lax
 
 from .._compat import LIBRARY_STREAMS
 from .._cpu import tiles as cpu
+from .._cpu.sum_plan import MIN_RUN
 from .._jaxpr.graph import Op, Value, flood
 from .._jaxpr.primitives import primitives
 from .growth import bytes_of, depth_of, maker_of, readers_of, size_of
@@ -43,7 +45,7 @@ def work_left_alone(region: Region) -> Work:
             work["stock row of arithmetic"] += rows
     stretched = [op.results[0] for op in region.ops if _is_stretched(op, region)]
     made = (x for op in region.ops if not is_move(op) for x in op.results)
-    stored = [x for x in made if x in region.values and is_stored(x)]
+    stored = [x for x in made if x in region.values and (is_stored(x) or _is_copied(x))]
     work["stock broadcast"] += sum(map(bytes_of, stretched)) / 4
     if way == "fused":  # the library holds a few rows at a time, but all of a matmul's operand
         stored = [x for x in stored if any(map(depth_of, readers_past_moves(x)))]
@@ -51,6 +53,11 @@ def work_left_alone(region: Region) -> Work:
     if _peak([*stored, *stretched]) > cached:
         work["fresh memory"] += sum(map(bytes_of, stored)) / 4
     return work
+
+
+def _is_copied(value: Value) -> bool:
+    """Whether it is written out for the library, which cannot gather."""
+    return maker_of(value).primitive is lax.gather_p and value.shape[-1] >= MIN_RUN
 
 
 def _peak(values: Collection[Value]) -> int:

@@ -1,6 +1,6 @@
 """What a run is told besides its equations."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from .._jaxpr.locations import place_of
@@ -17,9 +17,17 @@ class Terms(NamedTuple):
     max_bytes: int | None
     exits: Exits = ()
     """Only for the reasons that the user is given."""
+    steps: int = 1
+    """How often the `scan`s around it run it. Their gradient stacks what it keeps so many times."""
+    fixed: frozenset[int] = frozenset()
+    """The numbers of its inputs that are the same in each of those steps."""
 
     def __repr__(self) -> str:
         return f"max_bytes={self.max_bytes}"
+
+    def for_inputs(self, old: Iterable[int]) -> "Terms":
+        """For a run whose first inputs had these numbers."""
+        return self._replace(fixed=frozenset(i for i, was in enumerate(old) if was in self.fixed))
 
     def exit_of(self, maker: Eqn) -> str | None:
         exits = dict(self.exits)

@@ -13,7 +13,7 @@ from .._compat import open_jaxpr, scan_counts
 from .._internals import HIGH_LEVEL
 from .._jaxpr.equations import with_steps
 from .._jaxpr.graph import Op, top_of
-from .._jaxpr.inlining import inlined, is_plain_call, written_as
+from .._jaxpr.inlining import inlined, is_plain_call, written_out
 from .._jaxpr.parameters import Eqn, primitive_of
 from .._jaxpr.primitives import CUSTOM_CALLS, primitive, primitives
 from .bounds import Bounds
@@ -45,17 +45,8 @@ def with_short_loops_unrolled(held: Any, bounds: Bounds) -> Any:
 def _with_its_loop_shown(eqn: Eqn, least: int) -> list[Eqn]:
     """`searchsorted` may be a high-level primitive. It has no derivative that this could lose."""
     if primitive_of(eqn) is primitive("SearchSorted") and is_large(eqn.outvars[0], least):
-        return _written_out(eqn, eqn.params[HIGH_LEVEL].expand)
+        return written_out(eqn, eqn.params[HIGH_LEVEL].expand)
     return [eqn]
-
-
-def _written_out(eqn: Eqn, fn: Any) -> list[Eqn]:
-    """As what a call holds, its equations get the scopes of `eqn`, and its line if they need it."""
-    with eqn.ctx.manager:
-        closed = jax.make_jaxpr(jax.jit(fn))(*(x.aval for x in eqn.invars))
-    (call,) = open_jaxpr(closed).eqns
-    called = with_steps(closed, [call.replace(source_info=eqn.source_info)])
-    return written_as(eqn, inlined(called, is_plain_call), eqn.invars)
 
 
 def _is_short(op: Op, least: int) -> bool:
@@ -89,4 +80,4 @@ def _unrolled(scan: Eqn) -> list[Eqn]:
             outputs.append(results[carries:])
         return [*carry, *map(jnp.stack, zip(*outputs[::order], strict=True))]
 
-    return _written_out(scan, fn)
+    return written_out(scan, fn)

@@ -14,7 +14,7 @@ from .._jaxpr.graph import Op, Value
 from .._jaxpr.primitives import primitives
 from .dims import Sizes
 from .growth import depth_of, readers_of
-from .jobs import Job, extent
+from .jobs import Job, extent, picked_by
 from .loops import Loop, Step, Sweep, parts_of
 from .signatures import ELEMENTWISE, PLACEMENTS, REDUCERS, is_move
 from .sweeps import parts_in, steps_in, totals_in
@@ -79,6 +79,8 @@ def work_in(nest: Sequence[Step], isolated: Collection[Value]) -> Work:
             continue
         scale, kind, result = times * words_of(step.op), kind_of(step.op), step.results[0]
         ends = {x: scale * extent(x.dims, sizes) for x in (*step.operands, *step.results)}
+        if picked := picked_by(step):
+            ends = {x: min(n, scale * extent(picked.dims, sizes)) for x, n in ends.items()}
         elements = scale * extent(step.dims, sizes)
         if way == "tile" and depth_of(step.op) and cpu.MAX_SPLIT * max(ends.values()) < elements:
             work["multiply-add"] += elements
@@ -99,11 +101,11 @@ def work_in(nest: Sequence[Step], isolated: Collection[Value]) -> Work:
             work[f"tile isolated{rows}"] += ends[result]
         if way + rows == "tile" and result.value in step.region.values and is_stored(result.value):
             work["tile memory"] += ends[result]
-        for x in (x for x in ends if x not in made):
+        for x in (x for x in ends if x not in made and not picked):
             # A sweep lays out once what all its steps read.
             steps = prod(loop.count for loop, *_ in sweeps if loop.dim not in x.dims)
             work[f"{way} operand{rows}"] += ends[x] / steps
-        work[f"{way} result"] += ends[result] * (not result.computed)
+        work[f"{way} result"] += ends[result] * (not (result.computed or picked))
     return work
 
 
