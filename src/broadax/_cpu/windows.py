@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import jax
@@ -27,6 +28,49 @@ def slice_windows(x: jax.Array, axis: int, starts: jax.Array, width: Size) -> ja
     for _ in range(axis):
         read = jax.vmap(read)
     return read(x, lax.broadcast(starts, x.shape[:axis]))
+
+
+def _sliced_axes(plan: ReadPlan) -> dict[int, int]:
+    """The last axes of the result that are one slice of the base, by the group that each is in."""
+    ends = accumulate(len(group.layout.shape) for group in plan.groups)
+    inner = {end - 1: i for i, end in enumerate(ends) if plan.groups[i].layout.strides[-1:] == (1,)}
+    sliced: dict[int, int] = {}
+    for axis, number in reversed(list(enumerate(plan.order))):
+        if number not in inner or any(group < inner[number] for group in sliced):
+            break
+        sliced[inner[number]] = axis
+    return sliced
+
+
+def are_patches(plan: ReadPlan) -> bool:
+    """Whether it reads windows along several axes, each of which is one slice of the base."""
+    windows = (i for i, group in enumerate(plan.groups) if len(group.layout.shape) > 1)
+    static = all(type(n) is int for n in (*plan.lengths, *plan.shape))
+    return len(plan.overlaps) > 1 and static and _sliced_axes(plan).keys() >= set(windows)
+
+
+def slice_patches(x: jax.Array, plan: ReadPlan) -> jax.Array:
+    """One gather. Read axis by axis, they would be stored again in another order."""
+    sliced, dtype = _sliced_axes(plan), canonicalize_dtype(int)
+    counts, places = plan.shape[: -len(sliced)], iter(np.argsort(plan.order).tolist())
+    starts, batches = dict[int, jax.Array](), dict[int, int]()
+    for i, (length, layout) in enumerate(plan.groups):
+        steps = [(next(places), stride) for stride in layout.strides]
+        terms = [n * lax.broadcasted_iota(dtype, counts, at) for at, n in steps if at < len(counts)]
+        if layout.shape != (length,):
+            starts[i] = sum(terms, jnp.full(counts, layout.offset, dtype))
+        elif terms:  # an axis that is passed through so keeps its sharding
+            batches[i] = steps[0][0]
+    numbers = lax.GatherDimensionNumbers(
+        offset_dims=tuple(range(len(counts), len(plan.shape))),
+        collapsed_slice_dims=tuple(i for i in starts if i not in sliced),
+        start_index_map=tuple(starts),
+        operand_batching_dims=tuple(batches),
+        start_indices_batching_dims=tuple(batches.values()),
+    )
+    sizes = [plan.shape[sliced[i]] if i in sliced else 1 for i in range(x.ndim)]
+    indices = jnp.stack(list(starts.values()), -1)
+    return lax.gather(x, indices, numbers, sizes, mode="promise_in_bounds")
 
 
 def taps_pay(plan: ReadPlan) -> bool:

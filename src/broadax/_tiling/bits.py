@@ -22,7 +22,7 @@ from .._cpu.tiles import MAX_FEATURES, MAX_SPLIT
 from .._jaxpr.graph import Op, Value, flood
 from .._jaxpr.primitives import primitives
 from .growth import depth_of, made_from, maker_of
-from .signatures import ELEMENTWISE, PLACEMENTS, REDUCERS
+from .signatures import ACCUMULATIONS, ELEMENTWISE, PLACEMENTS, REDUCERS
 
 SHORT_SUM = 4
 """Up to so many terms are added one by one, so that their order does not depend on the layout."""
@@ -37,9 +37,8 @@ _ROUNDED_ONE_WAY = (
         "reduce_precision round select_n sign stop_gradient sub"
     )
 )
-_ACCUMULATIONS = primitives(
-    "cumlogsumexp cumprod cumsum dot_general reduce_prod scatter-add scatter-mul scatter-sub "
-    "triangular_solve"
+_IN_ANY_ORDER = ACCUMULATIONS.keys() - primitives("scatter-max scatter-min") | primitives(
+    "cumlogsumexp cumprod cumsum dot_general reduce_prod triangular_solve"
 )
 
 
@@ -67,7 +66,7 @@ def _is_repeatable(op: Op, in_sweeps: bool) -> bool:
         return op.primitive in _ROUNDED_ONE_WAY and _is_wide_float(result)
     if in_sweeps and REDUCERS.get(op.primitive) == "sum":  # which add all their terms in order
         return _is_wide_float(result)
-    if op.primitive in _ACCUMULATIONS:
+    if op.primitive in _IN_ANY_ORDER:
         return False
     if REDUCERS.get(op.primitive) == "sum":
         terms = prod(op.operands[0].shape) // prod(result.shape)

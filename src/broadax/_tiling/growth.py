@@ -16,8 +16,9 @@ from .._arrays.sharding import may_be_sharded
 from .._jaxpr.graph import Op, Value, flood, top_of
 from .._jaxpr.primitives import primitives
 from .._jaxpr.wiring import bodies_of
+from .._views.primitives import read_p
 from .bounds import MINOR, Bounds
-from .signatures import ELEMENTWISE, REDUCERS, RESHAPES, SCATTERS
+from .signatures import ACCUMULATIONS, ELEMENTWISE, REDUCERS, RESHAPES
 
 GROWTH = 2
 """How many times larger than its sources a value has grown."""
@@ -79,14 +80,14 @@ def unstretched(value: Value) -> tuple[Value, list[int]]:
 
 
 def is_table(value: Value) -> bool:
-    """Whether a gather reads each element several times over, or a scatter adds several to each.
+    """Whether a gather or windows read each element several times, or several are added to each.
 
     Such as the points of a neighbour list, or their gradient: any tile may need any of them.
     """
-    gathers = (op for op in readers_of(value) if op.primitive is lax.gather_p)
+    gathers = (op for op in readers_of(value) if op.primitive in (lax.gather_p, read_p))
     picked = [op.results[0] for op in gathers if op.operands[0] is value]
-    if value.maker and value.maker.primitive in SCATTERS:
-        picked.append(value.maker.operands[2])
+    if value.maker and value.maker.primitive in ACCUMULATIONS:
+        picked.append(value.maker.operands[-1])
     return any(size_of(x) >= GROWTH * size_of(value) for x in picked)
 
 

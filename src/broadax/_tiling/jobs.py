@@ -13,6 +13,7 @@ from typing import NamedTuple
 from jax import lax
 
 from .._jaxpr.graph import Op, Value
+from .._views.primitives import add_p, read_p
 from .dims import Axes, Dim, Names, Sizes, flat
 from .growth import maker_of
 from .regions import Region
@@ -75,11 +76,12 @@ class Job:
 
 
 def picked_by(job: Job) -> Tensor | None:
-    """The elements that a gather or a scatter moves, if it is not sparse."""
-    if job.op.primitive not in INDEXINGS or is_sparse(job.op):
+    """The elements that a strided read, a gather or a scatter moves, if it is not sparse."""
+    kind = job.op.primitive
+    if kind not in (read_p, add_p) and (kind not in INDEXINGS or is_sparse(job.op)):
         return None
-    (_, _, *updates), axes = job.operands, job.seen[-1]
-    return replace(updates[0], dims=flat(axes)) if updates else job.results[0]
+    reads = kind in (read_p, lax.gather_p)
+    return job.results[0] if reads else replace(job.operands[-1], dims=flat(job.seen[-1]))
 
 
 class _Naming(NamedTuple):

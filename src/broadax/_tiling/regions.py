@@ -11,6 +11,7 @@ from jax import lax
 from .._cpu.tiles import LONG_ROW, MAX_SPLIT, MIN_ROWS
 from .._jaxpr.graph import Node, Op, Value, flood
 from .._jaxpr.primitives import primitives
+from .._views.primitives import read_p
 from .bounds import Bounds
 from .growth import (
     GROWTH,
@@ -75,7 +76,9 @@ class Region:
 
     @property
     def has_long_rows(self) -> bool:
-        return is_deep_product(self.largest) or _row_of(self.largest) >= LONG_ROW
+        """Or may have: windows are read in the order that gives the longest."""
+        has_windows = any(op.primitive is read_p for op in self.ops)
+        return has_windows or is_deep_product(self.largest) or _row_of(self.largest) >= LONG_ROW
 
     def tile_bytes(self, bounds: Bounds) -> int:
         return bounds.product_tile if is_deep_product(self.largest) else bounds.tile

@@ -14,8 +14,10 @@ from jax import lax
 
 from .._arrays.primitives import broadcast_p, sum_p
 from .._arrays.rounding import round_p
+from .._integers.read_plan import plan_read
 from .._jaxpr.graph import Op, Value
 from .._jaxpr.primitives import primitive, primitives
+from .._views.primitives import add_p, read_p
 
 Labels: TypeAlias = tuple[int | None, ...]
 """One for each axis. `None` marks an axis that cannot be cut, or that has one element."""
@@ -58,6 +60,8 @@ SCATTERS = {
     lax.scatter_min_p: "min",
 }
 """These reduce their updates, as in a histogram."""
+ACCUMULATIONS = SCATTERS | {add_p: "sum"}
+"""A tile of these can take a running total for the array that it adds to."""
 INDEXINGS = primitives("gather scatter").union(SCATTERS)
 MAX_PLACES = 2**22
 """Each tile of a table looks at all the indices into it, so these should be no more than a tile."""
@@ -67,7 +71,7 @@ RESHAPES = primitives("reshape squeeze")
 
 def reducer_name(op: Op) -> str:
     """A matmul of booleans adds by "or"."""
-    name = SCATTERS.get(op.primitive) or REDUCERS[op.primitive]
+    name = ACCUMULATIONS.get(op.primitive) or REDUCERS[op.primitive]
     return {"sum": "or", "prod": "and"}.get(name, name) if op.results[0].dtype == bool else name
 
 
@@ -246,6 +250,44 @@ def _indexing(op: Op) -> Signature | None:
     )
 
 
+class Strides(NamedTuple):
+    """A layout, over a base whose axes are merged into groups that it never crosses."""
+
+    lengths: Sequence[int]
+    offsets: Sequence[int]
+    """For each group, where in it the first element lies."""
+    steps: dict[int, tuple[int, int]]
+    """For each axis of the layout that moves, its group, and its stride in that."""
+
+
+def strides_of(op: Op) -> Strides:
+    """Of `read_p` or `add_p`."""
+    layout, base = op.eqn.params["layout"], op.eqn.params["base"]
+    plan = plan_read(base, layout, max_waste=1)
+    moves = [(i, stride) for i, x in enumerate(plan.groups) for stride in x.layout.strides]
+    offsets, steps = [group.layout.offset for group in plan.groups], {}
+    for axis, number in zip(plan.positions, plan.order, strict=True):
+        group, stride = moves[number]
+        if layout.strides[axis] < 0:
+            offsets[group] += (layout.shape[axis] - 1) * stride
+        steps[axis] = group, stride if layout.strides[axis] > 0 else -stride
+    return Strides(plan.lengths, offsets, steps)
+
+
+def _strided(op: Op) -> Signature:
+    """The base stays whole, but for the axes that are only passed through."""
+    reads, (lengths, _, steps) = op.primitive is read_p, strides_of(op)
+    base, strided = (*op.operands, *op.results)[:: 1 if reads else -1]
+    passed = {
+        (prod(lengths[:group]), lengths[group]): axis
+        for axis, (group, stride) in steps.items()
+        if stride == 1 and strided.shape[axis] == lengths[group]
+    }
+    labels = (passed.get((prod(base.shape[:i]), n)) for i, n in enumerate(base.shape))
+    sides = [_labelled(base, labels)], [_own(strided)]
+    return Signature(*(sides if reads else sides[::-1]))
+
+
 def _triangular_solve(op: Op) -> Signature:
     rank = len(op.results[0].shape)
     _, right = _except(op, [rank - 2 if op.eqn.params["left_side"] else rank - 1]).operands
@@ -274,6 +316,7 @@ SIGNATURES: dict[Any, Callable[[Op], Signature | None]] = {
     **dict.fromkeys(RESHAPES, _reshape),
     **dict.fromkeys(primitives("stack unstack"), _stacking),
     **dict.fromkeys(INDEXINGS, _indexing),
+    **dict.fromkeys((read_p, add_p), _strided),
     lax.approx_top_k_p: _along("reduction_dimension"),
     lax.bitcast_convert_type_p: _bitcast,
     lax.broadcast_in_dim_p: lambda op: _from_result(op, op.eqn.params["broadcast_dimensions"]),

@@ -11,6 +11,7 @@ from .._cpu import tiles as cpu
 from .._cpu.sum_plan import MIN_RUN
 from .._jaxpr.graph import Op, Value, flood
 from .._jaxpr.primitives import primitives
+from .._views.primitives import read_p
 from .growth import bytes_of, depth_of, maker_of, readers_of, size_of
 from .regions import Region
 from .signatures import ELEMENTWISE, is_move
@@ -57,7 +58,8 @@ def work_left_alone(region: Region) -> Work:
 
 def _is_copied(value: Value) -> bool:
     """Whether it is written out for the library, which cannot gather."""
-    return maker_of(value).primitive is lax.gather_p and value.shape[-1] >= MIN_RUN
+    kind = maker_of(value).primitive
+    return kind is read_p or (kind is lax.gather_p and value.shape[-1] >= MIN_RUN)
 
 
 def _peak(values: Collection[Value]) -> int:

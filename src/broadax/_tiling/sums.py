@@ -10,11 +10,11 @@ from .._arrays.operands import is_narrow
 from .._arrays.primitives import as_sum_to_shape, lowered_sum_p
 from .._compat import LIBRARY_FUSES_WRONGLY, MAX_KEPT_RUN
 from .._cpu.sum_plan import MIN_RUN
-from .._cpu.tiles import LONG_ROW
+from .._cpu.tiles import LONG_ROW, MIN_BYTES
 from .._jaxpr.graph import Op, Value, flood
 from .._jaxpr.parameters import Eqn
 from .._jaxpr.primitives import primitives
-from .growth import bytes_of
+from .growth import GROWTH, bytes_of, made_from, size_of
 from .signatures import ELEMENTWISE
 
 _ARITHMETIC = primitives(
@@ -27,6 +27,8 @@ _REDUCES = primitives(
     "reduce_sum reduce_prod reduce_max reduce_min reduce_and reduce_or reduce_xor "
     "reduce_window reduce_window_sum reduce_window_max reduce_window_min"
 )
+
+_ELEMENTWISE_OR_SHIFTS = ELEMENTWISE | primitives("concatenate pad slice")
 
 
 def _fused_operands(value: Value) -> Iterable[Value]:
@@ -57,6 +59,19 @@ def _is_clear_of_the_faults(x: Value, in_memory: Collection[Value]) -> bool:
     )
 
 
+def _reads_shifted_slices(x: Value) -> bool:
+    """As `abs(a[1:] - a[:-1])` does. The library would have each of them stored."""
+
+    def before(value: Value) -> list[Value]:
+        fused = value.maker and value.maker.primitive in _ELEMENTWISE_OR_SHIFTS
+        return [y for y in made_from(value) if fused and GROWTH * size_of(y) > size_of(x)]
+
+    ops = {y.maker for y in flood([x], before) if before(y)}
+    reads = [y for op in ops if op for y in set(op.operands)]
+    slices = (op for op in ops if op and op.primitive is lax.slice_p)
+    return any(reads.count(op.operands[0]) > 1 for op in slices)
+
+
 def planned(
     op: Op, in_memory: Collection[Value], room: int, left_alone: Collection[core.Var]
 ) -> Eqn:
@@ -69,6 +84,9 @@ def planned(
     params, (x, *_) = as_sum_to_shape(op.eqn), op.operands or op.results
     if params is None or not jnp.issubdtype(x.dtype, jnp.floating):
         return op.eqn
+    params |= {"dtype": op.results[0].dtype, "in_place": False}
+    if bytes_of(x) > MIN_BYTES and _reads_shifted_slices(x):
+        return op.eqn.replace(primitive=lowered_sum_p, params=params)
     if (
         x.maker
         and x.maker.primitive in ELEMENTWISE
@@ -85,5 +103,5 @@ def planned(
     is_plain = safe and op.primitive is lax.reduce_sum_p and not is_narrow(x.dtype)
     if is_plain and (long_rows or op.eqn.outvars[0] in left_alone):
         return op.eqn
-    params |= {"dtype": op.results[0].dtype, "in_place": safe and not short_rows}
+    params |= {"in_place": safe and not short_rows}
     return op.eqn.replace(primitive=lowered_sum_p, params=params)

@@ -13,10 +13,13 @@ from jax import lax
 from ..._arrays.operands import accumulator, is_narrow
 from ..._arrays.rounding import cast
 from ..._compat import unfused
+from ..._cpu.tiles import VECTOR
 from ..._jaxpr.primitives import primitive
+from ..._views.primitives import add_p, read_p
 from ..dims import Axes, Dim, flat
 from ..jobs import Job, Tensor
 from ..signatures import (
+    ACCUMULATIONS,
     ELEMENTWISE,
     INDEXINGS,
     JOINS,
@@ -28,10 +31,12 @@ from ..signatures import (
     neutral,
     order_of,
     reducer_name,
+    strides_of,
 )
 from ..sweeps import is_thin
 from .blocks import Block, Style, as_array, block_of, elementwise, first_extreme, reduced
 from .reducers import reducer_for
+from .strided import in_reading_order, patch_for
 from .windows import Windows, extents_of, in_array, in_tile, index_type, is_cut
 
 Read = Callable[[Tensor, bool], Block]
@@ -73,16 +78,20 @@ class Operation:
             return self._first_extreme()
         if REDUCERS.get(kind) in JOINS:
             return [self._reduce()]
-        if kind in SCATTERS and self.partial:
+        if kind is read_p:
+            return [self._read_strided()]
+        if kind is add_p or (kind in SCATTERS and self.partial):
             start = reducer_for(self.job, 1).start[-1]
             dims = extents_of(self.job.results[0].dims, self.windows)
-            return [block_of(self.scattered(jnp.full(tuple(dims.values()), start)), dims)]
+            total = self.scattered(jnp.full(tuple(dims.values()), start))
+            dtype = total.dtype if self.partial else self.op.results[0].dtype
+            return [block_of(cast(total, dtype=dtype), dims)]
         return self._on_arrays()
 
     def operand(self, place: int, styled: bool) -> Block:
         """For a reduction: with a neutral value in the stale elements."""
         x = self.job.operands[place]
-        name = (SCATTERS | REDUCERS)[self.op.primitive].removeprefix("arg")
+        name = (ACCUMULATIONS | REDUCERS)[self.op.primitive].removeprefix("arg")
         return self.only_fresh(self.read(x, styled), neutral(name, x.value.dtype))
 
     def only_fresh(self, block: Block, nothing: np.ndarray) -> Block:
@@ -188,8 +197,36 @@ class Operation:
         extents = extents_of(flat(axes), self.windows)
         return as_array(block, extents, self.style).reshape(self._shape(axes))
 
+    def _read_strided(self) -> Block:
+        (base,), (axes,), result = self.job.operands, self.job.seen, self.job.results[0]
+        strides, tile = strides_of(self.op), extents_of(result.dims, self.windows)
+        is_styled = False
+        if self.style.on_cpu:
+            own = in_reading_order(strides, result.axes, tile)
+            is_styled = [*own.values()][-1] >= VECTOR
+            tile = own if is_styled else {dim: tile[dim] for dim in self.style.order(tile, tile)}
+        patch = patch_for(strides, axes, result.axes, tile, self.windows, self.style.on_cpu)
+        block = block_of(patch.read(self._array(self.read(base, False), axes)), tile)
+        return replace(block, styled=is_styled)
+
+    def _added_back(self, total: jax.Array) -> jax.Array:
+        block, (axes,) = self.operand(0, True), self.job.seen
+        others = (dim for dim in flat(axes) if dim not in block.dims)
+        tile = extents_of((*others, *block.dims), self.windows)
+        patch = patch_for(
+            strides_of(self.op),
+            self.job.results[0].axes,
+            axes,
+            tile,
+            self.windows,
+            self.style.on_cpu,
+        )
+        return patch.added(total, cast(block.array(tile), dtype=total.dtype))
+
     def scattered(self, total: jax.Array) -> jax.Array:
         """`total`, which has the dims of the result, with the fresh updates of this tile."""
+        if self.op.primitive is add_p:
+            return self._added_back(total)
         (_, indices, _), (table, *axes) = self.job.operands, self.job.seen
         blocks = self.read(indices, False), self.operand(2, False)
         places, updates = map(self._array, blocks, axes)

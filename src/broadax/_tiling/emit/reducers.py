@@ -16,9 +16,9 @@ from ..._arrays.operands import accumulator
 from ..._cpu.tiles import MAX_SPLIT
 from ..bounds import MINOR
 from ..dims import flat, mesh_axes_of
-from ..growth import depth_of
+from ..growth import depth_of, size_of
 from ..jobs import Job
-from ..signatures import JOINS, SCATTERS, neutral, reducer_name
+from ..signatures import ACCUMULATIONS, JOINS, neutral, reducer_name
 from .blocks import beats
 from .windows import Windows, index_type, start_of
 
@@ -45,11 +45,10 @@ def reducer_for(job: Job, shares: int) -> Reducer:
     name, op = reducer_name(job.op), job.op
     if job.softmax:
         return _online_softmax(job, _sum(total_type(job), shares > MAX_PLAIN_STEPS))
-    if op.primitive in SCATTERS and shares > 1:
-        # A count in float32 would stop at 2**24. But a large table costs too much for each tile.
-        table, _, updates = (prod(x.shape) for x in op.operands)
-        if MINOR * shares * table > updates:
-            return reducer_for(job, 1)._replace(in_place=True)
+    # In place, a count in float32 would stop at 2**24. But a large table costs too much as a share.
+    is_large = MINOR * shares * size_of(op.results[0]) > size_of(op.operands[-1])
+    if op.primitive in ACCUMULATIONS and shares > 1 and is_large:
+        return reducer_for(job, 1)._replace(in_place=True)
     if name == "sum":
         # A deep matmul's total is often as large as a weight matrix, and is not doubled.
         rows = depth_of(op) and min(prod(x.shape) for x in op.operands) > MAX_SPLIT * depth_of(op)

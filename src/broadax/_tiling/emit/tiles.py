@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -27,13 +26,14 @@ from ..dims import Dim, Sizes, mesh_axes_of
 from ..jobs import Job, Tensor
 from ..loops import Loop, Step, placed
 from ..planner import Nest, Schedule
-from ..signatures import INDEXINGS, neutral
+from ..signatures import neutral
 from .blocks import Block, Style, as_array, block_of, pinned, reduced, styled
 from .collectives import Collectives, Shared
 from .lanes import Lanes, State
 from .operations import Operation
 from .packs import FILL_VECTORS, Packing
 from .reducers import Arrays, Reducer, as_shift, reducer_for
+from .unfusing import worth_storing
 from .windows import Windows, extents_of, index_type, sliced, updated, window_at
 
 
@@ -48,8 +48,10 @@ def run_nest(
     dtype = index_type(max(dim.size for dim in looped))
     style = style._replace(sweep=nest.sweep)
     collectives = Collectives([job for job, _ in places])
-    indices = _shared_indices([job for job, _ in places]) if style.on_cpu else set()
-    tile = _Tile(_Setting(schedule, style, read, looped, zero, dtype, collectives, indices), {})
+    stored = (
+        worth_storing([job for job, _ in places]) if style.on_cpu and not style.sweep else set()
+    )
+    tile = _Tile(_Setting(schedule, style, read, looped, zero, dtype, collectives, stored), {})
     tile.run(nest.steps, {})
     results = ((job, x) for job in nest.sinks for x in job.results)
     return {x: collectives.after_loops(job, tile.array(x)) for job, x in results}
@@ -65,24 +67,7 @@ class _Setting(NamedTuple):
     zero: Any
     index_type: np.dtype
     collectives: Collectives
-    indices: set[Tensor]
-    """These are written out."""
-
-
-def _shared_indices(jobs: Sequence[Job]) -> set[Tensor]:
-    """The integers between two lookups that several jobs read, such as the bounds of a search.
-
-    XLA:CPU would compute them again for each lookup, from all lookups before.
-    """
-    later: set[Tensor] = set()
-    for job in jobs:
-        if job.op.primitive is lax.gather_p or not later.isdisjoint(job.operands):
-            later.update(x for x in job.results if x.computed)
-    makers = {x: job.operands for job in jobs for x in job.results if x in later}
-    indices = (job.operands[1] for job in jobs if job.op.primitive in INDEXINGS)
-    readers = Counter(x for job in jobs for x in job.operands)
-    between = later & flood(indices, lambda x: makers.get(x, ()))
-    return {x for x in between if readers[x] > 1 and jnp.issubdtype(x.value.dtype, jnp.integer)}
+    unfused: set[Tensor]
 
 
 class _Total(NamedTuple):
@@ -170,7 +155,7 @@ class _Tile:
                 isolated = self.setting.schedule.isolated
                 places = max(isolated.get(x.value, 0) for x in step.results)
                 blocks = self._apart(step, places) if places else self.made(step)
-                self.keep(step.results, unfused(blocks) if x in self.setting.indices else blocks)
+                self.keep(step.results, unfused(blocks) if x in self.setting.unfused else blocks)
                 self.jobs.update((x, step) for x in step.results if x.computed)
 
     def _take(self, job: Job, share: Arrays, totals: Totals) -> None:

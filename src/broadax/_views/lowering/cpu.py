@@ -11,6 +11,11 @@ from .general import General, Then, diagonal_sums, positions
 class Cpu(General):
     max_waste = windows.MAX_WASTE
 
+    def read(self, x: jax.Array, plan: ReadPlan) -> jax.Array:
+        return (
+            windows.slice_patches(x, plan) if windows.are_patches(plan) else super().read(x, plan)
+        )
+
     def take(self, x: jax.Array, step: Step) -> jax.Array:
         if not (isinstance(step, Overlap) and step.is_windows):
             return super().take(x, step)

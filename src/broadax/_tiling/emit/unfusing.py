@@ -1,0 +1,39 @@
+"""The values of a tile that XLA:CPU should store, since it would compute them many times over."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax import lax
+
+from ..._jaxpr.graph import flood
+from ..jobs import Job, Tensor
+from ..signatures import INDEXINGS
+from ..work import kind_of
+
+
+def worth_storing(jobs: Sequence[Job]) -> set[Tensor]:
+    return _shared_indices(jobs) | _small_functions(jobs)
+
+
+def _small_functions(jobs: Sequence[Job]) -> set[Tensor]:
+    """XLA takes `cos` for cheap, and computes it for each element of an array that repeats it."""
+    largest = max(x.nbytes({}) for job in jobs for x in job.results)
+    made = (job.results[0] for job in jobs if kind_of(job.op) == "function")
+    return {x for x in made if x.dims and 4 * x.nbytes({}) <= largest}
+
+
+def _shared_indices(jobs: Sequence[Job]) -> set[Tensor]:
+    """The integers between two lookups that several jobs read, such as the bounds of a search.
+
+    XLA:CPU would compute them again for each lookup, from all lookups before.
+    """
+    later: set[Tensor] = set()
+    for job in jobs:
+        if job.op.primitive is lax.gather_p or not later.isdisjoint(job.operands):
+            later.update(x for x in job.results if x.computed)
+    makers = {x: job.operands for job in jobs for x in job.results if x in later}
+    indices = (job.operands[1] for job in jobs if job.op.primitive in INDEXINGS)
+    readers = Counter(x for job in jobs for x in job.operands)
+    between = later & flood(indices, lambda x: makers.get(x, ()))
+    return {x for x in between if readers[x] > 1 and jnp.issubdtype(x.value.dtype, jnp.integer)}
