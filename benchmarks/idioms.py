@@ -50,6 +50,11 @@ def neighbour_list(x, y):
     return ((points[:, None] - points[neighbours]) ** 2).sum(-1).min(1)
 
 
+def pair_list(x, y):
+    i, j = jnp.triu_indices(len(x), 1)
+    return (y[i, 0] * y[j, 0] / jnp.linalg.norm(x[i] - x[j], axis=-1)).mean()
+
+
 def without_diagonal(x, y):
     i = jnp.arange(len(x))
     return distances(x, x).at[i, i].set(jnp.inf).min(1)
@@ -116,6 +121,7 @@ PAIRS = {
     "diag": lambda x, y: jnp.diag(k := kernel(x, y)) / k.sum(1),
     "labels": lambda x, y: log_softmax(-distances(x, y))[jnp.arange(len(x)), labels(x, len(y))],
     "triu_indices": lambda x, y: jnp.exp(-distances(x, x)[jnp.triu_indices(len(x), 1)]).mean(),
+    "pair list": pair_list,
     "histogram": lambda x, y: jnp.histogram(distances(x, y), EDGES)[0],
     "histogram by count": lambda x, y: jnp.histogram(distances(x, y), 64)[0],
     "bincount": lambda x, y: jnp.bincount(bins(x, y).ravel(), length=64),

@@ -28,6 +28,7 @@ from .emit.styles import style_for
 from .emit.tiles import run_nest
 from .factors import with_softmaxes_folded
 from .glance import glance_at
+from .masks import with_masks
 from .mesh.nests import OnMesh
 from .opening import with_expansions
 from .planner import FASTER, Schedule, scheduled
@@ -145,6 +146,7 @@ class _Run(NamedTuple):
 
     def _scheduled(self, flat: core.Jaxpr, on_mesh: bool) -> tuple[Scope, Schedule]:
         least = self.bounds.least
+        flat = with_masks(flat, least)
         flat = with_neutral_tables(with_top_k(flat, least) if self.on_cpu else flat, least)
         flat = without_duplicates(with_early_slices(flat, least), SIGNATURES)
         if self.on_cpu and not on_mesh:

@@ -33,6 +33,7 @@ from .rematerialisation import makers_of, rematerialised_in
 from .residuals import without_large_residuals
 from .signatures import REDUCERS
 from .terms import Terms, exits_for
+from .triangles import with_triangles
 from .unrolling import with_short_loops_unrolled
 
 _MATMULS = primitives("dot_general conv_general_dilated")
@@ -99,7 +100,7 @@ def wrapped(
     if may_tile or any(late) or not is_one_run:
         held = flattened(held)
     if may_tile:
-        held = with_short_loops_unrolled(held, bounds)
+        held = with_short_loops_unrolled(with_triangles(held, bounds.least), bounds)
         held = without_large_residuals(held, Setting(flattened, bounds, terms.fixed))
     jaxpr = open_jaxpr(held)
     eqns, after, dead = jaxpr.eqns, depending_on(jaxpr, late), _dead_in(jaxpr)

@@ -55,7 +55,7 @@ class Patch(NamedTuple):
 
 
 def _shifted_copies(layout: Layout) -> tuple[int, int] | None:
-    """A short axis, and a later and longer one with the same stride: the copies, and their shift."""
+    """A short axis, and a later and longer one with the same stride."""
     for short, long in itertools.combinations(range(len(layout.shape)), 2):
         is_short = 1 < layout.shape[short] <= min(MAX_COPIES, layout.shape[long])
         if is_short and layout.strides[short] == layout.strides[long]:
