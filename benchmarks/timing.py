@@ -83,4 +83,4 @@ def milliseconds(times):
 
 
 def show(label, value):
-    print(f"{label:43} {value}")
+    print(f"{label:43} {value}", flush=True)

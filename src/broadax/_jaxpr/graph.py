@@ -194,7 +194,7 @@ class Program:
         scopes: Every scope, each after those inside it.
     """
 
-    def __init__(self, closed: Any, warns: bool = True) -> None:
+    def __init__(self, closed: Any, warns: bool | Callable[[Eqn], bool] = True) -> None:
         self._warns = warns
         self.ops: list[Op] = []
         self.scopes: list[Scope] = []
@@ -283,7 +283,7 @@ class Program:
             self._plain.add(kind)
             return Wiring()
         wiring = Wiring() if is_kernel(op.eqn) or HIGH_LEVEL in params else unwired(op.eqn)
-        if not self._warns:
+        if not (self._warns(op.eqn) if callable(self._warns) else self._warns):
             return wiring
         problem = "follow values into or out of" if wiring.bodies else "read the program inside"
         warnings.warn_explicit(

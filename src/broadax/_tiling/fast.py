@@ -10,7 +10,7 @@ from jax.extend import core
 from .._integers.arguments import check_callable
 from .._jaxpr.graph import Program
 from .._jaxpr.wrappers import transformed
-from .glance import glance_at
+from .glance import glance_at, is_closed_to_us
 from .primitive import evaluate
 from .terms import Terms
 
@@ -68,7 +68,7 @@ def fast(fn: Callable[Params, Result], *, max_bytes: int | None = None) -> Calla
         if SWITCHED_OFF.value:
             return core.jaxpr_as_fun(closed)(*arrays)
         if not glance_at(closed).is_straight:
-            Program(closed)  # which warns of each primitive that hides a program from us
+            Program(closed, warns=is_closed_to_us)
         return evaluate(closed, arrays, Terms(bound))
 
     return transformed(fn, run, "fast")

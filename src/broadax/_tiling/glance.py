@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
+from jax.interpreters import partial_eval
 
 from .._arrays.wide import is_wide
 from .._compat import open_jaxpr
@@ -59,10 +60,20 @@ def is_large(var: Any, least: int) -> bool:
 
 def _is_plain(eqn: Eqn) -> bool:
     kind = eqn.primitive
-    if kind in SIGNATURES or kind in CUSTOM_CALLS:
+    # A primitive that JAX has to take apart for a gradient has a rule for that.
+    if (
+        kind in SIGNATURES
+        or kind in CUSTOM_CALLS
+        or (is_foreign(kind) and kind not in partial_eval.custom_partial_eval_rules)
+    ):
         return not eqn.effects
     holds = bodies_of(eqn) if primitive_of(eqn) in WIRINGS else any(jaxprs_in(eqn.params))
     return not (holds or eqn.effects or HIGH_LEVEL in eqn.params)
+
+
+def is_closed_to_us(eqn: Eqn) -> bool:
+    """For a primitive that holds a program, and that `WIRINGS` does not know."""
+    return not (is_foreign(eqn.primitive) and fits_a_run(eqn) and expansion_of(eqn))
 
 
 def fits_a_run(eqn: Eqn) -> bool:
@@ -136,7 +147,9 @@ def _glance(jaxpr: core.Jaxpr) -> Glance:
         if kind not in SIGNATURES or eqn.effects:
             straight &= (_is_plain(eqn) or is_plain_call(eqn)) and not eqn.effects
             foreign |= is_foreign(kind)
-            hidden = expansion_of(eqn) if hides_a_program(eqn) else None
+            hides = hides_a_program(eqn)
+            hidden = expansion_of(eqn) if hides else None
+            straight &= hidden is not None or not hides
             for _, held in jaxprs_in(eqn.params if hidden is None else hidden):
                 inner = glance_at(held)
                 straight &= inner.is_straight or hidden is not None
