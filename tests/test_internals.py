@@ -229,7 +229,7 @@ def test_the_partitioner_asks_what_each_device_runs():
 
 NEW_IN_0_12 = "acospi asinpi atan2pi atanpi cospi exp2m1 fma fmuladd log2p1 polynomial sinpi tanpi"
 ABSENT = {
-    (0, 10): f"{NEW_IN_0_12} CustomJVPTraced log2 one_minus_square",
+    (0, 10): f"{NEW_IN_0_12} CustomJVPTraced CustomRoot log2 one_minus_square",
     (0, 11): f"{NEW_IN_0_12} call closed_call",
 }
 

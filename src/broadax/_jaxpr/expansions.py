@@ -10,20 +10,24 @@ from typing import Any
 import jax
 
 from .._compat import open_jaxpr
+from .._internals import HIGH_LEVEL
 from .inlining import inlined, is_plain_call
-from .parameters import JAXPRS, Eqn, hidden_in
+from .parameters import JAXPRS, Eqn, hidden_in, primitive_of
+from .primitives import primitive
 
 
-def is_foreign(primitive: Any) -> bool:
-    """Whether its `impl` is neither JAX's nor ours."""
-    impl = primitive.impl
+def is_foreign(eqn: Eqn) -> bool:
+    """Whether its `impl` is neither JAX's nor ours, or it is a high-level `custom_root`."""
+    if primitive_of(eqn) is primitive("CustomRoot"):
+        return True
+    impl = eqn.primitive.impl
     while isinstance(impl, partial):
         impl = impl.func
     return str(getattr(impl, "__module__", "jax")).split(".")[0] not in ("jax", "broadax")
 
 
 def hides_a_program(eqn: Eqn) -> bool:
-    return is_foreign(eqn.primitive) and bool(hidden_in(eqn.params, JAXPRS, depth=8))
+    return is_foreign(eqn) and bool(hidden_in(eqn.params, JAXPRS, depth=8))
 
 
 def expansion_of(eqn: Eqn) -> Any:
@@ -31,9 +35,10 @@ def expansion_of(eqn: Eqn) -> Any:
 
     It has none of the primitive's own derivatives, so it serves only once no more can be taken.
     """
+    compute = eqn.primitive.to_lojax if HIGH_LEVEL in eqn.params else eqn.primitive.impl
     try:
         with eqn.ctx.manager:
-            traced = jax.make_jaxpr(partial(eqn.primitive.impl, **eqn.params))
+            traced = jax.make_jaxpr(partial(compute, **eqn.params))
             closed = inlined(traced(*(x.aval for x in eqn.invars)), is_plain_call)
     except Exception:  # it needs the values, as one that calls NumPy or a C library does
         return None

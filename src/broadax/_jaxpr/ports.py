@@ -1,15 +1,17 @@
-"""Changing which values a loop, a `cond` or a `shard_map` takes and gives."""
+"""Changing which values a loop, a `cond`, a `checkpoint` or a `shard_map` takes and gives."""
 
 from collections.abc import Collection, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
+import numpy as np
 from jax import lax
 from jax.extend import core
 from jax.sharding import PartitionSpec
 
 from .._compat import closed_jaxpr, open_jaxpr, scan_counts, scan_layout
 from .equations import assembled, equation, variables_in, with_equations
+from .inlining import constant
 from .parameters import Eqn, replaced
 from .primitives import primitive
 from .wiring import bodies_of
@@ -26,7 +28,10 @@ class Port(NamedTuple):
 
 
 class Ports:
-    """A `scan`, a `cond` or a `shard_map`, taken apart. Change its lists, then call `equation`."""
+    """A `scan`, `cond`, `checkpoint` or `shard_map`, taken apart.
+
+    Change its lists, then call `equation`.
+    """
 
     def __init__(self, eqn: Eqn, bodies: Sequence[Any]) -> None:
         """`bodies` stand in for those of `eqn`, and take and give the same."""
@@ -77,6 +82,13 @@ class Ports:
         """Adds an output, in a form that `take` of an equation like this one turns back."""
         aval = inner[0].aval
         if self.primitive is lax.scan_p:
+            for port in self.outputs:
+                if (
+                    port.role == "stacked"
+                    and port.inner[0] is inner[0]
+                    and type(port.outer) is core.Var
+                ):
+                    return port
             stacked = core.unmapped_aval(self.eqn.params["length"], 0, aval)
             port = Port(core.Var(stacked), inner, "stacked")
         elif self.primitive is primitive("shard_map"):
@@ -85,6 +97,14 @@ class Ports:
             port = Port(core.Var(aval), inner)
         self.outputs.append(port)
         return port
+
+    def give_from(self, own: int, var: Any) -> Port:
+        """Adds an output that is `var` in the body `own`, and zeros in the other branches."""
+        inner = [var if body == own else core.Var(var.aval) for body in range(len(self.eqns))]
+        zeros = np.broadcast_to(np.zeros((), var.aval.dtype), var.aval.shape)
+        for eqns, x in zip(self.eqns, inner, strict=True):
+            eqns += [] if x is var else [constant(self.eqn, zeros, x)]
+        return self.give(inner)
 
     def _give_each_device_its_own(self, x: Any) -> Port:
         mesh, aval, like = self.eqn.params["mesh"], x.aval, self.eqns[0][0]
@@ -110,6 +130,9 @@ class Ports:
 
     def take(self, given: Port) -> tuple[list[Any], list[Eqn]]:
         """Adds an input. Gives its variable in each body, and the equations that define that."""
+        for port in self.inputs if self.primitive is lax.scan_p else ():
+            if port.outer is given.outer and port.role == given.role:
+                return list(port.inner), []
         inner = [core.Var(given.inner[0].aval) for _ in self.eqns]
         self.inputs.append(given._replace(inner=inner))
         if self.primitive is not primitive("shard_map"):
@@ -127,6 +150,11 @@ class Ports:
         elif self.primitive is primitive("shard_map"):
             specs = (tuple(port.role for port in ports) for ports in (inputs, outputs))
             params = params | dict(zip(("in_specs", "out_specs"), specs, strict=True))
+        elif isinstance(barriers := params.get("prevent_cse"), tuple):
+            old = dict(zip(map(id, self.eqn.invars), barriers, strict=True))
+            params = params | {
+                "prevent_cse": tuple(old.get(id(x.outer), any(barriers)) for x in inputs)
+            }
         for i, body in enumerate(bodies_of(self.eqn)):
             ins, outs = ([port.inner[i] for port in ports] for ports in (inputs, outputs))
             new = with_equations(self.held[i], ins, self.eqns[i], outs)

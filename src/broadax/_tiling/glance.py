@@ -64,7 +64,7 @@ def _is_plain(eqn: Eqn) -> bool:
     if (
         kind in SIGNATURES
         or kind in CUSTOM_CALLS
-        or (is_foreign(kind) and kind not in partial_eval.custom_partial_eval_rules)
+        or (is_foreign(eqn) and kind not in partial_eval.custom_partial_eval_rules)
     ):
         return not eqn.effects
     holds = bodies_of(eqn) if primitive_of(eqn) in WIRINGS else any(jaxprs_in(eqn.params))
@@ -73,7 +73,7 @@ def _is_plain(eqn: Eqn) -> bool:
 
 def is_closed_to_us(eqn: Eqn) -> bool:
     """For a primitive that holds a program, and that `WIRINGS` does not know."""
-    return not (is_foreign(eqn.primitive) and fits_a_run(eqn) and expansion_of(eqn))
+    return not (is_foreign(eqn) and fits_a_run(eqn) and expansion_of(eqn))
 
 
 def fits_a_run(eqn: Eqn) -> bool:
@@ -88,8 +88,8 @@ class Glance(NamedTuple):
     """Whether it has a 64-bit type."""
     has_sums: bool
     """Whether it has a sum that is worth planning for the CPU."""
-    has_foreign: bool
-    """Whether it has a primitive of another library."""
+    has_solvers: bool
+    """Whether it has a loop, or a primitive of another library, which may hide one."""
     largest: Mapping[str, int]
     """The bytes of the largest value of each kind: one that is "ranked"; or one that may have grown
     as a "layer", as the "product" of another deep matmul, or as a "broadcast" in any other way."""
@@ -125,7 +125,7 @@ def _glance(jaxpr: core.Jaxpr) -> Glance:
     types = {var: _type(var.aval) for var in (*jaxpr.constvars, *jaxpr.invars)}
     sources = {var: each.size for var, each in types.items()}
     """The size of each value, or for a view that of the array behind it."""
-    straight, wide, sums, foreign = True, False, False, False
+    straight, wide, sums, solvers = True, False, False, False
     largest = dict.fromkeys(("ranked", "layer", "product", "broadcast"), 0)
 
     def note(kind: str, nbytes: int) -> None:
@@ -146,15 +146,15 @@ def _glance(jaxpr: core.Jaxpr) -> Glance:
                 note("broadcast", own.nbytes)
         if kind not in SIGNATURES or eqn.effects:
             straight &= (_is_plain(eqn) or is_plain_call(eqn)) and not eqn.effects
-            foreign |= is_foreign(kind)
+            solvers |= is_foreign(eqn) or kind in (lax.scan_p, lax.while_p)
             hides = hides_a_program(eqn)
             hidden = expansion_of(eqn) if hides else None
-            straight &= hidden is not None or not hides
+            straight &= not hides
             for _, held in jaxprs_in(eqn.params if hidden is None else hidden):
                 inner = glance_at(held)
-                straight &= inner.is_straight or hidden is not None
+                straight &= inner.is_straight
                 wide, sums = wide or inner.is_wide, sums or inner.has_sums
-                foreign |= inner.has_foreign
+                solvers |= inner.has_solvers
                 for item in inner.largest.items():
                     note(*item)
             for x in operands:  # its body may multiply two views, and reduce that
@@ -168,4 +168,4 @@ def _glance(jaxpr: core.Jaxpr) -> Glance:
     distinct = set(types.values())
     straight &= all(each.fits for each in distinct)
     wide |= any(each.is_wide for each in distinct)
-    return Glance(straight, wide, sums, foreign, largest)
+    return Glance(straight, wide, sums, solvers, largest)

@@ -92,7 +92,7 @@ class _Run(NamedTuple):
         may_tile = glance.may_tile(self.bounds)
         if (
             may_tile
-            and glance.has_foreign
+            and glance.has_solvers
             and (opened := with_expansions(self._flat(), self.bounds))
         ):
             return mlir.lower_fun(partial(jax.core.eval_jaxpr, wrapped(opened, self.terms), ()))

@@ -7,19 +7,22 @@ from .._jaxpr.expansions import expansion_of, hides_a_program, is_foreign
 from .._jaxpr.graph import Op, Value, top_of
 from .._jaxpr.inlining import written_as
 from .._jaxpr.parameters import Eqn
+from .._jaxpr.primitives import CUSTOM_CALLS
 from .bounds import Bounds
 from .glance import fits_a_run, glance_at
 from .growth import bytes_of
+from .passing import has_ports
 
 
 def to_expand_for(op: Op, bounds: Bounds) -> list[Value]:
-    """The operands of a foreign `op` that are too large to keep, such as a solver's matrix."""
+    """The operands that are too large to keep, such as a matrix, if `op` may be a solver."""
     large = [x for x in op.operands if x.maker and bytes_of(x) > bounds.kept]
-    return large if large and is_foreign(op.eqn.primitive) and fits_a_run(op.eqn) else []
+    is_solver = op.primitive in CUSTOM_CALLS or is_foreign(op.eqn)
+    return large if large and is_solver and fits_a_run(op.eqn) else []
 
 
 def with_expansions(flat: core.Jaxpr, bounds: Bounds) -> core.Jaxpr | None:
-    """`None` if none is worth it."""
+    """`None` if that would change nothing. The calls in `flat` are inlined, custom ones too."""
 
     def expanded(op: Op) -> list[Eqn] | None:
         reads_much = bool(to_expand_for(op, bounds))
@@ -30,4 +33,7 @@ def with_expansions(flat: core.Jaxpr, bounds: Bounds) -> core.Jaxpr | None:
 
     steps = {op: expanded(op) for op in top_of(flat).ops}
     eqns = [eqn for op, new in steps.items() for eqn in new or [op.eqn]]
-    return with_steps(flat, eqns) if any(steps.values()) else None
+    # A loop can be here only from a custom call, and has not yet been given the run's values.
+    loops = (op for op in steps if has_ports(op))
+    passed = any(x.maker and bytes_of(x) > bounds.kept for op in loops for x in op.operands)
+    return with_steps(flat, eqns) if passed or any(steps.values()) else None

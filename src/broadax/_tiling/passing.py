@@ -10,7 +10,7 @@ from jax import lax
 from jax.extend import core
 
 from .._compat import open_jaxpr
-from .._jaxpr.equations import assembled, depending_on, with_steps
+from .._jaxpr.equations import depending_on, with_steps
 from .._jaxpr.graph import Node, Op, Scope, Value, top_of
 from .._jaxpr.inlining import spliced
 from .._jaxpr.parameters import Eqn
@@ -23,11 +23,13 @@ from .rematerialisation import Recipe, recipe_for, rematerialised_in, takes_arra
 
 HALVED = primitives("scan cond shard_map")
 """A derivative splits these into a forward and a backward half."""
+ONCE = primitives("cond remat2")
+"""These run one body, once."""
 
 
 def has_ports(op: Op) -> bool:
     """Whether `Ports` can change what `op` takes."""
-    known = op.primitive in (*HALVED, lax.while_p, lax.linear_solve_p)
+    known = op.primitive in (*HALVED, *ONCE, lax.while_p, lax.linear_solve_p)
     return known and "branches_platforms" not in op.eqn.params and takes_arrays(op)
 
 
@@ -55,8 +57,8 @@ class Setting(NamedTuple):
     """Inlines the calls in a body."""
     bounds: Bounds
     fixed: Collection[int]
-    reduced: Collection[int] = ()
-    """The outputs that whoever reads them only reduces."""
+    spared: Collection[int] = ()
+    """The outputs that may be computed elsewhere instead."""
 
     def is_large(self, value: Value) -> bool:
         return bytes_of(value) > self.bounds.least
@@ -77,8 +79,10 @@ class Setting(NamedTuple):
         return Setting(self.flatten, self.bounds._replace(steps=steps), fixed)
 
     def rematerialised(
-        self, scope: Scope, spared: Collection[tuple[Value, Node]]
+        self, scope: Scope, readings: Collection[tuple[Value, Node]] = ()
     ) -> dict[Value, Op]:
+        """The makers of what can be computed again, as by the readers in `readings`."""
+        spared = {*readings, *((scope.outputs[i], scope.exits[i]) for i in self.spared)}
         return rematerialised_in(scope, self.bounds, spared, fixed=self.fixed).makers()
 
 
@@ -100,18 +104,14 @@ def compute_inside(
         pairs = zip(places, dropped, strict=True)
         if not (targets := {x.inner[body]: i for i, x in pairs if x.inner[body] is not None}):
             continue
-        jaxpr = assembled(
-            [value.var for value in recipe.inputs],
-            [op.eqn for op in recipe.ops],
-            [recipe.outputs[i].var for i in targets.values()],
-        )
+        jaxpr = recipe._replace(outputs=[recipe.outputs[i] for i in targets.values()]).jaxpr()
         opening = [eqn for port in each for eqn in inner[port.outer][1]]
         inputs = [inner[port.outer][0][body] for port in each]
         ports.eqns[body][:0] = [*opening, *spliced(ports.eqn, jaxpr, inputs, list(targets))]
 
 
 def with_constants_computed_inside(held: Any, setting: Setting) -> Any:
-    """Has each `cond` and loop compute its large constants itself.
+    """Has each `cond`, `checkpoint` and loop compute its large constants itself.
 
     A long loop would do so in each step. So it gets only masks, bare broadcasts, and what is too
     large to store.
@@ -121,7 +121,7 @@ def with_constants_computed_inside(held: Any, setting: Setting) -> Any:
         if has_ports(op) and op.primitive is not primitive("shard_map"):
             inputs = ports_of(op.eqn, [body.held for body in bodies_of(op.eqn)]).inputs
             others = {id(port.outer) for port in inputs if port.role in ("carry", "stacked")}
-            steps = op.eqn.params.get("length", 1 if op.primitive is lax.cond_p else None)
+            steps = op.eqn.params.get("length", 1 if op.primitive in ONCE else None)
             spared[op] = [
                 value
                 for value in dict.fromkeys(op.operands)
@@ -133,13 +133,13 @@ def with_constants_computed_inside(held: Any, setting: Setting) -> Any:
             ]
     if not any(spared.values()):
         return held
-    repeated = setting.rematerialised(scope, {(x, op) for op, xs in spared.items() for x in xs})
+    repeated = setting.rematerialised(scope, [(x, op) for op, xs in spared.items() for x in xs])
     changed = {}
     for op, values in spared.items():
         if values := [value for value in values if value in repeated]:
             ports = changed[op] = setting.ports(op)
             recipe = recipe_for(values, repeated)
-            role = None if op.primitive is lax.cond_p else "constant"
+            role = None if op.primitive in ONCE else "constant"
             given = [Port(value.var, [value.var], role) for value in recipe.inputs]
             count = len(ports.eqns)
             compute_inside(ports, [x.var for x in values], [recipe] * count, [given] * count)

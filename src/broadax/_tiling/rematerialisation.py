@@ -4,7 +4,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
+from jax.extend import core
 
+from .._jaxpr.equations import assembled
 from .._jaxpr.graph import Node, Op, Scope, Value, flood, top_of
 from .._jaxpr.inlining import is_choice_for_kernels, is_plain_call
 from .._jaxpr.primitives import CUSTOM_CALLS, primitive, run_p
@@ -91,6 +93,10 @@ class Recipe(NamedTuple):
     inputs: list[Value]
     ops: list[Op]
     outputs: Sequence[Value]
+
+    def jaxpr(self) -> core.Jaxpr:
+        inputs, outputs = ([x.var for x in values] for values in (self.inputs, self.outputs))
+        return assembled(inputs, [op.eqn for op in self.ops], outputs)
 
 
 def recipe_for(outputs: Sequence[Value], inside: Mapping[Value, Op]) -> Recipe:

@@ -12,16 +12,13 @@ import itertools
 from collections.abc import Callable, Collection
 from typing import Any
 
-import numpy as np
 from jax import lax
 from jax.extend import core
 
 from .._jaxpr.equations import with_steps
 from .._jaxpr.graph import Op, Scope, Value, top_of
-from .._jaxpr.inlining import constant
 from .._jaxpr.ports import Port, Ports
 from .._jaxpr.wiring import bodies_of
-from .accumulators import without_large_accumulators
 from .growth import readers_of
 from .passing import (
     HALVED,
@@ -32,15 +29,20 @@ from .passing import (
     with_ports,
 )
 from .rematerialisation import makers_of, recipe_for
+from .results import with_results_computed_outside
 
 
 def without_large_residuals(held: Any, setting: Setting) -> Any:
     """The jaxpr `held`, whose calls are inlined already."""
     if not any(map(has_ports, top_of(held).ops)):
         return held
+    held = _with_recipes_passed(held, setting)
+    return with_results_computed_outside(held, setting, without_large_residuals)
+
+
+def _with_recipes_passed(held: Any, setting: Setting) -> Any:
     scope = top_of(with_constants_computed_inside(held, setting))
-    held = with_ports(scope, _passed_between(scope, setting))
-    return without_large_accumulators(held, setting, without_large_residuals)
+    return with_ports(scope, _passed_between(scope, setting))
 
 
 def _second_half(first: Op, value: Value, port: Port, ports: Callable[[Op], Ports]) -> Op | None:
@@ -125,7 +127,7 @@ def _pass_recipes(first: Ports, seconds: dict[Any, Ports], setting: Setting) -> 
             for value in recipe.inputs:
                 if value not in given:
                     port = at_hand.get(value.var)
-                    given[value] = port or first.give(_in_each_body(first, body, value.var))
+                    given[value] = port or first.give_from(body, value.var)
         each = [[given[value] for value in recipe.inputs] for recipe in recipes]
         compute_inside(second, [outputs[i].outer for i in own], recipes, each)
     return True
@@ -140,6 +142,7 @@ def _with_recipes(
     twin then takes over their recipes, like any second half, and is one of those makers.
     """
     scope, eqns, renamed = top_of(body), [], dict[int, Any]()
+    setting = setting._replace(spared=places)
     leaving = {scope.outputs[i] for i in places if setting.is_large(scope.outputs[i])}
     for op in scope.ops:
         eqns.append(op.eqn)
@@ -149,11 +152,10 @@ def _with_recipes(
             pairs = zip(twin.inputs, twin.outputs, strict=True)
             renamed |= {id(old.outer): new.outer for old, new in pairs}
     outputs = [renamed.get(id(x), x) if i in places else x for i, x in enumerate(body.outvars)]
-    body = without_large_residuals(with_steps(body, eqns, outputs), setting)
+    body = _with_recipes_passed(with_steps(body, eqns, outputs), setting)
     scope = top_of(_without_detours(body, set(renamed.values()), setting))
-    spared = {(scope.outputs[i], scope.exits[i]) for i in places}
     twinned = (x for x in scope.outputs if not x.is_literal and x.var in renamed.values())
-    return scope, setting.rematerialised(scope, spared) | makers_of(twinned)
+    return scope, setting.rematerialised(scope) | makers_of(twinned)
 
 
 def _without_detours(body: core.Jaxpr, results: set[Any], setting: Setting) -> core.Jaxpr:
@@ -171,13 +173,3 @@ def _without_detours(body: core.Jaxpr, results: set[Any], setting: Setting) -> c
                 twin.outputs = [port for port in twin.outputs if port is not new]
         eqns += [twin.equation()] if twin.outputs else []
     return with_steps(body, eqns, [direct.get(id(x), x) for x in body.outvars])
-
-
-def _in_each_body(ports: Ports, own: int, var: Any) -> list[Any]:
-    """`var` in the body `own`, and zeros in the other branches."""
-    variables = [var if body == own else core.Var(var.aval) for body in range(len(ports.eqns))]
-    zeros = np.broadcast_to(np.zeros((), var.aval.dtype), var.aval.shape)
-    for eqns, x in zip(ports.eqns, variables, strict=True):
-        if x is not var:
-            eqns.append(constant(ports.eqn, zeros, x))
-    return variables

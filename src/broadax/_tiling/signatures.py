@@ -298,6 +298,11 @@ def _along(key: str) -> Callable[[Op], Signature]:
     return lambda op: _except(op, [op.eqn.params[key] % len(op.operands[0].shape)])
 
 
+def _update(op: Op) -> Signature:
+    pairs = enumerate(zip(op.operands[0].shape, op.operands[1].shape, strict=True))
+    return _except(op, (axis for axis, (whole, part) in pairs if whole != part))
+
+
 def _pad(op: Op) -> Signature:
     return _except(op, (i for i, edges in enumerate(op.eqn.params["padding_config"]) if any(edges)))
 
@@ -317,6 +322,7 @@ SIGNATURES: dict[Any, Callable[[Op], Signature | None]] = {
     **dict.fromkeys(primitives("stack unstack"), _stacking),
     **dict.fromkeys(INDEXINGS, _indexing),
     **dict.fromkeys((read_p, add_p), _strided),
+    lax.dynamic_update_slice_p: _update,
     lax.approx_top_k_p: _along("reduction_dimension"),
     lax.bitcast_convert_type_p: _bitcast,
     lax.broadcast_in_dim_p: lambda op: _from_result(op, op.eqn.params["broadcast_dimensions"]),
