@@ -94,12 +94,6 @@ def conjugate_gradients(x, y):
     return cg(lambda v: k @ v, y[:, 0], maxiter=10)[0]
 
 
-def image(x):
-    """With 100 pixels for each point."""
-    side = int((100 * len(x)) ** 0.5)
-    return jnp.resize(x[:, 0], (side, side))
-
-
 def windows(x, _):
     return bx.sliding_window_view(x, (15, 15))
 

@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 
 import broadax as bx
-from tests.oracles import normal, wide
+from tests.oracles import normal, scratch, wide
 
 X, Y = normal((53, 3), seed=1), normal((47, 3), seed=2)
 tiled = partial(bx.fast, max_bytes=4096)
@@ -43,6 +43,25 @@ def assert_same(got, expected, tolerance=2e-5):
         assert (a.shape, a.dtype) == (b.shape, b.dtype)
         scale = np.abs(np.nan_to_num(wide(b), posinf=0, neginf=0)).max(initial=0)
         np.testing.assert_allclose(wide(a), wide(b), rtol=0, atol=tolerance * scale)
+
+
+def assert_as_stock(fn, *args, fast=tiled, tolerance=2e-5):
+    """Its values, and its gradients by all arguments on either side of `fast`."""
+    gradient = partial(jax.grad, argnums=range(len(args)))
+
+    def both(*args):
+        return fn(*args), gradient(loss_of(fn))(*args)
+
+    expected = jax.jit(both)(*args)
+    assert_same(jax.jit(fast(both))(*args), expected, tolerance)
+    assert_same(jax.jit(gradient(fast(loss_of(fn))))(*args), expected[1], tolerance)
+
+
+def most_scratch(fn, *args, fast=bx.fast):
+    """Of its gradient, on either side of `fast`."""
+    gradient = partial(jax.grad, argnums=range(len(args)))
+    ways = fast(gradient(loss_of(fn))), gradient(fast(loss_of(fn)))
+    return max(scratch(way, *args) for way in ways)
 
 
 def forces(x, y):

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+import broadax as bx
+
 INPUTS = "ik", "jk", "i", "j", "jl", "l", "ij"
 """The axes of each argument. Axes with one letter have one size."""
 
@@ -56,6 +58,68 @@ def _picked(x, axis, mode):
     return jnp.take_along_axis(x, labels, axis, mode, **fill).squeeze(axis)
 
 
+def _leading(fn):
+    """`fn` works along the first axis."""
+    return lambda x, axis: jnp.moveaxis(fn(jnp.moveaxis(x, axis, 0)), 0, axis)
+
+
+def _bins(x):
+    """Some lie outside `TABLE`, on either side."""
+    return (3 * x.round(6)).astype(int)
+
+
+def _sorted_end(x, axis):
+    order = jnp.argsort(x.round(6), axis, descending=x.ndim % 2)
+    return lax.index_in_dim(order, -(x.size % 2), axis, keepdims=False).astype(x.dtype) / 9
+
+
+def _histogram(x, axis):
+    rows = np.indices(x.shape, sparse=True)
+    index = (*rows[:axis], _bins(x), *rows[axis + 1 :])
+    return jnp.sin(jnp.zeros((*x.shape[:axis], 3, *x.shape[axis + 1 :])).at[index].add(x)).sum(axis)
+
+
+def _iterated(x, axis, loop):
+    def step(total):
+        return jnp.tanh(x * jnp.expand_dims(total, axis) + 0.5).mean(axis)
+
+    return loop(step, x.mean(axis))
+
+
+def _scan(step, start, length=3):
+    return lax.scan(lambda carry, _: (step(carry), None), start, length=length)[0]
+
+
+def _while(step, start):
+    def body(state):
+        return state[0] + 1, step(state[1])
+
+    return lax.while_loop(lambda state: state[0] < 2, body, (0, start))[1]
+
+
+def _solved(x, axis):
+    def product(v):
+        return v + (x * x * jnp.expand_dims(v, axis)).mean(axis)
+
+    def solve(product, b):
+        return _while(lambda v: v + (b - product(v)) / product(jnp.ones_like(b)), b)
+
+    return lax.custom_linear_solve(product, x.mean(axis), solve, symmetric=True)
+
+
+def _windows(x, axis):
+    padded = jnp.pad(x, [(1, 3) if i == axis else (0, 0) for i in range(x.ndim)])
+    return bx.sliding_window_view(padded, 3, axis, dilation=2)
+
+
+def _over_a_triangle(x):
+    rows, columns = (jnp.tril_indices if x.size % 2 else jnp.triu_indices)(
+        x.shape[-2], 0, x.shape[-1]
+    )
+    return jnp.sin(x[..., rows, columns]).mean(-1)
+
+
+TABLE = np.float64([-2, -0.7, 0.1, 0.4, 1.5])
 UNARY = [
     jnp.sin,
     jnp.tanh,
@@ -66,6 +130,13 @@ UNARY = [
     lambda x: jnp.sqrt(x * x + 1),
     lambda x: x * lax.stop_gradient(jnp.cos(x)),
     lambda x: jnp.where(x > 0.1, x, 0.3 * x),
+    lambda x: jnp.interp(x, TABLE, jnp.cos(TABLE * x.mean())),
+    lambda x: x * jnp.searchsorted(TABLE, x.round(6) + 1e-7) / 3,
+    lambda x: jnp.sin(TABLE + x.max())[_bins(x)],
+    lambda x: jnp.polyval(jnp.asarray(TABLE), jnp.tanh(x), unroll=1),
+    lambda x: x * jnp.zeros(5).at[_bins(x)].max(x).std(),
+    lambda x: x - jnp.histogram(x.round(6) + 1e-7, TABLE)[0].max() / x.size,
+    lambda x: x + jnp.bincount(_bins(x).ravel(), x.ravel(), length=4).std() / x.size,
 ]
 BINARY = [jnp.add, jnp.subtract, jnp.multiply, jnp.logaddexp, lambda a, b: a / (1 + b * b)]
 REDUCTIONS = [
@@ -89,6 +160,18 @@ REDUCTIONS = [
     lambda x, axis: jnp.moveaxis(jax.nn.softmax(x, axis), axis, -1) @ np.sin(range(x.shape[axis])),
     lambda x, axis: _picked(x, axis, "fill"),
     lambda x, axis: _picked(jax.nn.log_softmax(x, axis), axis, "clip"),
+    lambda x, axis: lax.approx_min_k(x, min(2, x.shape[axis]), axis)[0].mean(axis),
+    lambda x, axis: lax.approx_max_k(x.round(6), 1, axis)[1].squeeze(axis).astype(x.dtype) / 9,
+    _sorted_end,
+    _histogram,
+    lambda x, axis: jax.ops.segment_sum(
+        jnp.moveaxis(x, axis, 0), np.arange(x.shape[axis]) % 4, 3
+    ).max(0),
+    lambda x, axis: _iterated(x, axis, _scan),
+    lambda x, axis: _iterated(x, axis, lambda step, v: _scan(lambda v: _scan(step, v, 5), v, 2)),
+    lambda x, axis: _iterated(lax.stop_gradient(x), axis, _while),
+    _solved,
+    lambda x, axis: abs(jnp.diff(x, axis=axis) + 0.1).sum(axis),
 ]
 ALONG_AN_AXIS = [
     jax.nn.softmax,
@@ -100,9 +183,12 @@ ALONG_AN_AXIS = [
     lambda x, axis: jnp.where(x <= x.min(axis, keepdims=True), 1, x),
     lambda x, axis: x * lax.broadcasted_iota(x.dtype, x.shape, axis) / 9,
     lambda x, axis: jnp.stack([x, -x], axis).max(axis),
-    lambda x, axis: jnp.moveaxis(
-        jnp.moveaxis(x, axis, 0).at[np.array([-1, 0, 40])].add(1), 0, axis
+    _leading(lambda x: x.at[np.array([-1, 0, 40])].add(1)),
+    _leading(
+        lambda x: jnp.cos(x[:, None] - x[np.add.outer(range(len(x)), [3, 5]) % len(x)]).sum(1)
     ),
+    lambda x, axis: _windows(x, axis).var(-1),
+    lambda x, axis: _windows(x, axis).max(-1),
     lambda x, axis: jnp.sin(x.reshape(x.shape[::-1])).reshape(x.shape),
     lambda x, axis: jnp.pad(
         lax.slice_in_dim(x, 1, None, axis=axis), [(0, int(i == axis)) for i in range(x.ndim)]
@@ -156,7 +242,14 @@ def program(seed):
                     new = x + jnp.sin(x.mT) * 2, axes
                     new = rng.choice([new, (jnp.diagonal(x, 0, -2, -1), axes[:-1])])
                 case "mask" if len(axes) > 1:
-                    new = x + jnp.tril(x), axes
+                    i = jnp.arange(min(x.shape[-2:]))
+                    new = rng.choice(
+                        [
+                            (x + jnp.tril(x), axes),
+                            (x.at[..., i, i].set(0.5), axes),
+                            (_over_a_triangle(x), axes[:-2]),
+                        ]
+                    )
                 case _:
                     new = rng.choice(UNARY)(x), axes
             pool.append(new)

@@ -37,7 +37,9 @@ def without_large_residuals(held: Any, setting: Setting) -> Any:
     if not any(map(has_ports, top_of(held).ops)):
         return held
     held = _with_recipes_passed(held, setting)
-    return with_results_computed_outside(held, setting, without_large_residuals)
+    new = with_results_computed_outside(held, setting, without_large_residuals)
+    # A residual that follows from a result is virtual only once that result has gone.
+    return held if new is held else without_large_residuals(new, setting)
 
 
 def _with_recipes_passed(held: Any, setting: Setting) -> Any:

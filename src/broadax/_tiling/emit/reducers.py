@@ -18,7 +18,7 @@ from ..bounds import MINOR
 from ..dims import flat, mesh_axes_of
 from ..growth import depth_of, size_of
 from ..jobs import Job
-from ..signatures import ACCUMULATIONS, JOINS, neutral, reducer_name
+from ..signatures import ACCUMULATIONS, JOINS, SCATTERS, neutral, reducer_name
 from .blocks import beats
 from .windows import Windows, index_type, start_of
 
@@ -49,6 +49,9 @@ def reducer_for(job: Job, shares: int) -> Reducer:
     is_large = MINOR * shares * size_of(op.results[0]) > size_of(op.operands[-1])
     if op.primitive in ACCUMULATIONS and shares > 1 and is_large:
         return reducer_for(job, 1)._replace(in_place=True)
+    if name == "sum" and op.primitive in SCATTERS:
+        # Given a plain sum, XLA would scatter into the total after all.
+        return _sum(total_type(job), compensated=shares > 1)
     if name == "sum":
         # A deep matmul's total is often as large as a weight matrix, and is not doubled.
         rows = depth_of(op) and min(prod(x.shape) for x in op.operands) > MAX_SPLIT * depth_of(op)
