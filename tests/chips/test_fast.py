@@ -12,7 +12,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import broadax as bx
-from benchmarks import pairwise
+from benchmarks import idioms, pairwise
 from chips.compilers import GPUS, array, compiled, mesh_of, scratch
 from chips.meshes import LAYOUTS, arguments
 from chips.traffic import collectives_in, traffic
@@ -45,6 +45,12 @@ def operations(program):
 def test_scratch_is_bounded(chip, name, way):
     x = array(mesh_of(chip), (POINTS, 3), jnp.float32)
     assert scratch(compiled(WAYS[way](LARGE[name]), x, x)) <= LIMIT
+
+
+@pytest.mark.parametrize("name", ["interp", "at.add", "pair list", "approx_min_k", "scan", "cg"])
+def test_the_gradient_of_an_idiom(chip, name):
+    x = array(mesh_of(chip), (POINTS, 3), jnp.float32)
+    assert scratch(compiled(WAYS["gradient outside"](idioms.PAIRS[name]), x, x)) <= 2 * LIMIT
 
 
 def test_each_device_tiles_its_share(chip):

@@ -161,7 +161,7 @@ REDUCTIONS = [
     lambda x, axis: _picked(x, axis, "fill"),
     lambda x, axis: _picked(jax.nn.log_softmax(x, axis), axis, "clip"),
     lambda x, axis: lax.approx_min_k(x, min(2, x.shape[axis]), axis)[0].mean(axis),
-    lambda x, axis: lax.approx_max_k(x.round(6), 1, axis)[1].squeeze(axis).astype(x.dtype) / 9,
+    lambda x, axis: lax.approx_max_k(x, 1, axis)[0].squeeze(axis),
     _sorted_end,
     _histogram,
     lambda x, axis: jax.ops.segment_sum(

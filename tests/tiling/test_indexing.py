@@ -1,5 +1,6 @@
 """Gathers, scatters, triangles and rankings, as `benchmarks.idioms` has them and at their edges."""
 
+import re
 from functools import partial
 
 import jax
@@ -91,6 +92,17 @@ def test_a_search_among_equal_edges_and_for_a_nan(side, logged):
     x, y = X.round().at[3, 0].set(jnp.nan), Y.round()
     np.testing.assert_array_equal(tiled(fn)(x, y), fn(x, y))
     assert logged("tiled")
+
+
+def test_an_index_that_is_only_repeated_is_looked_up_once():
+    def fn(x, y):
+        places = jnp.broadcast_to(x.argmax(1)[:, None], (len(x), len(y)))
+        return (y[0][places] * kernel(x, y)).sum(1)
+
+    assert_as_stock(fn, X, Y)
+    text = jax.jit(bx.fast(fn)).lower(points(40_000), points(40_000)).as_text()
+    (result,) = re.findall(r"stablehlo.gather.* -> tensor<(.*)xf32>", text)
+    assert "1" in result.split("x")
 
 
 @pytest.mark.parametrize(

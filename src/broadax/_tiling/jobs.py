@@ -229,6 +229,11 @@ class Graph:
             return None
         pointwise = moves or op.primitive in ELEMENTWISE
         dims = tuple(dict.fromkeys(flat(map(flat, results if pointwise else (*seen, *results)))))
+        if op.primitive is lax.gather_p and op.results[0] in self._computed:
+            # An index that is only repeated, as at the start of a search, is looked up once.
+            repeats = set(flat(seen[1][:-1])).difference(operands[1].dims, flat(seen[0]))
+            seen = seen[0], tuple(tuple(x for x in axis if x not in repeats) for axis in seen[1])
+            dims = tuple(dim for dim in dims if dim not in repeats)
         if op.primitive is lax.iota_p:
             dims = results[0][op.eqn.params["dimension"]]
         elif pointwise and op.results[0] in self._computed:

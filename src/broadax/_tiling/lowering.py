@@ -146,10 +146,10 @@ class _Run(NamedTuple):
 
     def _scheduled(self, flat: core.Jaxpr, on_mesh: bool) -> tuple[Scope, Schedule]:
         least = self.bounds.least
-        flat = with_masks(flat, least)
-        flat = with_neutral_tables(with_top_k(flat, least) if self.on_cpu else flat, least)
+        one_cpu, flat = self.on_cpu and not on_mesh, with_masks(flat, least)
+        flat = with_neutral_tables(with_top_k(flat, least) if one_cpu else flat, least)
         flat = without_duplicates(with_early_slices(flat, least), SIGNATURES)
-        if self.on_cpu and not on_mesh:
+        if one_cpu:
             flat = with_softmaxes_folded(flat, least)
         scope = top_of(flat)
         inputs = zip(scope.inputs, self.operands, strict=True)

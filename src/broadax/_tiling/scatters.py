@@ -8,6 +8,7 @@ from functools import partial
 import jax.numpy as jnp
 from jax.extend import core
 
+from .._arrays.sharding import explicit_sharding
 from .._jaxpr.equations import with_steps
 from .._jaxpr.graph import Op, top_of
 from .._jaxpr.inlining import traced_as
@@ -35,8 +36,8 @@ def with_neutral_tables(flat: core.Jaxpr, least: int) -> core.Jaxpr:
 def _needs_one(op: Op, least: int) -> bool:
     if op.primitive not in SCATTERS or bytes_of(op.operands[2]) <= least or not signature_of(op):
         return False
-    moves = op.operands[0].var.aval.sharding != op.results[0].var.aval.sharding
-    return not (moves or is_sparse(op) or starts_neutral(op))
+    before, after = (explicit_sharding(x.var.aval) for x in (op.operands[0], op.results[0]))
+    return before == after and not (is_sparse(op) or starts_neutral(op))
 
 
 def _apart(op: Op) -> list[Eqn]:
