@@ -83,6 +83,11 @@ def assert_sharded(x, mesh, *parts):
     assert x.sharding.is_equivalent_to(NamedSharding(mesh, P(*parts)), x.ndim)
 
 
+def quick_jit(fn, **options):
+    """XLA makes the same program, and LLVM does not optimise it: for oracles, and for reading."""
+    return jax.jit(fn, compiler_options={"xla_backend_optimization_level": 0}, **options)
+
+
 def scratch(fn, *args):
     """The bytes that the compiled `fn` needs besides its arguments and results."""
-    return jax.jit(fn).lower(*args).compile().memory_analysis().temp_size_in_bytes
+    return quick_jit(fn).lower(*args).compile().memory_analysis().temp_size_in_bytes

@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 
 import broadax as bx
-from tests.oracles import normal, scratch, wide
+from tests.oracles import normal, quick_jit, scratch, wide
 
 X, Y = normal((53, 3), seed=1), normal((47, 3), seed=2)
 tiled = partial(bx.fast, max_bytes=4096)
@@ -52,7 +52,7 @@ def assert_as_stock(fn, *args, fast=tiled, tolerance=2e-5):
     def both(*args):
         return fn(*args), gradient(loss_of(fn))(*args)
 
-    expected = jax.jit(both)(*args)
+    expected = quick_jit(both)(*args)
     assert_same(jax.jit(fast(both))(*args), expected, tolerance)
     assert_same(jax.jit(gradient(fast(loss_of(fn))))(*args), expected[1], tolerance)
 

@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 
 import broadax as bx
-from tests.oracles import BF16, error, normal, scratch, wide
+from tests.oracles import BF16, error, normal, quick_jit, scratch, wide
 from tests.tiling import programs
 from tests.tiling.cases import (
     PROGRAMS,
@@ -32,7 +32,7 @@ def gradient(fn):
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_values_and_gradients(name, logged):
     fn, loss = PROGRAMS[name], loss_of(PROGRAMS[name])
-    values, gradients = jax.jit(lambda *args: (fn(*args), gradient(loss)(*args)))(X, Y)
+    values, gradients = quick_jit(lambda *args: (fn(*args), gradient(loss)(*args)))(X, Y)
     got = tiled(lambda *args: (fn(*args), gradient(loss)(*args)))(X, Y)
     assert_same(got, (values, gradients))
     assert_same(jax.jit(gradient(tiled(loss)))(X, Y), gradients)
@@ -57,7 +57,7 @@ def test_random_programs(seed):
             return fn(*args), jax.grad(loss, every)(*args)
 
         max_bytes = [64, 300, 600, 1500][seed % 4]
-        expected = jax.jit(both)(*args)
+        expected = quick_jit(both)(*args)
         outside = jax.jit(jax.grad(bx.fast(loss, max_bytes=max_bytes), every))(*args)
         got = bx.fast(both, max_bytes=max_bytes)(*args), outside
         for a, b in zip(*map(jax.tree.leaves, (got, (expected, expected[1]))), strict=True):

@@ -25,8 +25,9 @@ from tests.tiling.cases import (
 )
 
 
-@pytest.mark.parametrize("name", PAIRS)
+@pytest.mark.parametrize("name", [x for x in PAIRS if x not in ("nested loops", "cg")])
 def test_an_idiom_has_stock_values_and_little_scratch(name):
+    """`test_loops.py` has the other two."""
     fn, large = PAIRS[name], [points(40_000)] * 2
     with jax.enable_x64():
         x, y = (normal((67, 3), np.float64, seed) for seed in (1, 2))

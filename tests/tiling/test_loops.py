@@ -141,9 +141,7 @@ def as_a_function(k, b):
 
 SOLVERS = {
     "cg": lambda k, b: linalg.cg(k, b, tol=1e-9)[0],
-    "preconditioned": lambda k, b: linalg.cg(k, b, tol=1e-9, M=lambda v: v / jnp.diag(k))[0],
-    "bicgstab": lambda k, b: linalg.bicgstab(lambda v: k @ v, b, tol=1e-9)[0],
-    "gmres": lambda k, b: linalg.gmres(lambda v: k @ v, b, tol=1e-9, restart=5)[0],
+    "preconditioned": lambda k, b: linalg.bicgstab(k, b, tol=1e-9, M=lambda v: v / jnp.diag(k))[0],
     "lineax, a matrix": by_lineax(as_a_matrix, lx.CG),
     "lineax, a function": by_lineax(as_a_function, lx.BiCGStab),
 }

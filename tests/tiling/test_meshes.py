@@ -18,7 +18,7 @@ from jax.sharding import PartitionSpec as P
 import broadax as bx
 from benchmarks.idioms import NO_GRADIENT, PAIRS, bins, sinkhorn
 from chips.traffic import collectives_in, traffic
-from tests.oracles import AUTO, BF16, CPU_ONLY, EXPLICIT, error, normal, put
+from tests.oracles import AUTO, BF16, CPU_ONLY, EXPLICIT, error, normal, put, quick_jit
 from tests.tiling import heads, programs
 from tests.tiling.cases import PROGRAMS, assert_same, density, distances, loss_of, tiled
 from tests.tiling.test_reducers import REDUCTIONS, with_odd_scores
@@ -47,7 +47,7 @@ def scratch(program):
 
 def compared(ours, stock, *args, tolerance=2e-5, most=1.1, **options):
     """Both, compiled."""
-    ours, stock = (jax.jit(fn, **options).lower(*args).compile() for fn in (ours, stock))
+    ours, stock = (quick_jit(fn, **options).lower(*args).compile() for fn in (ours, stock))
     got, expected = ours(*args), stock(*args)
     assert_same(got, expected, tolerance)
     for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(expected), strict=True):

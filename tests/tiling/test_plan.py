@@ -72,8 +72,7 @@ def solved(x, y):
 
 
 def looped(x, y):
-    k = kernel(x, x)
-    return lax.while_loop(lambda v: v.sum() < 9, lambda v: k @ v, x[:, 0])
+    return lax.while_loop(lambda k: k.sum() < 9, lambda k: k + k.T, kernel(x, x)).sum()
 
 
 def stacked(x, y):

@@ -7,7 +7,18 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import broadax as bx
-from tests.oracles import AUTO, BF16, EXPLICIT, collectives, error, normal, put, scratch, wide
+from tests.oracles import (
+    AUTO,
+    BF16,
+    EXPLICIT,
+    collectives,
+    error,
+    normal,
+    put,
+    quick_jit,
+    scratch,
+    wide,
+)
 from tests.precision.cases import BIAS, TERMS, add, rows, through
 from tests.tiling.cases import PROGRAMS, X, Y, assert_same, density, kernel, points, tiled
 
@@ -46,7 +57,7 @@ def test_inside_and_outside(name):
         "grad(nest(fast))": lambda fast: jax.value_and_grad(nest(fast(density))),
         "fast(grad(nest))": lambda fast: fast(jax.value_and_grad(nest(density))),
     }
-    expected = jax.jit(jax.value_and_grad(nest(density)))(X, Y)
+    expected = quick_jit(jax.value_and_grad(nest(density)))(X, Y)
     for way, build in ways.items():
         assert_same(jax.jit(build(tiled))(X, Y), expected)
         assert scratch(build(bx.fast), *large) < 2**26, way
