@@ -169,8 +169,9 @@ def test_indexing_on_explicit_axes():
 
 
 def test_a_matrix_that_a_loop_reads(mesh):
-    args = put(X, mesh, ALL), put(Y, mesh)
-    ours, stock = compared(tiled(both(loss_of(sinkhorn))), both(loss_of(sinkhorn)), *args, most=1.5)
+    """Each step sends seven vectors. Stock JAX sends three or five, by its version."""
+    args, fn = (put(X, mesh, ALL), put(Y, mesh)), both(loss_of(sinkhorn))
+    ours, stock = compared(tiled(fn), fn, *args, most=7 / 3)
     assert scratch(ours) < scratch(stock) / 4
 
 
