@@ -98,6 +98,24 @@ def test_under_a_transform(name, program):
     assert_same(jax.jit(transform(tiled(fn)))(X, Y), jax.jit(transform(fn))(X, Y))
 
 
+def test_a_custom_rule_that_applies_its_own_function_to_tangents():
+    @jax.custom_jvp
+    def doubled(x):
+        return 2 * x
+
+    @jax.custom_jvp
+    def shifted(x):
+        return jax.jit(doubled)(jnp.roll(x, 1, 1))
+
+    doubled.defjvp(lambda primals, tangents: (doubled(*primals), doubled(*tangents)))
+    shifted.defjvp(lambda primals, tangents: (shifted(*primals), shifted(*tangents)))
+
+    def loss(x):
+        return density(shifted(x), Y)
+
+    assert_same(jax.grad(tiled(loss))(X), jax.grad(loss)(X))
+
+
 def test_a_linear_function_is_transposed():
     def transposed(fn):
         return jax.linear_transpose(fn, Y)(X)

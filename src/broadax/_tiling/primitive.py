@@ -14,10 +14,11 @@ from jax.interpreters import ad, batching, mlir, partial_eval, xla
 from .._arrays.wide import wide_enough_for, wide_if
 from .._compat import as_dce_rule, open_jaxpr, transposed
 from .._internals import checkify_as
-from .._jaxpr.equations import depending_on, traced_flat, with_steps
+from .._jaxpr.equations import depending_on, traced_flat, variables_in, with_steps
 from .._jaxpr.fingerprints import first_alike
 from .._jaxpr.inlining import inlined, is_plain_call
-from .._jaxpr.primitives import run_p
+from .._jaxpr.parameters import Eqn
+from .._jaxpr.primitives import primitive, run_p
 from . import policies
 from .glance import glance_at
 from .lowering import lower
@@ -107,6 +108,18 @@ def _only(held: Any, kept: Sequence[bool]) -> Any:
     return with_steps(held, jaxpr.eqns, list(compress(jaxpr.outvars, kept)))
 
 
+def _without_linear_rules(jaxpr: core.Jaxpr, linear: Sequence[bool]) -> core.Jaxpr:
+    """JAX drops a `custom_jvp` of linear inputs before it transposes, and 0.11 fails on one."""
+    after = depending_on(jaxpr, linear)
+
+    def is_linear_call(eqn: Eqn) -> bool:
+        is_call = eqn.primitive is primitive("custom_jvp_call") or is_plain_call(eqn)
+        return is_call and not after.isdisjoint(variables_in(eqn.invars))
+
+    opened = inlined(jaxpr, is_linear_call)
+    return jaxpr if opened.eqns == jaxpr.eqns else _without_linear_rules(opened, linear)
+
+
 def _transpose(cts: Any, *operands: Any, jaxpr: core.Jaxpr, terms: Terms) -> list[Any]:
     linear = list(map(ad.is_undefined_primal, operands))
     fixed = [not mark for mark in linear]
@@ -115,7 +128,7 @@ def _transpose(cts: Any, *operands: Any, jaxpr: core.Jaxpr, terms: Terms) -> lis
         for ct, mark in zip(cts, _reached(jaxpr, linear), strict=True)
     ]
     needed, _ = partial_eval.dce_jaxpr(jaxpr, given, instantiate=True)
-    count = sum(fixed)
+    needed, count = _without_linear_rules(needed, linear), sum(fixed)
 
     def back(flat: Sequence[Any]) -> Any:
         return transposed(needed, _merged(fixed, flat[:count], operands), flat[count:])
