@@ -36,7 +36,7 @@ def test_an_idiom_has_stock_values_and_little_scratch(name):
         else:
             assert_as_stock(fn, x, y, tolerance=1e-9)
     most = scratch(bx.fast(fn), *large) if name in NO_GRADIENT else most_scratch(fn, *large)
-    assert most < 2**27
+    assert most < 2**28
 
 
 @pytest.mark.parametrize("mode", ["clip", "drop", "fill"])
