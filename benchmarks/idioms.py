@@ -165,6 +165,14 @@ def compiled(fn, args):
     return program, program.memory_analysis().temp_size_in_bytes / 2**20
 
 
+def difference(stock, fast, args):
+    """In float64, since in float32 a pair on the edge of a bin can fall either way."""
+    with jax.enable_x64():
+        results = (jax.jit(fn)(*(x.astype(float) for x in args)) for fn in (fast, stock))
+        pairs = zip(*map(jax.tree.leaves, results), strict=True)
+        return max(float(abs(a - b).max() / max(abs(b).max(), 1e-30)) for a, b in pairs)
+
+
 def compare(name, stock, fast):
     """At the largest size where stock JAX takes under 1 GiB."""
     for count in 5600, 4000, 2800, 2000, 1400, 1000, 700, 500:
@@ -174,8 +182,7 @@ def compare(name, stock, fast):
     ours, _ = compiled(fast, shapes)
     rng = np.random.default_rng(0)
     args = [jnp.asarray(rng.normal(size=x.shape), x.dtype) for x in shapes]
-    pairs = zip(*(jax.tree.leaves(fn(*args)) for fn in (ours, theirs)), strict=True)
-    error = max(abs(a - b).max() / max(abs(b).max(), 1e-30) for a, b in pairs)
+    error = difference(stock, fast, args)
     times = race({"stock": lambda: theirs(*args), "fast": lambda: ours(*args)}, rounds=2)
     ratio = times["fast"] / times["stock"]
     return f"{count:5} points: {ratio:5.2f} of {1e3 * times['stock']:6.0f} ms, error {error:.0e}"

@@ -28,12 +28,20 @@ def divergence(x, y):
 
 
 def primal_cost(x, y):
-    """Its gradient solves a linear system, by lineax."""
+    """Its gradient solves a linear system, by lineax.
+
+    The default solver, CG, tests for a breakdown against a bound that grows with the size. In
+    float32 it gives up at 9,000 points, in stock JAX too.
+    """
+    import lineax as lx
     from ott.geometry.pointcloud import PointCloud
     from ott.solvers import linear
+    from ott.solvers.linear.implicit_differentiation import ImplicitDiff
 
+    steps = {"min_iterations": ITERATIONS, "max_iterations": ITERATIONS}
+    implicit = ImplicitDiff(solver_kwargs={"nonsym_solver": lx.BiCGStab, "rtol": 1e-3})
     geometry = PointCloud(x, y + 1, epsilon=1.0)
-    return linear.solve(geometry, min_iterations=ITERATIONS, max_iterations=ITERATIONS).primal_cost
+    return linear.solve(geometry, implicit_diff=implicit, **steps).primal_cost
 
 
 def covariance(scale, x):
