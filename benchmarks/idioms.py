@@ -166,11 +166,9 @@ def compiled(fn, args):
 
 
 def difference(stock, fast, args):
-    """In float64, since in float32 a pair on the edge of a bin can fall either way."""
-    with jax.enable_x64():
-        results = (jax.jit(fn)(*(x.astype(float) for x in args)) for fn in (fast, stock))
-        pairs = zip(*map(jax.tree.leaves, results), strict=True)
-        return max(float(abs(a - b).max() / max(abs(b).max(), 1e-30)) for a, b in pairs)
+    """The largest in any result, over the largest element that `stock` has there."""
+    pairs = zip(*(jax.tree.leaves(fn(*args)) for fn in (fast, stock)), strict=True)
+    return max(float(abs(a - b).max() / max(abs(b).max(), 1e-30)) for a, b in pairs)
 
 
 def compare(name, stock, fast):
@@ -182,7 +180,8 @@ def compare(name, stock, fast):
     ours, _ = compiled(fast, shapes)
     rng = np.random.default_rng(0)
     args = [jnp.asarray(rng.normal(size=x.shape), x.dtype) for x in shapes]
-    error = difference(stock, fast, args)
+    with jax.enable_x64():  # in float32, a pair on the edge of a bin can fall either way
+        error = difference(jax.jit(stock), jax.jit(fast), [x.astype(float) for x in args])
     times = race({"stock": lambda: theirs(*args), "fast": lambda: ours(*args)}, rounds=2)
     ratio = times["fast"] / times["stock"]
     return f"{count:5} points: {ratio:5.2f} of {1e3 * times['stock']:6.0f} ms, error {error:.0e}"

@@ -13,18 +13,18 @@ from jax.scipy.sparse.linalg import cg
 
 import broadax as bx
 
-from .idioms import compiled, distances
+from .idioms import compiled, difference, distances
 from .timing import describe_machine, race, seconds, show
 
 ITERATIONS = 10
+OTT_STEPS = {"min_iterations": ITERATIONS, "max_iterations": ITERATIONS}
 
 
 def divergence(x, y):
     from ott.geometry.pointcloud import PointCloud
     from ott.tools.sinkhorn_divergence import sinkhorn_divergence
 
-    steps = {"min_iterations": ITERATIONS, "max_iterations": ITERATIONS}
-    return sinkhorn_divergence(PointCloud, x, y + 1, epsilon=1.0, solve_kwargs=steps)[0]
+    return sinkhorn_divergence(PointCloud, x, y + 1, epsilon=1.0, solve_kwargs=OTT_STEPS)[0]
 
 
 def primal_cost(x, y):
@@ -38,10 +38,9 @@ def primal_cost(x, y):
     from ott.solvers import linear
     from ott.solvers.linear.implicit_differentiation import ImplicitDiff
 
-    steps = {"min_iterations": ITERATIONS, "max_iterations": ITERATIONS}
     implicit = ImplicitDiff(solver_kwargs={"nonsym_solver": lx.BiCGStab, "rtol": 1e-3})
     geometry = PointCloud(x, y + 1, epsilon=1.0)
-    return linear.solve(geometry, implicit_diff=implicit, **steps).primal_cost
+    return linear.solve(geometry, implicit_diff=implicit, **OTT_STEPS).primal_cost
 
 
 def covariance(scale, x):
@@ -187,8 +186,7 @@ def main():
             show(name, f"not run: {error}")
             continue
         times = race({"stock": lambda f=theirs: f(*small), "fast": lambda f=ours: f(*small)}, 2)
-        pairs = zip(*(jax.tree.leaves(fn(*small)) for fn in (ours, theirs)), strict=True)
-        error = max(abs(a - b).max() / abs(b).max() for a, b in pairs)
+        error = difference(theirs, ours, small)
         (_, before), (program, after) = compiled(stock, large), compiled(fast, large)
         row = f"{times['fast'] / times['stock']:.2f} of {times['stock']:5.2f} s, error {error:.0e};"
         row += f"  {before / 1024:4.0f} GiB -> {after:3.0f} MiB"
