@@ -87,6 +87,23 @@ def test_a_gradient_that_is_zero_but_for_rounding_does_not_decide():
     assert measured.outputs[0].error > 100
     assert "['shift']" not in str(measured).splitlines()[0]
     assert re.search(r"Set aside: 1 output.*\['shift'\]", str(measured), re.S)
+    assert [output.negligible for output in measured.outputs] == [True, False]
+    assert measured.error == measured.outputs[1].error
+
+
+def test_the_verdict_and_the_errors_of_all_together_are_attributes():
+    def loss(params, x):
+        return ((x + params["bias"]) * params["scale"]).astype(jnp.float32).sum()
+
+    params, x = {"bias": jnp.ones(3, BF16), "scale": jnp.ones(3, BF16)}, normal((4096, 3), BF16) + 2
+    measured = bx.measure(jax.grad(loss), params, x)
+    assert measured.verdict == str(measured).splitlines()[0]
+    exact = jax.grad(loss)(*jax.tree.map(lambda a: a.astype(jnp.float32), (params, x)))
+    exact = jnp.concatenate(jax.tree.leaves(exact))
+    for error, wrap in ((measured.error, jax.jit), (measured.precise_error, bx.precise)):
+        got = jnp.concatenate(jax.tree.leaves(jax.jit(wrap(jax.grad(loss)))(params, x)))
+        assert jnp.isclose(error, jnp.linalg.norm(got - exact) / jnp.linalg.norm(exact), 1e-2)
+    assert measured.error > 2 * measured.precise_error
 
 
 def test_a_weights_gradient_across_devices_names_its_remedy():

@@ -25,7 +25,7 @@ from .observed import Observed, lowered, observe
 from .overflow import Overflows, upstream
 from .probes import Probes, sites_of
 from .reference import Reference
-from .verdict import LARGE, Overflow, Row, summary
+from .verdict import LARGE, Overflow, Row, outputs_of, summary
 
 _compare = jax.jit(compare)
 
@@ -158,5 +158,5 @@ def measure(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Measurement
     ]
     unprobed = sum(math.isnan(site.error) for site in sites)
     said = summary(rows, overflow, runs.reference.opaque, unprobed)
-    outputs = [row.output() for row in rows[: len(runs.observed.returned)]]
+    outputs = outputs_of(rows)[: len(runs.observed.returned)]
     return Measurement(outputs, sites, devices.pop().device_kind, said)

@@ -25,11 +25,14 @@ class Output:
         error: Its relative L2 distance from the reference. It is infinite after an overflow, and
             NaN if the reference has no finite element either.
         precise_error: The same under `precise`, with its defaults.
+        negligible: Whether the verdict sets it aside, because it is zero but for rounding, as the
+            gradient of an attention key's bias is. Its relative errors say nothing.
     """
 
     path: str
     error: float
     precise_error: float
+    negligible: bool = False
 
 
 @dataclass(frozen=True)
@@ -119,6 +122,21 @@ class Measurement:
     device: str
     _summary: Summary = field(compare=False)
 
+    @property
+    def verdict(self) -> str:
+        """The first line that it prints: what causes the error, and what would remove it."""
+        return self._summary.verdict
+
+    @property
+    def error(self) -> float:
+        """The relative L2 error of all outputs as one vector, less the negligible ones."""
+        return self._summary.together.error
+
+    @property
+    def precise_error(self) -> float:
+        """The same under `precise`, with its defaults."""
+        return self._summary.together.precise_error
+
     def _output_table(self) -> _Table:
         ranked = self._summary.ranked
         shown = [*ranked[:MAX_OUTPUTS], *[self._summary.together] * (len(ranked) > 1)]
@@ -164,10 +182,10 @@ class Measurement:
 
     def __repr__(self) -> str:
         remarks, tables = self._parts()
-        lines = [self._summary.verdict, *(textwrap.fill(remark, 100) for remark in remarks)]
+        lines = [self.verdict, *(textwrap.fill(remark, 100) for remark in remarks)]
         return "\n\n".join(["\n".join(lines), *(table.text() for table in tables)])
 
     def _repr_html_(self) -> str:
         remarks, tables = self._parts()
-        parts = html_prose(self._summary.verdict, "font-weight:bold"), *map(html_prose, remarks)
+        parts = html_prose(self.verdict, "font-weight:bold"), *map(html_prose, remarks)
         return f"<div>{''.join(parts)}{''.join(table.html() for table in tables)}</div>"

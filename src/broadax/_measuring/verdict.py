@@ -17,7 +17,7 @@ NOTICEABLE = 0.02
 LARGE = 0.1
 """An error so large that finite outputs may hide an overflow."""
 NOISE, FAINT = 30, 1e-3
-"""An output is noise if it is so many times off under each remedy, and so small beside another."""
+"""An output is negligible if each remedy leaves it so many times off, and it is so much smaller."""
 
 FORWARD = "`precise(fn, forward=True)`"
 MATMUL = '`precise` with "matmul" among its kinds'
@@ -31,9 +31,6 @@ class Row(NamedTuple):
     precise: Distance
     forward: Distance
     matmul: Distance
-
-    def output(self) -> Output:
-        return Output(self.path, self.stock.error, self.precise.error)
 
     @property
     def distances(self) -> tuple[Distance, ...]:
@@ -74,10 +71,15 @@ def _overall(rows: Sequence[Row]) -> tuple[_Errors, _Errors]:
     )
 
 
-def _is_noise(row: Row, largest: float) -> bool:
-    """Such as the gradient of an attention key's bias, which is zero but for rounding."""
-    hopeless = all(d.error > NOISE and not d.overflows for d in row.distances)
-    return hopeless and row.stock.size < largest + 2 * math.log(FAINT)
+def outputs_of(rows: Sequence[Row]) -> list[Output]:
+    """A negligible one is zero but for rounding, as the gradient of an attention key's bias is."""
+    faint = max(row.stock.size for row in rows) + 2 * math.log(FAINT)
+
+    def is_negligible(row: Row) -> bool:
+        hopeless = all(d.error > NOISE and not d.overflows for d in row.distances)
+        return hopeless and bool(row.stock.size < faint)
+
+    return [Output(r.path, r.stock.error, r.precise.error, is_negligible(r)) for r in rows]
 
 
 def _share(before: float, after: float) -> str:
@@ -161,9 +163,9 @@ def summary(
     rows: Sequence[Row], overflow: Overflow | None, opaque: Collection[str], unprobed: int
 ) -> Summary:
     rows = sorted(rows, key=lambda row: badness(row.stock.error), reverse=True)
-    largest = max(row.stock.size for row in rows)
-    noise = [row for row in rows if _is_noise(row, largest)]
-    rows = [row for row in rows if not _is_noise(row, largest)]
+    outputs = outputs_of(rows)
+    noise = [row for row, output in zip(rows, outputs, strict=True) if output.negligible]
+    rows = [row for row, output in zip(rows, outputs, strict=True) if not output.negligible]
     worst, whole = _overall(rows)
     if any(row.stock.overflows for row in rows):
         verdict, remarks = _overflow_verdict(rows, worst, overflow), []
@@ -187,4 +189,4 @@ def summary(
     if unprobed:
         remarks.append(f"No probe can reach {count(unprobed, 'accumulation')}, shown as nan.")
     everything = Output("(all together)", whole.stock, whole.precise)
-    return Summary(verdict, remarks, [row.output() for row in rows], everything)
+    return Summary(verdict, remarks, [o for o in outputs if not o.negligible], everything)
