@@ -4,21 +4,14 @@ pytest loads this wherever broadax is installed, so it lies outside the package,
 import JAX. That waits until the first test, after the `conftest.py` files have set JAX up.
 """
 
-import argparse
 import textwrap
 from collections.abc import Generator
+from pathlib import Path
 from typing import Any
 
 import pytest
 
-RULES = "outer", "misaligned", "ambiguous", "low-precision-sum"
-
-
-def _rule_names(text: str) -> list[str]:
-    names = text.replace(" ", "").split(",")
-    if not set(names) <= set(RULES):
-        raise argparse.ArgumentTypeError(f"{text!r} has an unknown rule; choose from {RULES}")
-    return names
+import _broadax_gate as gate
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -28,63 +21,88 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--broadax", const="fail", help="fail each test that has a finding", **flag)
     group.addoption("--broadax=warn", const="warn", help="only list the findings", **flag)
     group.addoption(
-        "--broadax-rules",
-        type=_rule_names,
-        metavar="RULES",
-        help=f"some of {', '.join(RULES)}, with commas between (default: the first two)",
+        "--broadax-rules", type=gate.rules_of_flag, metavar="RULES", help=gate.RULES_HELP
+    )
+    group.addoption(
+        "--broadax-json", metavar="PATH", help=f"{gate.JSON_HELP}; alone, it implies --broadax=warn"
     )
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    if config.option.broadax:
-        config.pluginmanager.register(_Plugin(config.option.broadax, config.option.broadax_rules))
+    option, here = config.option, config.invocation_params.dir
+    if not (option.broadax or option.broadax_json):
+        return
+    tested = [here / argument.partition("::")[0] for argument in option.file_or_dir[:1]]
+    writes = option.broadax_json and not hasattr(config, "workerinput")
+    try:
+        settings = gate.settings([*tested, here], option.broadax_rules)
+        output = gate.emptied(option.broadax_json) if writes else None
+    except gate.UsageError as error:
+        raise pytest.UsageError(f"broadax: {error}") from None
+    config.pluginmanager.register(_Plugin(option.broadax == "fail", settings, output))
 
 
 def _heading(finding: Any) -> str:
     return f"{finding.filename}:{finding.lineno}: {finding.rule}"
 
 
-def _paragraph(heading: str, message: str) -> str:
-    return f"{heading}\n{textwrap.fill(message, 96, initial_indent='  ', subsequent_indent='  ')}"
+def _body(finding: Any) -> str:
+    from broadax._audit.report import origins_in_words
+
+    lines = *origins_in_words(finding), textwrap.fill(finding.message, 94)
+    return textwrap.indent("\n".join(lines), "  ")
 
 
 class _Plugin:
-    """Under pytest-xdist, findings travel from the workers on their tests' reports."""
+    """Under pytest-xdist, what is found travels from the workers on their tests' reports."""
 
-    def __init__(self, action: str, rules: list[str] | None) -> None:
-        self.action, self.rules = action, rules
-        self.pending: list[Any] = []
-        """The running test's findings that no report has taken yet."""
-        self.seen: dict[str, tuple[str, list[str]]] = {}
-        """For each line and rule: the message, and the tests."""
+    def __init__(self, fails: bool, settings: gate.Settings, output: Path | None) -> None:
+        self.fails, self.settings, self.output = fails, settings, output
+        self.running: Any = None
+        """The watch's report. Its findings are those that no test report has taken yet."""
+        self.seen: dict[str, list[tuple[str, str, str]]] = {}
+        """For each line and rule, and each test that has reached it: its id, text and JSON."""
+        self.ignored: set[str] = set()
+        self.operations = 0
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self) -> Generator[None, Any, Any]:
         import broadax
 
-        with broadax.watch("record", rules=self.rules) as report:
-            self.pending = report.findings
+        with broadax.watch("record", rules=self.settings.rules) as self.running:
             return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, call: Any) -> Generator[None, Any, Any]:
         report = yield
-        if call.when == "setup" or not self.pending:  # a fixture's findings are the test's
+        if call.when == "setup" or not self.running:  # a fixture's findings are the test's
             return report
-        report.broadax = [(_heading(finding), finding.message) for finding in self.pending]
-        self.pending.clear()
-        if self.action == "fail" and report.passed:
+        pending = self.running.findings
+        kept = [finding for finding in pending if not self.settings.ignores(finding)]
+        found = [(_heading(finding), _body(finding), gate.entry_of(finding)) for finding in kept]
+        ignored = [_heading(finding) for finding in pending if finding not in kept]
+        report.broadax = found, ignored, self.running.operations * (call.when == "teardown")
+        pending.clear()
+        if found and self.fails and report.passed:
             report.outcome = "failed"
-            report.longrepr = "\n\n".join(_paragraph(*entry) for entry in report.broadax)
+            report.longrepr = "\n\n".join(f"{heading}\n{body}" for heading, body, _ in found)
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        for heading, message in getattr(report, "broadax", ()):
-            self.seen.setdefault(heading, (message, []))[1].append(report.nodeid)
+        found, ignored, operations = getattr(report, "broadax", ((), (), 0))
+        for heading, body, entry in found:
+            self.seen.setdefault(heading, []).append((report.nodeid, body, entry))
+        self.ignored.update(ignored)
+        self.operations += operations
+
+    def pytest_sessionfinish(self) -> None:
+        if self.output:
+            entries = (min(tests)[2] for _, tests in sorted(self.seen.items()))
+            gate.write_json(self.output, self.operations, entries)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        count = len(self.seen)
-        terminalreporter.section(f"broadax: {count} finding{'s' * (count != 1)}")
-        for heading, (message, (first, *rest)) in sorted(self.seen.items()):
-            tests = first + f" and {len(rest)} more" * bool(rest)
-            terminalreporter.line(_paragraph(f"{heading}, in {tests}", message))
+        terminalreporter.section(gate.summary(len(self.seen), len(self.ignored), self.operations))
+        for heading, tests in sorted(self.seen.items()):
+            first, body, _ = min(tests)
+            more = f" and {len(tests) - 1} more" * (len(tests) > 1)
+            terminalreporter.line(f"{heading}, in {first}{more}\n{body}")

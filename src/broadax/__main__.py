@@ -11,35 +11,26 @@ import pkgutil
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
-RULES = "outer", "misaligned", "ambiguous", "low-precision-sum"
-
-
-def _rules(text: str) -> list[str]:
-    names = [name.strip() for name in text.split(",")]
-    if unknown := [name for name in names if name not in RULES]:
-        raise argparse.ArgumentTypeError(
-            f"unknown rule {unknown[0]!r}; the rules are {', '.join(RULES)}"
-        )
-    return names
+import _broadax_gate as gate
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m broadax",
-        usage="%(prog)s [-h] [--rules RULES] (script.py | -m module) [args ...]",
+        usage="%(prog)s [-h] [--rules RULES] [--json PATH] (script.py | -m module) [args ...]",
         description="Runs a program, and reports its accidental broadcasts. Exits with 1 if there "
-        "are any, and otherwise with the program's own status.",
-        epilog="`# broadax: ignore` at the end of a line silences it.",
+        "are any, with 2 after a usage error, and otherwise with the program's own status.",
+        epilog="`# broadax: ignore` in a statement silences it. So does `ignore` of "
+        "[tool.broadax] in pyproject.toml.",
     )
-    parser.add_argument(
-        "--rules",
-        type=_rules,
-        help=f"some of {', '.join(RULES)}, with commas between (default: the first two)",
-    )
+    parser.add_argument("--rules", type=gate.rules_of_flag, help=gate.RULES_HELP)
+    parser.add_argument("--json", metavar="PATH", help=gate.JSON_HELP)
     parser.add_argument("-m", nargs=argparse.REMAINDER, help="a module, and its arguments")
     parser.add_argument("script", nargs=argparse.REMAINDER, help="a script, and its arguments")
     return parser
@@ -114,12 +105,32 @@ def _load(options: argparse.Namespace) -> tuple[CodeType, ModuleType]:
     return spec.loader.get_code(spec.name), module
 
 
+def _finish(reports: list[Any], settings: gate.Settings, output: Path | None) -> bool:
+    """Tells what was found, and gives whether that is anything."""
+    every, operations = (reports[0].findings, reports[0].operations) if reports else ([], 0)
+    kept = [finding for finding in every if not settings.ignores(finding)]
+    if output:
+        gate.write_json(output, operations, map(gate.entry_of, kept))
+    if kept:
+        print(f"\nbroadax: {replace(reports[0], findings=kept)}")
+    else:
+        summary = gate.summary(0, len(every), operations)
+        print(summary + ": JAX was not imported" * (not reports), file=sys.stderr)
+    return bool(kept)
+
+
 def main() -> None:
     options, watching, reports = _parser().parse_args(), ExitStack(), []
+    script = [] if options.m else [name for name in options.script if name != "--"][:1]
+    try:
+        settings = gate.settings([*map(Path, script), Path()], options.rules)
+        output = None if options.json is None else gate.emptied(options.json)
+    except gate.UsageError as error:
+        _parser().error(str(error))
 
     def start() -> None:
         watch = importlib.import_module("broadax").watch
-        reports.append(watching.enter_context(watch("record", rules=options.rules)))
+        reports.append(watching.enter_context(watch("record", rules=settings.rules)))
 
     if "jax" in sys.modules:
         start()
@@ -136,11 +147,7 @@ def main() -> None:
     except SystemExit as error:
         ending = error
     finally:
-        found = bool(reports and reports[0].findings)
-        if found:
-            print(f"\nbroadax: {reports[0]}")
-        else:
-            print("broadax: 0 findings" + ": JAX was not imported" * (not reports), file=sys.stderr)
+        found = _finish(reports, settings, output)
     raise SystemExit(1) if found and not isinstance(ending.code, str) else ending
 
 

@@ -41,6 +41,9 @@ SHAPES = {
     "pooled": (N, 1, 1, F),
     "rows": (N, 1, F),
     "sequence_column": (N, T, 1),
+    "slope": (),
+    "weight": (1,),
+    "heads": (T, F, 1),
 }
 KEY = jax.random.key(0)
 
@@ -135,6 +138,26 @@ BUGGY = {
     "a convolution's one channel": lambda images, maps: (
         linen(nn.Conv(1, (3, 3)), images[:6]) * maps[:6]
     ),
+    "a column of labels, one-hot": lambda x, label_column: x * jax.nn.one_hot(label_column, F),
+    "a column of labels, classes first": lambda label_column, y: (
+        jax.nn.one_hot(label_column, F, axis=0) * y
+    ),
+    "segment_sum into other rows": lambda column, labels, y: (
+        jax.ops.segment_sum(column, labels, T) - y[:T]
+    ),
+    "a scatter into zeros_like": lambda column, labels, y: (
+        jnp.zeros_like(column[:T]).at[labels].add(column) - y[:T]
+    ),
+    "a column made for a slope": lambda w, slope, y: w.reshape(-1, 1) * slope - y,
+    "a column made for one weight": lambda w, weight, y: w[:, None] * weight - y,
+    "a state of one number": lambda slope, y: (
+        lax.scan(lambda c, _: (c / 2, c), jnp.array([slope]), length=N)[1] - y
+    ),
+    "an ensemble on shared data": lambda heads, x, y: jax.vmap(lambda h: x @ h - y)(heads),
+    "in vmap, along axis 1": lambda sequence_column, tokens: jax.vmap(lambda a, b: a - b, 1)(
+        sequence_column, tokens
+    ),
+    "a residual of two lengths": lambda column, bias: column - bias,
 }
 
 MISALIGNED = {
@@ -292,6 +315,45 @@ SOUND = {
     "scaling by degrees": scaled_by_degrees,
     "a diffusion map": diffusion_map,
     "the forward algorithm": forward_algorithm,
+    "times and frequencies": lambda column, bias: jnp.sin(column * bias),
+    "a column of labels against classes": lambda label_column: label_column == jnp.arange(F),
+    "added axis, one-hot": lambda x, labels: x * jax.nn.one_hot(labels[:, None], F),
+    "added axis, then a scatter": lambda y, labels, w: (
+        jax.ops.segment_sum(y[:, None], labels, T) - w[:T]
+    ),
+    "reshape, then arithmetic": lambda y, w: jnp.clip(2 * y.reshape(-1, 1) + 1, 0, 1) - w,
+    "added axis, then a temperature": lambda y, slope, w: y[:, None] / slope + w / slope,
+    "a kernel with one length scale": lambda y, weight: y[:, None] / weight - y / weight,
+    "an ensemble's pairs": lambda heads, x, y: jax.vmap(lambda h: (x @ h[:, 0])[:, None] - y)(
+        heads
+    ),
+    "vmap along axis 1, over size-1 rows": lambda row, y: jax.vmap(lambda a: a * y, 1)(row),
+}
+
+COLLAPSED = {
+    "a mean": lambda y, w: (w - y[:, None]).mean(),
+    "a library's loss": lambda y, w: optax.huber_loss(w, y.reshape(-1, 1)).mean(),
+    "one axis at a time": lambda y, w: ((w - y[:, None]) ** 2).sum(1).mean(),
+    "after a class axis": lambda x, labels: (x * jax.nn.one_hot(labels[:, None], F)).sum(-1).mean(),
+    "weighted and flattened": lambda y, w: (jnp.abs(w - y[:, None]) * w).ravel().sum(),
+    "a norm": lambda y, w: jnp.linalg.norm((w - y[:, None]).T),
+    "an index": lambda x, labels: x[jnp.arange(N), labels[:, None]].mean(),
+    "made in jit": lambda y, w: jax.jit(lambda a, b: a[:, None] - b)(y, w).mean(),
+    "summed in jit": lambda y, w: jax.jit(lambda d: jax.nn.relu(d).sum())(y[:, None] - w),
+    "in vmap": lambda vectors, y: jax.vmap(lambda v: (v - y[:, None]).mean())(vectors),
+}
+NOT_COLLAPSED = {
+    "one array": lambda y, slope: jnp.exp(y[:, None] / slope - y / slope).mean(),
+    "two lengths": lambda y, bias: (y[:, None] - bias).mean(),
+    "one axis": lambda y, w: jnp.square((y[:, None] - w).mean(1)),
+    "the nearest": lambda y, w: jnp.abs(y[:, None] - w).min(1).mean(),
+    "a density": lambda y, w: jnp.log(jnp.exp(y[:, None] - w).mean(1)).mean(),
+    "the diagonal": lambda y, w: jnp.diag(y[:, None] * w).sum(),
+    "a transport plan": lambda y, w, square: (square * (y[:, None] - w) ** 2).sum(),
+    "a ranking loss": lambda y, w: ((y[:, None] > y) * jax.nn.relu(w - w[:, None])).mean(),
+    "a square layer norm": lambda square, y: layer_norm(square, y).mean(),
+    "as many classes as labels": lambda labels: jax.nn.one_hot(labels, N).sum(),
+    "nested vmap": lambda y, w: jax.vmap(lambda a: jax.vmap(lambda b: a - b)(w))(y).mean(),
 }
 
 # What the rule cannot tell apart. The docs list these; a test keeps the list true.
@@ -299,13 +361,18 @@ MISSED = {
     "an axis added on the wrong side": lambda square: square / square.sum(0)[:, None],
     "an array built twice": lambda square, y: (square * y) / (square * y).sum(1),
     "an axis added to the wrong operand": lambda y, w: y[:, None] - w,
+    "an axis added for a slope": lambda w, slope, y: w[:, None] * slope - y,
+    "ones_like of a column": lambda column, y: jnp.ones_like(column) - y,
     "in vmap, with neither operand mapped": lambda column, y: jax.vmap(lambda k: k * (column - y))(
         y
     ),
 }
 FALSE_ALARMS = {
-    "an axis added in NumPy": lambda bias: np.arange(N)[:, None] * bias,
+    "an axis added in NumPy": lambda y: np.arange(N)[:, None] * y,
     "row sums meant for columns": lambda square: (square + square.T) / square.sum(1),
     "distances by keepdims": lambda x: (x**2).sum(1, keepdims=True) + (x**2).sum(1) - 2 * x @ x.T,
-    "an axis added before the call": lambda column, bias: column * bias,
+    "an axis added before the call": lambda column, y: column * y,
+    "a column that is scaled before it is meant to broadcast": lambda y, slope, w: (
+        y.reshape(-1, 1) * slope - w
+    ),
 }

@@ -72,6 +72,24 @@ def test_sound_programs_raise_no_alarm(name):
         assert findings == [], way
 
 
+@pytest.mark.parametrize("name", [*corpus.COLLAPSED, *corpus.NOT_COLLAPSED])
+def test_collapsed_is_opt_in_and_placed_at_the_outer_product(name):
+    fn = (corpus.COLLAPSED | corpus.NOT_COLLAPSED)[name]
+    expected = [("collapsed", fn.__code__.co_firstlineno)] * (name in corpus.COLLAPSED)
+    assert bx.audit(fn, *corpus.arguments(fn)).findings == []
+    values = corpus.values(fn)
+    for way, form in enumerate((fn, jax.jit(fn).lower, jax.jit(with_gradient(fn)).lower)):
+        with bx.watch("record", rules=["outer", "collapsed"]) as report:
+            form(*values)
+        assert [(finding.rule, finding.lineno) for finding in report.findings] == expected, way
+
+
+def test_lengths_that_differ_are_never_told_to_squeeze():
+    (finding,) = outer(jnp.subtract, COLUMN, jnp.ones(3))
+    assert "squeeze" not in finding.message
+    assert "cannot be paired" in finding.message
+
+
 def test_the_stated_limits_hold():
     for programs, count in ((corpus.MISSED, 0), (corpus.FALSE_ALARMS, 1)):
         for fn in programs.values():
@@ -96,6 +114,52 @@ def test_a_finding_has_the_users_shapes_and_line(transform):
     (finding,) = outer(transform(loss), COLUMN, VECTOR)
     assert (finding.operand_shapes, finding.shape) == (((4, 1), (4,)), (4, 4))
     assert (finding.filename, finding.lineno) == (__file__, loss.__code__.co_firstlineno + 1)
+
+
+def two_towers(x, head, pairs):
+    prediction = x @ head  # <b>
+    prediction = jax.nn.softplus(2 * prediction)
+    target = pairs.sum(1)
+    return (prediction - jnp.log(target)).sum()
+
+
+@pytest.mark.parametrize("form", [lambda f: f, jax.jit, jax.grad, lambda f: jax.jit(jax.grad(f))])
+def test_a_finding_says_where_each_operand_got_its_shape(form):
+    arguments = jnp.ones((4, 3)), jnp.ones((3, 1)), jnp.ones((4, 2))
+    first = two_towers.__code__.co_firstlineno
+    with bx.watch("record") as watched:
+        form(two_towers)(*arguments)
+    for report in (watched, bx.audit(form(two_towers), *arguments)):
+        (finding,) = report.findings
+        assert finding.origins == ((__file__, first + 1), (__file__, first + 3))
+        assert f"(4, 1) is from test_audit.py:{first + 1}: prediction = x @ head" in str(report)
+        assert "head  # &lt;b&gt;" in report._repr_html_()
+    with pytest.raises(bx.BroadcastError, match=r"\(4,\) is from .* pairs.sum\(1\)"):
+        form(bx.strict(two_towers))(*arguments)
+
+
+def test_an_argument_has_no_origin_unless_a_watch_has_seen_it_made():
+    step = jax.jit(loss)
+    assert outer(step, COLUMN, VECTOR)[0].origins == (None, None)
+    for made in (lambda: jnp.ones((4, 1)), lambda: jnp.zeros((4, 1))):  # one reading serves both
+        with bx.watch("record") as report:
+            step(made(), VECTOR)
+        assert report.findings[0].origins == ((__file__, made.__code__.co_firstlineno), None)
+    with bx.watch("record") as report:
+        step(COLUMN, VECTOR)
+    assert report.findings[0].origins == (None, None)
+    assert "(4, 1) is an input" in str(report)
+
+
+def test_a_report_counts_the_operations_read():
+    fn = jax.jit(lambda x: jnp.sin(x) * x)
+    assert bx.audit(lambda x: x, VECTOR).operations == 0
+    assert bx.audit(fn, VECTOR).operations == 2
+    with bx.watch("record") as report:
+        assert report.operations == 0
+        fn(fn(VECTOR))
+        jax.lax.cos(VECTOR)
+    assert report.operations == 5
 
 
 def test_two_accidents_are_two_findings():
@@ -174,7 +238,7 @@ def test_a_report_prints_findings_first_and_folds_repeats():
     html = report._repr_html_()
     assert "&lt;script&gt;" in html
     assert "<script>" not in html
-    assert str(bx.audit(jnp.sin, VECTOR)) == "0 findings, 0 broadcasts"
+    assert str(bx.audit(jnp.sin, VECTOR)) == "0 findings, 0 broadcasts, 1 operation read"
 
 
 @pytest.mark.parametrize(

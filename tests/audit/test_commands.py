@@ -1,13 +1,16 @@
 """`python -m broadax` and `pytest --broadax`, each in a process of its own."""
 
+import dataclasses
+import json
+import re
 import subprocess
 import sys
 import textwrap
 
 import pytest
 
-import pytest_broadax
-from broadax import __main__ as command_line
+import _broadax_gate as gate
+import broadax as bx
 from broadax._audit.rules import RULES
 
 
@@ -26,7 +29,7 @@ def python(tmp_path, monkeypatch):
 
 
 def test_both_know_every_rule():
-    assert command_line.RULES == pytest_broadax.RULES == tuple(RULES)
+    assert tuple(RULES) == gate.RULES
 
 
 @pytest.mark.parametrize("target", ["train.py", "-- train.py", "-m train", "."])
@@ -48,7 +51,8 @@ def test_a_script_runs_as_under_python(python, target):
     watched = python(f"-m broadax {arguments}")
     assert "3 float64 5" in plain.stdout
     assert (watched.returncode, watched.stdout) == (7, plain.stdout)
-    assert watched.stderr == plain.stderr + "broadax: 0 findings\n"
+    summary = watched.stderr.removeprefix(plain.stderr)
+    assert re.fullmatch(r"broadax: 0 findings, [12] operations? read\n", summary)
 
 
 FAULTY = """
@@ -89,6 +93,7 @@ def test_an_exception_passes_through_after_the_report(python):
         ("-m .s", 2, "No module named .s"),
         (".", 2, "cannot open ."),
         ("--rules inner s.py", 2, "unknown rule 'inner'"),
+        ("--json . s.py", 2, "cannot write ."),
         ("s.py", 0, "JAX was not imported"),
     ],
 )
@@ -96,6 +101,35 @@ def test_the_command_explains_itself(python, arguments, status, phrase):
     result = python(f"-m broadax {arguments}", s="")
     assert result.returncode == status
     assert phrase in result.stdout + result.stderr
+
+
+def test_the_command_reads_pyproject_and_writes_json(python, tmp_path):
+    table = '[tool.broadax]\nrules = ["outer", "ambiguous"]\nignore = ["old*.py::known"]'
+    (tmp_path / "pyproject.toml").write_text(table)
+    old = "import jax.numpy as jnp\ndef known(): jnp.ones((3, 1)) - jnp.ones(3)\nknown()"
+    script = FAULTY + "    import old, os; os.chdir('..')"
+    result = python("-m broadax --json out/f.json <é>.py", old=old, **{"<é>": script})
+    assert result.returncode == 1
+    written = json.loads((tmp_path / "out/f.json").read_text())
+    assert list(written) == ["version", "operations", "findings"]
+    assert written["version"] == 1
+    assert f"{written['operations']} operations read" in result.stdout
+    first, second = written["findings"]
+    assert list(first) == [field.name for field in dataclasses.fields(bx.Finding)]
+    place = [str(tmp_path / "<é>.py"), 4]
+    assert (first["rule"], second["rule"]) == ("outer", "ambiguous")
+    assert (first["operand_shapes"], first["origins"]) == ([[3, 1], [3]], [place, place])
+    result = python("-m broadax old.py")
+    assert result.returncode == 0
+    assert "1 ignored by pyproject.toml" in result.stderr
+
+
+@pytest.mark.parametrize(("command", "status"), [("broadax s.py", 2), ("pytest --broadax", 4)])
+def test_a_bad_table_is_a_usage_error(python, tmp_path, command, status):
+    (tmp_path / "pyproject.toml").write_text("[tool.broadax]\nrule = []")
+    result = python(f"-m {command}", s="print('ran')")
+    assert (result.returncode, result.stdout) == (status, "")
+    assert "unknown key 'rule'" in result.stderr
 
 
 TESTS = """
@@ -120,19 +154,34 @@ CONFTEST = "import os; os.environ['JAX_ENABLE_X64'] = '1'"
 
 
 @pytest.mark.parametrize(
-    ("options", "status", "summary", "findings"),
+    ("options", "table", "status", "summary", "findings"),
     [
-        ("--broadax", 1, "3 failed, 2 passed", 2),
-        ("-n 2 --broadax=warn", 0, "5 passed", 2),
-        ("-n 2 --broadax-rules outer --broadax", 1, "2 failed, 3 passed", 1),
+        ("--broadax", "", 1, "3 failed, 2 passed", 2),
+        ("-n 2 --broadax=warn", "", 0, "5 passed", 2),
+        (
+            "-n 2 --broadax-rules outer --broadax",
+            "rules = ['misaligned']",
+            1,
+            "2 failed, 3 passed",
+            1,
+        ),
+        ("-n 2 --broadax", "ignore = ['*.py::normalized']", 1, "2 failed, 3 passed", 1),
+        ("", "rules = ['outer']", 0, "5 passed", 1),
     ],
 )
-def test_the_plugin(python, options, status, summary, findings):
-    result = python(f"-m pytest {options} test_it.py", test_it=TESTS, conftest=CONFTEST)
+def test_the_plugin(python, tmp_path, options, table, status, summary, findings):
+    (tmp_path / "pyproject.toml").write_text(f"[tool.broadax]\n{table}")
+    arguments = f"-m pytest --broadax-json f.json {options} test_it.py"
+    result = python(arguments, test_it=TESTS, conftest=CONFTEST)
     assert result.returncode == status
     for phrase in (f"{summary} in", f"broadax: {findings} finding", "test_it.py:2: outer"):
         assert phrase in result.stdout
     assert ("test_it.py:9: misaligned" in result.stdout) == (findings == 2)
+    assert "(3, 1) is from test_it.py:5: loss(" in result.stdout
+    written = json.loads((tmp_path / "f.json").read_text())
+    assert [finding["lineno"] for finding in written["findings"]] == [2, 9][:findings]
+    assert 20 < written["operations"] < 50
+    assert f"{written['operations']} operations read" in result.stdout
 
 
 def test_without_the_flag_the_plugin_imports_nothing(python):

@@ -168,6 +168,7 @@ def test_nothing_is_kept_alive_and_nothing_piles_up():
         for _ in range(2):
             for _ in range(50):
                 state = step(state) - state.mean(0) * VECTOR[:, None]
+                (state[0] * VECTOR[:, None]).sum()
             gc.collect()
             readings = sum(map(len, live._READINGS.values()))
             sizes.append((len(memory._ORIGINS), readings, len(report.broadcasts)))
@@ -213,13 +214,22 @@ def commented(column, square):
     column - VECTOR  # noqa: B018, RUF100  # broadax: ignore[misaligned, outer] since it is meant
     optax.huber_loss(column, VECTOR)  # broadax: ignore
     square / square.sum(1)  # broadax: ignore[misaligned]
+    jnp.sum(
+        column - VECTOR,
+    )  # broadax: ignore
+    jnp.sum(  # broadax: ignore[outer]
+        column - VECTOR,
+    )
+    if square.size:  # broadax: ignore
+        # broadax: ignore
+        column - VECTOR, "# broadax: ignore"
     first = column - VECTOR  # broadax: ignore[misaligned]
     return first + (column - VECTOR)  # broadax: ignored
 
 
-def test_a_comment_silences_its_line_everywhere():
+def test_a_comment_silences_its_statement_everywhere():
     lines, first = inspect.getsourcelines(commented)
-    loud = [(__file__, first + len(lines) - back) for back in (2, 1)]
+    loud = [(__file__, first + len(lines) - back) for back in (3, 2, 1)]
     assert places(bx.audit(commented, COLUMN, SQUARE)) == loud
     for form in (commented, jax.jit(commented)):
         with bx.watch("record") as report:
@@ -277,6 +287,13 @@ def test_strict_takes_rules():
     np.testing.assert_array_equal(bx.strict(normalized)(SQUARE), 0.25)
     with pytest.raises(bx.BroadcastError, match=r"misaligned(.|\n)*keepdims"):
         bx.strict(normalized, rules=["misaligned"])(SQUARE)
+
+
+@pytest.mark.parametrize("form", [lambda f: f, jax.jit])
+def test_an_outer_product_is_not_reported_again_when_it_collapses(form):
+    fn = form(lambda a, b: (a - b).mean())
+    assert found(fn, COLUMN, VECTOR, rules=["outer", "collapsed"]) == ["outer"]
+    assert found(fn, COLUMN, VECTOR, rules=["collapsed"]) == ["collapsed"]
 
 
 @pytest.mark.parametrize("form", [lambda f: f, jax.jit])

@@ -6,10 +6,11 @@ from typing import Any
 from .._integers.arguments import check_callable
 from .._jaxpr.calls import read_call
 from .._jaxpr.locations import callers
-from .notes import alarms_in, as_broadcast, as_finding, broadcasts_in
+from .findings import alarms_in, as_broadcast, as_finding, broadcasts_in, operations_in
 from .report import Report
 from .rules import AUDITED
 from .survey import survey
+from .trails import Call
 
 
 def audit(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
@@ -33,7 +34,7 @@ def audit(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         ('outer', (32, 32))
     """
     check_callable(fn, "audit")
-    surveyed, here = survey(read_call(fn, args, kwargs)), callers()
-    findings = (as_finding(note, here) for note in alarms_in(surveyed, AUDITED))
-    broadcasts = [as_broadcast(note, here) for note in broadcasts_in(surveyed)]
-    return Report(broadcasts, list(filter(None, findings)))
+    surveyed, call = survey(read_call(fn, args, kwargs)), Call(callers())
+    findings = (as_finding(note.completed(call)) for note in alarms_in(surveyed, AUDITED))
+    broadcasts = [as_broadcast(note, call.frames) for note in broadcasts_in(surveyed)]
+    return Report(broadcasts, list(filter(None, findings)), operations_in(surveyed))

@@ -49,14 +49,15 @@ def _unstacked(op: Op, out: Shape) -> Sources:
 
 
 def _reshaped(op: Op, out: Shape) -> Sources:
-    """A size-1 axis is an old one if as many elements came before: `(4, 2, 1)` to `(8, 1)`."""
+    """An axis is an old one of its size if as many elements lead: `(4, 2, 1)` to `(8, 1)`."""
 
-    def units(shape: Shape, behind: Size) -> list[int]:
-        return [i for i, n in enumerate(shape) if n == 1 and prod(shape[:i]) == behind]
+    def alike(shape: Shape, size: Size, behind: Size) -> list[int]:
+        return [i for i, n in enumerate(shape) if n == size and prod(shape[:i]) == behind]
 
     def source(axis: int) -> list[tuple[int, int]]:
-        old, new = (units(shape, prod(out[:axis])) for shape in (op.operands[0].shape, out))
-        return [(0, i) for i in old] if axis in new and len(new) <= len(old) else []
+        shapes = op.operands[0].shape, out
+        old, new = (alike(shape, out[axis], prod(out[:axis])) for shape in shapes)
+        return [(0, i) for i in old] if len(new) <= len(old) else []
 
     return list(map(source, range(len(out))))
 
@@ -97,6 +98,13 @@ def _of_the_first(op: Op, out: Shape) -> Sources:
     return [[(0, axis)] for axis in range(len(out))]
 
 
+def _scattered(op: Op, out: Shape) -> Sources:
+    numbers = op.eqn.params["dimension_numbers"]
+    indexed = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
+    windows = iter(numbers.update_window_dims)
+    return [[(0, i)] if i in indexed else [(0, i), (2, next(windows))] for i in range(len(out))]
+
+
 def _in_place(op: Op, out: Shape) -> Sources:
     """An axis stays where it is in an operand of the same rank, or of the same sizes up to it."""
     return [
@@ -120,8 +128,9 @@ _TABLE: dict[Any, Callable[[Op, Shape], Sources]] = {
     lax.gather_p: _gathered,
     lax.concatenate_p: _in_place,
     **dict.fromkeys((*REDUCTIONS, lax.squeeze_p), _remaining),
-    **dict.fromkeys(primitives("scatter scatter-add scatter-sub scatter-mul"), _of_the_first),
-    **dict.fromkeys(primitives("scatter-min scatter-max dynamic_update_slice"), _of_the_first),
+    **dict.fromkeys(primitives("scatter scatter-add scatter-sub scatter-mul"), _scattered),
+    **dict.fromkeys(primitives("scatter-min scatter-max"), _scattered),
+    lax.dynamic_update_slice_p: _of_the_first,
 }
 
 

@@ -3,6 +3,9 @@
 `a`, `exp(a)` and `a - a.max(1, keepdims=True)` are one *family*: they share a token. Two kinds
 of array have tokens: one with two axes of one size, which can meet its statistic on the wrong
 axis, and a column or a row, which can meet its own transpose.
+
+Every array but a literal also has *sources*: a token for each array whose numbers it holds, entry
+by entry. `x[:, None] / scale` and `x / scale` have the same sources, so they are one array.
 """
 
 import itertools
@@ -21,6 +24,7 @@ MAX_TOKENS = 8
 
 Family = frozenset[int]
 _TOKENS = itertools.count(1)
+_VIEWS = {lax.broadcast_in_dim_p, lax.reshape_p, lax.squeeze_p, lax.transpose_p}
 
 
 class Statistic(NamedTuple):
@@ -44,11 +48,12 @@ class Lineage(NamedTuple):
     squared: bool = False
     statistic: Statistic | None = None
     parents: Family = frozenset()
-    """The families that it has left, when another vector was stretched over it or it was turned."""
+    """The families that it has left. After `a.T` or `a + v`, `a.sum(1)` is no statistic of it."""
+    sources: Family = frozenset()
 
     def families(self) -> tuple[Family, ...]:
         statistic = self.statistic or Statistic(())
-        return self.family, self.parents, statistic.of, statistic.name
+        return self.family, self.parents, statistic.of, statistic.name, self.sources
 
     def renamed(self, names: Callable[[int], Iterable[int]]) -> "Lineage":
         """With the tokens that `names` gives in the place of each."""
@@ -58,7 +63,8 @@ class Lineage(NamedTuple):
 
         old = self.statistic
         statistic = old and old._replace(of=family(old.of), name=family(old.name))
-        return Lineage(family(self.family), self.squared, statistic, family(self.parents))
+        own, parents, sources = map(family, (self.family, self.parents, self.sources))
+        return Lineage(own, self.squared, statistic, parents, sources)
 
 
 def new_token() -> Family:
@@ -73,11 +79,16 @@ def _is_column_or_row(shape: Shape) -> bool:
     return len(shape) > 1 and shape[-2:].count(1) == 1
 
 
-def founded(lineage: Lineage, shape: Shape) -> Lineage:
-    """`lineage`, with a family of its own if it needs one and has none."""
+def has_equal_axes(shape: Shape) -> bool:
     sizes = [size for size in shape if size != 1]
-    needed = len(set(sizes)) < len(sizes) or _is_column_or_row(shape)
-    return lineage._replace(family=new_token()) if needed and not lineage.family else lineage
+    return len(set(sizes)) < len(sizes)
+
+
+def founded(lineage: Lineage, shape: Shape) -> Lineage:
+    """`lineage`, with tokens of its own where it needs some and has none."""
+    if not lineage.family and (has_equal_axes(shape) or _is_column_or_row(shape)):
+        lineage = lineage._replace(family=new_token())
+    return lineage if lineage.sources else lineage._replace(sources=new_token())
 
 
 def _reduced(op: Op, source: Lineage, gone: Sequence[int]) -> Lineage:
@@ -116,7 +127,7 @@ def _combined(op: Op, whole: Sequence[Lineage], stretched: Sequence[Lineage]) ->
 def of_result(
     op: Op, out: Shape, lineages: Sequence[Lineage], sizes: Sequence[Size] | None, ranked: bool
 ) -> Lineage:
-    """The lineage of the result of `op` that has the shape `out`.
+    """The lineage of the result of `op` that has the shape `out`, before it is `founded`.
 
     Args:
         sizes: For an elementwise operation, how many elements each operand had before it was
@@ -124,14 +135,14 @@ def of_result(
         ranked: Whether the first operand has been sorted in this call, as for a median.
     """
     if op.primitive in REDUCTIONS:
-        return founded(_reduced(op, lineages[0], reduced_axes(op)), out)
+        return _reduced(op, lineages[0], reduced_axes(op))
     if op.primitive is lax.gather_p and ranked and len(op.operands[1].shape) == 1:
         gone = op.eqn.params["dimension_numbers"].collapsed_slice_dims
-        return founded(_reduced(op, lineages[0], gone), out)
+        return _reduced(op, lineages[0], gone)
     if op.primitive is lax.dot_general_p:
         (gone, _), (batch, _) = op.eqn.params["dimension_numbers"]
         if len(batch) == len(out) and list(batch) == sorted(batch):  # `vecdot(a, b)`
-            return founded(_reduced(op, _combined(op, lineages, ()), gone), out)
+            return _reduced(op, _combined(op, lineages, ()), gone)
     size, result = prod(out), Lineage()
     if op.primitive is lax.transpose_p and _is_column_or_row(out):
         result = Lineage(parents=lineages[0].family)
@@ -149,15 +160,13 @@ def of_result(
     ]
     if statistics:
         statistic = statistics[0]
-        if sizes is None and op.primitive not in (
-            lax.broadcast_in_dim_p,
-            lax.reshape_p,
-            lax.squeeze_p,
-        ):
+        if sizes is None and op.primitive not in _VIEWS - {lax.transpose_p}:
             statistic = Statistic(statistic.summed)  # its axes may have moved
         rooted = op.primitive in (lax.sqrt_p, lax.rsqrt_p, lax.pow_p) or any(
             s.rooted for s in statistics
         )
         of_squares = any(s.of_squares for s in statistics)
         result = result._replace(statistic=statistic._replace(rooted=rooted, of_squares=of_squares))
-    return founded(result, out)
+    if sizes is not None or op.primitive in _VIEWS:
+        result = result._replace(sources=_newest(t for x in lineages for t in x.sources))
+    return result

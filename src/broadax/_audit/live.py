@@ -6,16 +6,19 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from .._jaxpr import locations
 from .._jaxpr.parameters import jaxprs_in
 from .._jaxpr.primitives import primitives, run_p
 from .._jaxpr.tap import Event
-from . import provenance
+from . import provenance, trails
+from .findings import alarms_in, broadcasts_in, operations_in
 from .lineage import Family, Lineage, new_token
 from .marks import Mark
-from .memory import origin_of, recall, shape_of
-from .notes import Note, alarms_in, broadcasts_in
+from .memory import origin_of, recall, remember, shape_of
+from .notes import Note
 from .provenance import Origin
 from .survey import survey
+from .trails import Call, Trail
 
 MAX_RELATED = 4
 """A call with more operands is told their marks, but not how they are related. That is enough for
@@ -23,6 +26,7 @@ MAX_RELATED = 4
 
 _REUSED = primitives("jit scan while cond remat2 closed_call eval_jaxpr") | {run_p}
 """Their jaxprs fix their shapes, and JAX hands out the same ones again."""
+_NO_TRAIL = Trail()
 
 
 @dataclass(eq=False)
@@ -31,6 +35,7 @@ class Reading:
     alarms: list[Note]
     results: dict[int, Origin]
     """By the result's number, where there is something to know."""
+    operations: int
 
 
 _READINGS: weakref.WeakKeyDictionary[Any, dict[Hashable, Reading]] = weakref.WeakKeyDictionary()
@@ -42,27 +47,39 @@ def _read(
     """A reading that is not `located` leaves out the calling line, so that it can be cached."""
     program = event.program(located)
     if program is None:
-        return Reading([], [], {})
-    surveyed = survey(program, inputs, recall)
-    results = {}
-    for i, (origin, value) in enumerate(zip(surveyed.outputs, program.top.outputs, strict=True)):
+        return Reading([], [], {}, 0)
+    numbered = [
+        (origin or provenance.of_input(value.shape))._replace(trail=trails.numbered(i))
+        for i, (origin, value) in enumerate(zip(inputs, program.top.inputs, strict=True))
+    ]
+    surveyed = survey(program, numbered, recall, locations.in_library(event.call_site))
+    results, is_a_step = {}, min(len(inputs), len(program.top.outputs)) > MAX_RELATED
+    for i, value in enumerate(program.top.outputs):
+        origin = surveyed.origin_of(value)
         if not located and origin.passage and origin.passage.site is not None:
             origin = provenance.returned(origin, value.shape)
         if len(inputs) > MAX_RELATED:
             origin = origin._replace(lineage=Lineage())
-        if origin != Origin():
+        if 1 in value.shape or not is_a_step:
             results[i] = origin
     # The literals of `2 * x` and `jnp.zeros` arrive as scalars like any other.
     broadcasts = [n for n in broadcasts_in(surveyed) if set(n.operand_shapes) - {(), n.shape}]
-    return Reading(broadcasts, alarms_in(surveyed, rules), results)
+    return Reading(broadcasts, alarms_in(surveyed, rules), results, operations_in(surveyed))
 
 
-def read(event: Event, rules: frozenset[str]) -> tuple[Reading, dict[int, Origin]]:
-    """What the rules make of an operation, and the origins of its results."""
-    if event.primitive not in _REUSED:
-        reading = _read(event, list(map(origin_of, event.operands)), rules, located=True)
-        return reading, reading.results
-    inputs, tokens = _in_general(event)
+def read(event: Event, rules: frozenset[str]) -> tuple[Reading, Call, dict[int, Origin]]:
+    """What the rules make of an operation, what only this call knows, and its results' origins."""
+    is_reused, related = event.primitive in _REUSED, len(event.operands) <= MAX_RELATED
+    origins = list(map(origin_of if related or not is_reused else recall, event.operands))
+    call = Call(event.callers(), [origin.trail if origin else _NO_TRAIL for origin in origins])
+    in_library = locations.in_library(event.call_site)
+    for x, origin in zip(event.operands, origins if in_library else (), strict=False):
+        if origin:
+            remember(x, origin._replace(trail=trails.handled(origin.trail, call.handling)))
+    if not is_reused:
+        reading = _read(event, origins, rules, located=True)
+        return reading, call, {i: _completed(x, call) for i, x in reading.results.items()}
+    inputs, tokens = _in_general(event, origins, related)
     params = event.params
     first, *more = [params["jaxpr"]] if "jaxpr" in params else (j for _, j in jaxprs_in(params))
     key = (
@@ -71,37 +88,46 @@ def read(event: Event, rules: frozenset[str]) -> tuple[Reading, dict[int, Origin
         params.get("length"),
         inputs,
         event.name_stack,
+        in_library,
         rules,
     )
     readings = _READINGS.setdefault(first, {})
     if key not in readings:
         readings[key] = _read(event, inputs, rules, located=False)
     reading = readings[key]
-    return reading, {i: _in_particular(x, event, tokens) for i, x in reading.results.items()}
+    results = {i: _in_particular(x, event, tokens) for i, x in reading.results.items()}
+    return reading, call, {i: _completed(x, call) for i, x in results.items()}
 
 
-def _in_general(event: Event) -> tuple[tuple[Origin | None, ...], defaultdict[int, Family]]:
+def _completed(origin: Origin, call: Call) -> Origin:
+    pairs = origin.pairs and origin.pairs._replace(note=origin.pairs.note.completed(call))
+    return origin._replace(pairs=pairs, trail=call.completed(origin.trail))
+
+
+def _in_general(
+    event: Event, origins: Sequence[Origin | None], related: bool
+) -> tuple[tuple[Origin | None, ...], defaultdict[int, Family]]:
     """The operands' origins as a cache key, and the tokens that the key's numbers stand for.
 
     Each new array has new tokens, but a reading depends only on who shares them. So a token becomes
     a negative number whose bits say which operands hold it, and this call's site becomes `None`.
     """
-    related = len(event.operands) <= MAX_RELATED
-    origins = list(map(origin_of if related else recall, event.operands))
     holders: defaultdict[int, int] = defaultdict(int)
-    for i, origin in enumerate(origins if related else ()):
-        assert origin
-        for j, family in enumerate(origin.lineage.families()):
-            for token in family:
-                holders[token] -= 1 << (4 * i + j)
+    families = (f for origin in origins if related and origin for f in origin.lineage.families())
+    for bit, family in enumerate(families):
+        for token in family:
+            holders[token] -= 1 << bit
 
-    def general(origin: Origin, x: Any) -> Origin:
+    def general(origin: Origin, x: Any) -> Origin | None:
         if origin.passage and origin.passage.site == event.call_site:
             origin = origin._replace(passage=origin.passage._replace(site=None))
         elif Mark.PROMOTED not in origin.marks:  # `grad` hoists a promotion out of its `scan`
             origin = provenance.returned(origin, shape_of(x))
-        lineage = origin.lineage.renamed(lambda token: [holders[token]]) if related else Lineage()
-        return origin._replace(lineage=lineage)
+        if related:
+            lineage = origin.lineage.renamed(lambda token: [holders[token]])
+            return origin._replace(lineage=lineage, trail=_NO_TRAIL)
+        origin = origin._replace(lineage=Lineage(), pairs=None, trail=_NO_TRAIL)
+        return origin if origin.marks or origin.passage else None
 
     tokens: defaultdict[int, Family] = defaultdict(new_token)
     for token, number in holders.items():

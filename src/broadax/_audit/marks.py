@@ -2,7 +2,8 @@
 
 A jaxpr does not say whether an axis was added by `[:, None]`, by `keepdims=True` or by an
 operator's own rank promotion: all three are a `broadcast_in_dim`. What differs is what else the
-same call into JAX does. So two of the marks hold only inside the call that made the axis.
+same call into JAX does. So two of the marks hold only inside the call that made the axis. Two
+others hold only inside libraries, which can line up their caller's arrays just as JAX does.
 """
 
 from collections.abc import Iterable, Sequence
@@ -15,19 +16,30 @@ from .._integers.arguments import Shape
 class Mark(IntEnum):
     PLAIN = 0
     """Nobody added it in order to broadcast: a layer's one output, a slice, a `keepdims`."""
-    LIKELY = 1
+    LIBRARYS_PLAIN = 1
+    """The same, but a library has made it, and still works on it. To the user it is plain."""
+    LIKELY = 2
     """Somebody typed it, perhaps to broadcast: in a random draw, a mask, or `A @ v[:, None]`."""
-    ASKED = 2
+    LIBRARYS_ASKED = 3
+    """A library has added it on purpose, but cannot know that its caller passed a stray column."""
+    RESHAPED = 4
+    """It is from `reshape(-1, 1)`: added to broadcast, or else to make one feature for a model."""
+    ASKED = 5
     """It was added on purpose, as by `a[:, None]`."""
-    PROMOTED = 3
+    PROMOTED = 6
     """This call has put it in front, or copied it from another array's shape. If the call then
     returns, that was its job: `a[None]`, `ones_like(a)`."""
-    OWN = 4
+    OWN = 7
     """This call has made it, and knows what it does. To the caller it is plain."""
 
 
 Marks = tuple[Mark, ...]
 """For the last axes of a shape. The others, and all that are not of size 1, are plain."""
+
+ADDED = frozenset({Mark.LIBRARYS_ASKED, Mark.RESHAPED, Mark.ASKED})
+"""Somebody has added the axis on purpose."""
+
+_FOR_THE_USER = {Mark.LIBRARYS_PLAIN: Mark.PLAIN, Mark.LIBRARYS_ASKED: Mark.ASKED}
 
 
 def fitted(marks: Iterable[Mark], shape: Shape) -> Marks:
@@ -46,7 +58,17 @@ def of_input(shape: Shape) -> Marks:
     return fitted([Mark.LIKELY] * 4, shape) if is_mask else ()
 
 
-def returned(marks: Marks, shape: Shape, drawn: bool, before: Sequence[Marks]) -> Marks:
+def asked(in_library: bool) -> Mark:
+    return Mark.LIBRARYS_ASKED if in_library else Mark.ASKED
+
+
+def for_the_user(marks: Marks) -> Marks:
+    return tuple(_FOR_THE_USER.get(mark, mark) for mark in marks)
+
+
+def returned(
+    marks: Marks, shape: Shape, drawn: bool, in_library: bool, before: Sequence[Marks]
+) -> Marks:
     """The marks of what a call returns. `before` has those of its arguments of the same shape.
 
     A call that keeps a shape keeps its marks, even if it flattens the array on the way.
@@ -54,18 +76,19 @@ def returned(marks: Marks, shape: Shape, drawn: bool, before: Sequence[Marks]) -
     if before:
         columns = zip(*(for_each_axis(each, len(shape)) for each in (marks, *before)), strict=True)
         return fitted(map(min, columns), shape)
-    outside = {Mark.PROMOTED: Mark.ASKED, Mark.OWN: Mark.LIKELY if drawn else Mark.PLAIN}
+    plain = Mark.LIBRARYS_PLAIN if in_library else Mark.PLAIN
+    outside = {Mark.PROMOTED: asked(in_library), Mark.OWN: Mark.LIKELY if drawn else plain}
     return fitted((outside.get(mark, mark) for mark in marks), shape)
 
 
-def agreed(deciding: Sequence[Mark], others: Sequence[Mark]) -> Mark:
-    """The mark of an axis that several operands share. One plain column among them makes it plain.
+def agreed(ranks: Iterable[Sequence[Mark]]) -> Mark:
+    """The mark of an axis that several operands share, given in `ranks` of falling say.
 
-    `others` are those of constants and of operands that are stretched, which do not take a mark
-    away. Nor does what the call itself has made.
+    In the first rank, one plain column makes the axis plain. In the others, one mark is enough to
+    keep it. What the call itself has made counts last.
     """
-    if lasting := [mark for mark in deciding if mark <= Mark.ASKED]:
-        return min(lasting)
-    if lasting := [mark for mark in others if mark <= Mark.ASKED]:
-        return max(lasting)
-    return max(deciding or others)
+    deciding, *others = ranks
+    for rank, choose in ((deciding, min), *((rank, max) for rank in others)):
+        if lasting := [mark for mark in rank if mark <= Mark.ASKED]:
+            return choose(lasting)
+    return max(deciding or [mark for rank in others for mark in rank])

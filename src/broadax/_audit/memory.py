@@ -31,6 +31,8 @@ def shape_of(x: Any) -> Shape:
 
 def origin_of(x: Any) -> Origin:
     """An array keeps the family that it is given here, so that its next use is related to this."""
+    if not (shape_of(x) or isinstance(x, jax.Array | jax.core.AbstractValue)):
+        return provenance.LITERAL
     old = recall(x) or provenance.of_input(shape_of(x))
     new = provenance.founded(old, shape_of(x))
     if new != old:
@@ -42,7 +44,7 @@ def follow(old: Any) -> Handover:
     origin, shape = origin_of(old), shape_of(old)
 
     def handover(new: Any) -> None:
-        if origin != Origin() and shape_of(new) == shape:
+        if shape_of(new) == shape:
             remember(new, origin)
 
     return handover

@@ -18,13 +18,16 @@ from .._integers.shapes import common_shape
 from .._jaxpr import locations
 from .._jaxpr.graph import Op, Value
 from .._jaxpr.primitives import primitives
-from . import axes, lineage, marks
+from . import axes, lineage, marks, pairs, trails
 from .lineage import Lineage
 from .marks import Mark, Marks
+from .pairs import Pairs
+from .trails import Handling, Trail
 
 _ADDS_AXES = primitives("reshape stack iota") | {broadcast_p}
 _TAKES_A_SHAPE = frozenset({"zeros", "ones", "full", "empty"})
 _COMPUTES_WITH_WEIGHTS = primitives("dot_general conv_general_dilated gather")
+_NEEDS_COLUMNS = primitives("dot_general triangular_solve")
 
 
 class Given(NamedTuple):
@@ -38,6 +41,8 @@ class Passage(NamedTuple):
     """What has happened to a value inside the call that made it."""
 
     site: locations.Frame | None
+    in_library: bool
+    """Whether the site is."""
     aligned: Shape
     """Its shape, with a 1 for each axis that this call has stretched."""
     given: Given | None = None
@@ -57,6 +62,14 @@ class Origin(NamedTuple):
     """Whether it is one number, repeated."""
     lineage: Lineage = Lineage()
     passage: Passage | None = None
+    unstretched: Shape | None = None
+    """Its shape before a library broadcast it. The user has not asked for that broadcast, so to the
+    library's next operations it still has this shape, which `marks` is for."""
+    pairs: Pairs | None = None
+    trail: Trail = Trail()
+
+
+LITERAL = Origin(constant=True)
 
 
 class Operand(NamedTuple):
@@ -67,6 +80,8 @@ class Operand(NamedTuple):
     constant: bool
     lineage: Lineage
     passage: Passage
+    pairs: Pairs | None
+    trail: Trail
 
 
 def of_input(shape: Shape) -> Origin:
@@ -74,30 +89,51 @@ def of_input(shape: Shape) -> Origin:
 
 
 def founded(origin: Origin, shape: Shape) -> Origin:
+    if origin.constant and not shape:
+        return origin
     return origin._replace(lineage=lineage.founded(origin.lineage, shape))
 
 
 def returned(origin: Origin, shape: Shape) -> Origin:
     """`origin`, outside the call that made the value."""
-    passage, ancestry = origin.passage, origin.lineage
+    passage, ancestry, unstretched = origin.passage, origin.lineage, None
     if passage is None:
         return origin
-    before = [given.marks for given in passage.entered if given.shape == shape]
-    kept = marks.returned(origin.marks, shape, passage.drawn, before)
     if passage.aligned != shape:
         ancestry = ancestry._replace(statistic=None)
-    return Origin(kept, origin.constant, ancestry)
+    could_hide_an_accident = passage.in_library and lineage.has_equal_axes(shape)
+    if could_hide_an_accident and passage.given and passage.aligned != shape:
+        shape = unstretched = passage.aligned
+    before = [given.marks for given in passage.entered if given.shape == shape]
+    kept = marks.returned(origin.marks, shape, passage.drawn, passage.in_library, before)
+    if could_hide_an_accident and passage.drawn:  # noise takes the shape of what it is added to
+        each = zip(marks.for_each_axis(kept, len(shape)), shape, strict=True)
+        unstretched = (1,) * len(shape)
+        kept = marks.fitted((m if n == 1 else Mark.LIBRARYS_ASKED for m, n in each), unstretched)
+    return origin._replace(marks=kept, lineage=ancestry, passage=None, unstretched=unstretched)
 
 
-def as_operand(origin: Origin, shape: Shape, site: locations.Frame | None) -> Operand:
-    passage = origin.passage
+def _as_it_is(origin: Origin, shape: Shape) -> Origin:
+    """Outside any call, and without the shape that it had before a library stretched it."""
+    origin = returned(origin, shape)
+    return origin._replace(marks=marks.fitted(origin.marks, shape), unstretched=None)
+
+
+def as_operand(
+    origin: Origin, shape: Shape, site: locations.Frame | None, in_library: bool
+) -> Operand:
+    passage, trail = origin.passage, origin.trail
     if passage is None or passage.site != site:
         origin = returned(origin, shape)
-        given = Given(shape, origin.marks)
-        entered = frozenset([given] if 1 in shape and not origin.constant else ())
-        passage = Passage(site, shape, given, entered)
+        if not in_library and origin.marks:
+            origin = origin._replace(marks=marks.fitted(marks.for_the_user(origin.marks), shape))
+        given = Given((in_library and origin.unstretched) or shape, origin.marks)
+        entered = frozenset([given] if 1 in given.shape and not origin.constant else ())
+        passage = Passage(site, in_library, given.shape, given, entered)
+        trail = trail._replace(given=trail.shaped)
     own = marks.for_each_axis(origin.marks, len(shape))
-    return Operand(own, origin.constant or prod(shape) == 1, origin.lineage, passage)
+    constant = origin.constant or prod(shape) == 1
+    return Operand(own, constant, origin.lineage, passage, origin.pairs, trail)
 
 
 def passed(origins: Sequence[Origin], sources: Sequence[Value], value: Value) -> Origin:
@@ -105,17 +141,29 @@ def passed(origins: Sequence[Origin], sources: Sequence[Value], value: Value) ->
     shape = value.shape
     if all(o == origins[0] and s.shape == shape for o, s in zip(origins, sources, strict=True)):
         return origins[0]
-    outside = [returned(o, s.shape) for o, s in zip(origins, sources, strict=True)]
+    outside = [_as_it_is(o, s.shape) for o, s in zip(origins, sources, strict=True)]
     deciding = [origin for origin in outside if not origin.constant] or outside
     columns = zip(*(marks.for_each_axis(o.marks, len(shape)) for o in deciding), strict=True)
-    return founded(Origin(marks.fitted(map(min, columns), shape)), shape)
+    first = min(deciding, key=lambda origin: origin.marks)
+    return founded(Origin(marks.fitted(map(min, columns), shape), trail=first.trail), shape)
+
+
+def _lines_up(op: Op, operands: Sequence[Operand]) -> bool:
+    """Whether it may only be getting an operand into place.
+
+    `vmap` moves its axis to the front, and `take_along_axis` adds one to its stretched indices.
+    """
+    if op.primitive is lax.reshape_p:
+        old, new = ([n for n in x.shape if n != 1] for x in (op.operands[0], op.results[0]))
+        return old == new and operands[0].passage.aligned != op.operands[0].shape
+    moves = op.primitive is lax.transpose_p and op.context.vmaps > 0
+    return moves or op.primitive is lax.broadcast_in_dim_p
 
 
 def _aligned(op: Op, out: Shape, operands: Sequence[Operand], elementwise: bool) -> Shape:
     shapes = [x.passage.aligned for x in operands]
-    if op.primitive is lax.broadcast_in_dim_p:
-        sizes = dict(zip(op.eqn.params["broadcast_dimensions"], shapes[0], strict=True))
-        return tuple(sizes.get(i, 1) for i in range(len(out)))
+    if _lines_up(op, operands):
+        return tuple(shapes[0][each[0][1]] if each else 1 for each in axes.sources(op, out))
     return (common_shape(shapes) or out) if elementwise else out
 
 
@@ -123,10 +171,12 @@ def _is_key(value: Value) -> bool:
     return value.dtype is not None and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
-def _passage(op: Op, out: Shape, operands: Sequence[Operand], elementwise: bool) -> Passage:
+def _passage(
+    op: Op, out: Shape, operands: Sequence[Operand], elementwise: bool, in_library: bool
+) -> Passage:
     passages = [x.passage for x in operands]
     aligned, given, squeezed = _aligned(op, out, operands, elementwise), None, False
-    if elementwise or op.primitive in (lax.broadcast_in_dim_p, lax.squeeze_p):
+    if elementwise or _lines_up(op, operands) or op.primitive is lax.squeeze_p:
         carriers = [p for p in passages if p.given and p.given.shape]
         if carriers and all(p.given == carriers[0].given for p in carriers):
             given = carriers[0].given
@@ -140,26 +190,58 @@ def _passage(op: Op, out: Shape, operands: Sequence[Operand], elementwise: bool)
     )
     drawn = any(map(_is_key, op.operands)) or any(p.drawn for p in passages)
     entered = frozenset().union(*(p.entered for p in passages))
-    return Passage(op.call_site, aligned, given, entered, squeezed, reduced, drawn)
+    return Passage(op.call_site, in_library, aligned, given, entered, squeezed, reduced, drawn)
 
 
-def _new_mark(op: Op, out: Shape, axis: int, passage: Passage) -> Mark:
+def _new_mark(op: Op, out: Shape, axis: int, passage: Passage, is_literal: bool) -> Mark:
     """The mark of a size-1 axis that `op` makes."""
+    asked = marks.asked(passage.in_library)
     if op.primitive is lax.gather_p:
         return Mark.PLAIN
     if passage.reduced or passage.drawn:
         return Mark.OWN
     if op.primitive in _ADDS_AXES:
-        return Mark.ASKED
+        makes_a_column = op.primitive is lax.reshape_p and axis == len(out) - 1
+        return min(asked, Mark.RESHAPED) if makes_a_column else asked
     if not any(x.shape for x in op.operands):  # `zeros_like` does not read what it is like
         typed = locations.jax_function(op.eqn.source_info.traceback) in _TAKES_A_SHAPE
-        return Mark.OWN if typed or out[axis] != 1 else Mark.PROMOTED
+        return Mark.PROMOTED if is_literal and out[axis] == 1 and not typed else Mark.OWN
     if op.primitive is not lax.broadcast_in_dim_p:
         return Mark.OWN
     positions = op.eqn.params["broadcast_dimensions"]
     # Promotion adds axes in front, but behind those that `vmap` maps.
     in_front = axis < positions[-1] and not any(op.context.vmaps <= p < axis for p in positions)
-    return Mark.PROMOTED if in_front else Mark.ASKED
+    return Mark.PROMOTED if in_front else asked
+
+
+def _weighs(x: Operand, column: Mark) -> bool:
+    """Whether `x` is the weight of a model with one feature, which a column was made for."""
+    if prod(x.passage.aligned) != 1:
+        return False
+    if x.marks and x.passage.given and x.passage.given.shape:
+        return x.marks[-1] <= Mark.LIKELY
+    return column is Mark.RESHAPED and bool(x.lineage.sources)
+
+
+def _carried(
+    op: Op, operands: Sequence[Operand], number: int, axis: int, elementwise: bool
+) -> Mark:
+    """What `op` leaves of the mark on an operand's axis.
+
+    A column that was made for a matmul or for a model's weights has served its purpose there.
+    """
+    x = operands[number]
+    mark, is_last = x.marks[axis], axis == len(x.marks) - 1
+    if is_last and mark in marks.ADDED:
+        if number == 1 and op.primitive in _NEEDS_COLUMNS:
+            return Mark.LIKELY
+        if elementwise and any(_weighs(other, mark) for other in operands if other is not x):
+            return Mark.LIKELY
+    if mark is Mark.LIKELY and op.primitive in _COMPUTES_WITH_WEIGHTS:
+        return Mark.PLAIN
+    if mark is Mark.PROMOTED and not (elementwise or _lines_up(op, operands)):
+        return marks.asked(x.passage.in_library)
+    return mark
 
 
 def _marks(
@@ -168,44 +250,62 @@ def _marks(
     aligned = passage.aligned
     if 1 not in aligned:
         return ()
-    stays_in_front = elementwise or op.primitive is lax.broadcast_in_dim_p
+    is_literal = not any(x.lineage.sources for x in operands)
 
-    def carried(mark: Mark, is_column: bool) -> Mark:
-        if (
-            mark is Mark.ASKED
-            and is_column
-            and op.primitive in primitives("dot_general triangular_solve")
-        ):
-            return Mark.LIKELY
-        if mark is Mark.LIKELY and op.primitive in _COMPUTES_WITH_WEIGHTS:
-            return Mark.PLAIN
-        return Mark.ASKED if mark is Mark.PROMOTED and not stays_in_front else mark
+    def say(x: Operand, axis: int) -> int:
+        """Most for an array of the result's shape. Then for one of the caller's whose axis lies
+        behind a longer one, as that of a column of labels which `one_hot` compares with classes."""
+        if elementwise and not x.constant and x.passage.aligned == aligned:
+            return 0
+        is_data = not x.constant and (x.passage.given or not elementwise)
+        return 1 if is_data and prod(x.passage.aligned[:axis]) != 1 else 2
 
     def mark(axis: int, sources: list[tuple[int, int]]) -> Mark:
-        deciding: list[Mark] = []
-        others: list[Mark] = []
+        ranks: list[list[Mark]] = [[], [], []]
         for number, source in sources:
-            x = operands[number]
-            if x.passage.aligned[source] == 1:
-                decides = elementwise and not x.constant and x.passage.aligned == aligned
-                is_column = number == 1 and source == len(x.marks) - 1
-                (deciding if decides else others).append(carried(x.marks[source], is_column))
-        return (
-            marks.agreed(deciding, others)
-            if deciding or others
-            else _new_mark(op, out, axis, passage)
-        )
+            if (x := operands[number]).passage.aligned[source] == 1:
+                ranks[say(x, source)].append(_carried(op, operands, number, source, elementwise))
+        return marks.agreed(ranks) if any(ranks) else _new_mark(op, out, axis, passage, is_literal)
 
     return marks.fitted(map(mark, range(len(out)), axes.sources(op, out)), aligned)
 
 
-def of_result(op: Op, out: Shape, operands: Sequence[Operand], elementwise: bool) -> Origin:
+def _trail(
+    op: Op, out: Shape, operands: Sequence[Operand], passage: Passage, handling: Handling | None
+) -> Trail:
+    alike = [x for x, value in zip(operands, op.operands, strict=True) if value.shape == out != ()]
+    first = min(alike, key=lambda x: (x.constant, x.marks), default=None)
+    shaped = first.trail.shaped if first else op.user_frame or trails.CALLING_LINE
+    forms = (x.trail.given for x in operands if x.passage.given == passage.given)
+    given = next(forms, shaped) if passage.given else shaped
+    callback = trails.called_back((x.trail for x in operands), op.user_frame)
+    return Trail(shaped, given, callback or handling)
+
+
+def of_result(
+    op: Op,
+    out: Shape,
+    operands: Sequence[Operand],
+    elementwise: bool,
+    in_library: bool,
+    handling: Handling | None,
+) -> Origin:
     """The origin of the result of `op` that has the shape `out`."""
-    passage = _passage(op, out, operands, elementwise)
+    passage = _passage(op, out, operands, elementwise, in_library)
     constant = (elementwise or op.primitive in (lax.broadcast_in_dim_p, lax.reshape_p)) and all(
         x.constant for x in operands
     )
-    sizes = [prod(x.passage.aligned) for x in operands] if elementwise else None
+    aligned = [x.passage.aligned for x in operands]
+    sizes = list(map(prod, aligned)) if elementwise else None
     ranked = bool(operands) and operands[0].passage.reduced
     ancestry = lineage.of_result(op, out, [x.lineage for x in operands], sizes, ranked)
-    return Origin(_marks(op, out, operands, passage, elementwise), constant, ancestry, passage)
+    if ancestry.sources or not constant:  # a literal has none, even if it is repeated
+        ancestry = lineage.founded(ancestry, out)
+    return Origin(
+        _marks(op, out, operands, passage, elementwise),
+        constant,
+        ancestry,
+        passage,
+        pairs=pairs.of_result(op, out, [x.pairs for x in operands], aligned, elementwise),
+        trail=_trail(op, out, operands, passage, handling),
+    )

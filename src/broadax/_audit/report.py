@@ -3,7 +3,7 @@
 import textwrap
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import prod
 
 from .._drawing.markup import FAULT_STYLE, html_prose, html_row, html_table, html_text, text_table
@@ -40,14 +40,32 @@ class Finding(Broadcast):
     """A suspect broadcast or sum. It has the attributes of a `Broadcast`, and:
 
     Attributes:
-        rule: `"outer"`, `"misaligned"`, `"ambiguous"` or `"low-precision-sum"`.
+        rule: `"outer"`, `"misaligned"`, `"ambiguous"`, `"collapsed"` or `"low-precision-sum"`.
         message: What is wrong, and how to fix it.
         library: The installed function that holds the operation, if it is not on the line itself.
+        origins: For each of `operand_shapes`, the `(filename, lineno)` of the user's line that gave
+            the operand its shape. It is `None` for an argument, and for an array that a watch has
+            not seen being made.
     """
 
     rule: str
     message: str
     library: str | None = None
+    origins: tuple[tuple[str, int] | None, ...] = field(default=(), compare=False)
+
+
+def origins_in_words(finding: Finding) -> list[str]:
+    """A line for each operand but the scalars."""
+
+    def words(origin: tuple[str, int] | None) -> str:
+        if origin is None:
+            return "an input"
+        is_own_line = origin == (finding.filename, finding.lineno)
+        source = "" if is_own_line else source_line(*origin)
+        return f"from {place(*origin)}" + f": {source}" * bool(source)
+
+    pairs = zip(finding.operand_shapes, finding.origins, strict=False)
+    return [f"{shape} is {words(origin)}" for shape, origin in pairs if shape]
 
 
 def _place(entry: Broadcast) -> str:
@@ -74,16 +92,22 @@ class Report:
         broadcasts: Every broadcast, in program order. From `watch`: one for each line and
             operation, and none of a scalar.
         findings: The suspect broadcasts in program order, and then the narrow sums, longest first.
+        operations: How many operations were read. If there are none, no finding means nothing. A
+            watch counts those of a jitted function at each call.
     """
 
     broadcasts: list[Broadcast]
     findings: list[Finding]
+    operations: int = field(default=0, compare=False)
 
     def _headline(self) -> str:
-        return f"{count(len(self.findings), 'finding')}, {count(len(self.broadcasts), 'broadcast')}"
+        found = (
+            f"{count(len(self.findings), 'finding')}, {count(len(self.broadcasts), 'broadcast')}"
+        )
+        return f"{found}, {count(self.operations, 'operation')} read"
 
-    def _folded_findings(self) -> list[tuple[str, str, str]]:
-        """A title, the source line and the message, once for each rule and line."""
+    def _folded_findings(self) -> list[tuple[str, str, list[str], str]]:
+        """A title, the source line, the origins and the message, once for each rule and line."""
         lines: dict[tuple[str, str, int], list[Finding]] = {}
         for finding in sorted(self.findings, key=lambda f: f.rule == "low-precision-sum"):
             lines.setdefault((finding.rule, finding.filename, finding.lineno), []).append(finding)
@@ -92,6 +116,7 @@ class Report:
                 f"{first.rule}  {_place(first)}  {_shapes(first)}"
                 + f"  ({len(rest) + 1} times)" * bool(rest),
                 source_line(first.filename, first.lineno),
+                origins_in_words(first),
                 first.message,
             )
             for first, *rest in lines.values()
@@ -114,10 +139,11 @@ class Report:
                 [
                     title,
                     *[f"    {source}"] * bool(source),
+                    *(f"  {origin}" for origin in origins),
                     textwrap.fill(message, 96, initial_indent="  ", subsequent_indent="  "),
                 ]
             )
-            for title, source, message in self._folded_findings()
+            for title, source, origins, message in self._folded_findings()
         )
         rows, more = self._table()
         parts = self._headline(), *findings, text_table(rows, right=range(3)), more
@@ -125,10 +151,11 @@ class Report:
 
     def _repr_html_(self) -> str:
         parts = [html_text(self._headline(), "font-weight:bold")]
-        for title, source, message in self._folded_findings():
+        for title, source, origins, message in self._folded_findings():
             parts += [
                 html_text(title, f"font-family:monospace;padding:2px 10px;{FAULT_STYLE}"),
                 html_text(source, "font-family:monospace;padding:0 30px"),
+                *(html_text(line, "font-family:monospace;padding:0 10px") for line in origins),
                 html_prose(message, "padding:0 10px 8px"),
             ]
         rows, more = self._table()

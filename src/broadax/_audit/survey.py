@@ -9,31 +9,30 @@ from jax import lax
 from .._arrays.primitives import broadcast_p
 from .._integers.arguments import Shape
 from .._integers.shapes import common_shape
+from .._jaxpr import locations
 from .._jaxpr.graph import Link, Op, Program, Value, flood
-from . import provenance
+from . import provenance, trails
 from .axes import is_elementwise
+from .marks import Mark
+from .notes import Note
 from .provenance import Operand, Origin
-
-
-class Sighting(NamedTuple):
-    op: Op
-    operation: str
-    operand_shapes: tuple[Shape, ...]
-    shape: Shape
-    operands: Sequence[Operand]
-    """Those that meet here; none for a broadcast that stands alone."""
+from .sightings import Sighting, pairs_made_by
+from .trails import Handling
 
 
 class Survey(NamedTuple):
     program: Program
     sightings: list[Sighting]
-    outputs: list[Origin]
+    collapses: list[tuple[Op, Note]]
+    """Each sum that takes the last axis of some `Pairs`, and the note on their outer product."""
+    origin_of: Callable[[Value], Origin]
 
 
 def survey(
     program: Program,
     inputs: Sequence[Origin | None] = (),
     recall: Callable[[Any], Origin | None] = lambda array: None,
+    called_by_library: bool = False,
 ) -> Survey:
     """The broadcasts in `program`, in order.
 
@@ -52,8 +51,10 @@ def survey(
             if link.carries:  # a loop's body sees the first value, and its result is the last
                 sources = sources[1:] if value is link.results[-1] else sources[:1]
             known[value] = provenance.passed(list(map(origin_of, sources)), sources, value)
+        elif value.is_literal:
+            learn(value, recall(value.var.val) if value.shape else provenance.LITERAL)
         else:
-            learn(value, recall(value.var.val) if value.is_literal else None)
+            learn(value, None)
         return known[value]
 
     for value, origin in zip(program.top.inputs, inputs, strict=False):
@@ -64,17 +65,32 @@ def survey(
         ):
             learn(value, recall(array))
 
-    sightings = []
+    sightings, collapses = [], []
     for op in program.ops:
-        # This also settles the operands of control flow, which keeps the recursion shallow.
-        operands = [provenance.as_operand(origin_of(x), x.shape, op.call_site) for x in op.operands]
+        site, line = op.call_site, op.user_frame
+        in_library = locations.in_library(site) if site else called_by_library
+        handling = Handling(line, tuple(op.frames())) if line and not op.backward else None
+        operands = []
+        for x in op.operands:
+            origin = origin_of(x)  # settles those of control flow too, so recursion stays shallow
+            if in_library and x.shape:
+                known[x] = origin = origin._replace(trail=trails.handled(origin.trail, handling))
+            operands.append(provenance.as_operand(origin, x.shape, site, in_library))
         elementwise = is_elementwise(op)
+        seen = _sighting(op, operands, elementwise)
+        sightings += [seen] if seen else []
         for result in op.results:
             if result.maker is op:
-                known[result] = provenance.of_result(op, result.shape, operands, elementwise)
-        if seen := _sighting(op, operands, elementwise):
-            sightings.append(seen)
-    return Survey(program, sightings, list(map(origin_of, program.top.outputs)))
+                origin = provenance.of_result(
+                    op, result.shape, operands, elementwise, in_library, handling
+                )
+                if origin.pairs and not origin.pairs.axes:
+                    collapses.append((op, origin.pairs.note))
+                    origin = origin._replace(pairs=None)
+                if seen and not origin.pairs:
+                    origin = origin._replace(pairs=pairs_made_by(seen))
+                known[result] = origin
+    return Survey(program, sightings, collapses, origin_of)
 
 
 def _stands_alone(op: Op) -> bool:
@@ -97,26 +113,47 @@ def _stands_alone(op: Op) -> bool:
     )
 
 
+def _batches_of_gather(op: Op, table: Operand, indices: Operand) -> list[Operand]:
+    """`take_along_axis` pairs its arrays' other axes, as an elementwise operation does."""
+    numbers, rank = op.eqn.params["dimension_numbers"], len(op.operands[1].shape) - 1
+    shared = dict(
+        zip(numbers.start_indices_batching_dims, numbers.operand_batching_dims, strict=True)
+    )
+
+    def with_axes(x: Operand, axes: Sequence[int | None]) -> Operand:
+        aligned = tuple(1 if i is None else x.passage.aligned[i] for i in axes)
+        marks = tuple(Mark.OWN if i is None else x.marks[i] for i in axes)
+        return x._replace(marks=marks, passage=x.passage._replace(aligned=aligned))
+
+    if numbers.offset_dims or not shared:
+        return []
+    return [with_axes(table, list(map(shared.get, range(rank)))), with_axes(indices, range(rank))]
+
+
 def _sighting(op: Op, operands: Sequence[Operand], elementwise: bool) -> Sighting | None:
     pairs = list(zip(op.operands, operands, strict=True))
-    indexes = op.primitive is lax.concatenate_p and any(
-        x.passage.aligned != v.shape for v, x in pairs
+    stretched = any(x.passage.aligned != value.shape for value, x in pairs)
+    indexes = (
+        op.primitive is lax.concatenate_p
+        and stretched
+        and all(value.shape[op.eqn.params["dimension"]] == 1 for value in op.operands)
     )
     batches = op.primitive is lax.dot_general_p and any(x.passage.squeezed for x in operands)
-    meets = indexes or batches or (elementwise and len(operands) > 1)
+    picks = op.primitive is lax.gather_p and stretched and _batches_of_gather(op, *operands)
+    meets = indexes or batches or picks or (elementwise and len(operands) > 1)
     if not (meets or _stands_alone(op)):
         return None
     # Literals, as in `2 * x` and `jnp.zeros`, are not worth listing.
-    shapes = tuple(_as_written(x) for value, x in pairs if not value.is_literal)
-    out = op.results[0].shape
+    listed = [x for value, x in pairs if not value.is_literal]
+    shapes, out = tuple(map(_as_written, listed)), op.results[0].shape
     if indexes:  # index arrays meet in the `concatenate` before their gather
         out = common_shape(shapes) or out
     if all(prod(shape) == prod(out) for shape in shapes) and not batches:
         return None
     names = {lax.select_n_p: "where", lax.concatenate_p: "index", lax.dot_general_p: "matmul"}
-    if meets:
-        return Sighting(op, names.get(op.primitive, op.name), shapes, out, operands)
-    return Sighting(op, "broadcast", shapes, out, ())
+    name = names.get(op.primitive, op.name) if meets else "broadcast"
+    meeting = (picks or operands) if meets else ()
+    return Sighting(op, name, shapes, out, meeting, [x.trail for x in listed])
 
 
 def _as_written(operand: Operand) -> Shape:

@@ -16,10 +16,11 @@ from .._integers.explanation import broadcast_diagram
 from .._integers.shapes import common_shape
 from .._jaxpr.tap import Event, Handover, tapped
 from . import live, memory
-from .notes import as_broadcast, as_finding
+from .findings import as_broadcast, as_finding
 from .provenance import Origin
-from .report import Finding, Report
+from .report import Finding, Report, origins_in_words
 from .rules import LOW_PRECISION_SUM, checked
+from .trails import Call
 
 Params = ParamSpec("Params")
 Result = TypeVar("Result")
@@ -31,10 +32,12 @@ def _described(finding: Finding) -> str:
     what = "low-precision sum" if finding.rule == LOW_PRECISION_SUM else "accidental broadcast"
     headline = f"{what} at {finding.filename}:{finding.lineno} [{finding.rule}]"
     headline += f"\n    {source_line(finding.filename, finding.lineno)}".rstrip()
+    origins = "\n".join(origins_in_words(finding))
     if common_shape(finding.operand_shapes) != finding.shape:  # a sum, or a matmul
-        return f"{headline}\n\n{finding.message}"
+        return f"{headline}\n\n{origins}\n\n{finding.message}"
     diagram = broadcast_diagram(finding.operand_shapes, finding.shape)
-    return replace(diagram, headline=headline, remarks=(*diagram.remarks, finding.message)).text()
+    remarks = *diagram.remarks, finding.message
+    return replace(diagram, headline=f"{headline}\n{origins}", remarks=remarks).text()
 
 
 class _Guard:
@@ -77,17 +80,22 @@ class _Watcher:
         new: list[Finding] = []
         refusal = ""
         with self.guard:
-            reading, origins = live.read(event, self.rules)
+            reading, call, origins = live.read(event, self.rules)
+            if self.report:  # which is frozen to its readers
+                total = self.report.operations + reading.operations
+                object.__setattr__(self.report, "operations", total)
             if reading.alarms or (reading.broadcasts and self.report):
                 heard = self.heard.setdefault(reading, set())
-                if event.user_frame not in heard:
-                    new, refusal = self.place(reading, event)
+                if (lines := (call.line, call.callback and call.callback.line)) not in heard:
+                    new, refusal = self.place(reading, call)
                     if not refusal:
-                        heard.add(event.user_frame)
+                        heard.add(lines)
         if refusal:
             raise BroadcastError(refusal)
         for finding in new if self.action == "warn" else ():
-            message = f"[{finding.rule}] {finding.message}"
+            message = "\n  ".join(
+                [f"[{finding.rule}] {finding.message}", *origins_in_words(finding)]
+            )
             warnings.warn_explicit(message, BroadcastWarning, finding.filename, finding.lineno)
 
         def remember(results: Sequence[Any]) -> None:
@@ -114,14 +122,19 @@ class _Watcher:
         self.lines.add(line)
         return not known
 
-    def place(self, reading: live.Reading, event: Event) -> tuple[list[Finding], str]:
+    def place(self, reading: live.Reading, call: Call) -> tuple[list[Finding], str]:
         """Fills the report. Gives the new findings, and the message to raise, if there is one."""
-        callers = event.callers()
-        findings = list(filter(None, (as_finding(note, callers) for note in reading.alarms)))
+        findings = list(filter(None, (as_finding(note.completed(call)) for note in reading.alarms)))
+        # A collapse is heard later than its outer product, which may have been reported then.
+        findings = [
+            f
+            for f in findings
+            if f.rule != "collapsed" or (f.filename, f.lineno, "outer") not in self.lines
+        ]
         new = [f for f in findings if self.is_new(f.filename, f.lineno, f.rule)]
         if self.report:
             self.report.findings.extend(new)
-            for entry in (as_broadcast(note, callers) for note in reading.broadcasts):
+            for entry in (as_broadcast(note, call.frames) for note in reading.broadcasts):
                 if self.is_new(entry.filename, entry.lineno, entry.operation, entry.backward):
                     self.report.broadcasts.append(entry)
         return new, "\n\n".join(map(_described, findings)) if self.action == "raise" else ""
@@ -138,15 +151,15 @@ def watch(
     enters the context is watched.
 
     The context gives a `Report`, which fills as the code runs. A line is reported once for each
-    rule, and not at all if it ends in `# broadax: ignore` or `# broadax: ignore[rule]`. Once it has
-    ended it can be entered again, for a new report. If the audit itself fails on an operation, that
-    gives one `RuntimeWarning`, and the code goes on.
+    rule, and not at all if its statement has the comment `# broadax: ignore` or
+    `# broadax: ignore[rule]`. Once it has ended it can be entered again, for a new report. If the
+    audit itself fails on an operation, that gives one `RuntimeWarning`, and the code goes on.
 
     Args:
         action: What a finding does besides joining the report: `"record"` nothing, `"warn"` a
             `BroadcastWarning` at the user's line, and `"raise"` a `BroadcastError`, in the place of
             the operation or the jitted call.
-        rules: The rules to apply, of `"outer"`, `"misaligned"`, `"ambiguous"` and
+        rules: The rules to apply, of `"outer"`, `"misaligned"`, `"ambiguous"`, `"collapsed"` and
             `"low-precision-sum"`. By default, the first two.
 
     Raises:

@@ -52,6 +52,12 @@ def is_users(filename: str) -> bool:
     return not any(map(path.is_relative_to, _PYTHON))
 
 
+def in_library(frame: Frame) -> bool:
+    """Whether it is in an installed package other than broadax."""
+    filename = frame[0].co_filename
+    return bool(_installed_as(filename)) and not (is_users(filename) or _is_ours(filename))
+
+
 def outside_jax(traceback: Any) -> Iterator[Frame]:
     """Innermost first. JAX cuts them off where the enclosing jaxpr was traced."""
     frames = zip(*traceback.raw_frames(), strict=True) if traceback else ()

@@ -35,13 +35,8 @@ class Event:
         return stack[count:] if stack[:count] == self._outside else stack
 
     @functools.cached_property
-    def call_site(self) -> locations.Frame | None:
+    def call_site(self) -> locations.Frame:
         return locations.call_site(self._source.traceback) or self.callers()[0]
-
-    @functools.cached_property
-    def user_frame(self) -> locations.Frame:
-        own = locations.user_frame(self._source.traceback)
-        return own or locations.line_and_libraries(self.callers())[0]
 
     def callers(self) -> list[locations.Frame]:
         """While JAX runs a jaxpr, as for a backward pass, they start at its equation's line."""

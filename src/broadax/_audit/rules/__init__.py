@@ -3,14 +3,15 @@
 from collections.abc import Collection
 
 from ..._integers.arguments import chosen_names
-from . import ambiguous, low_precision_sum, misaligned, outer
+from . import ambiguous, collapsed, low_precision_sum, misaligned, outer
 
 LOW_PRECISION_SUM = "low-precision-sum"
 RULES = {
-    "outer": outer.RULE,
-    "misaligned": misaligned.RULE,
-    "ambiguous": ambiguous.RULE,
-    LOW_PRECISION_SUM: low_precision_sum.RULE,
+    "outer": outer.find,
+    "misaligned": misaligned.find,
+    "ambiguous": ambiguous.find,
+    "collapsed": collapsed.find,
+    LOW_PRECISION_SUM: low_precision_sum.find,
 }
 """Where several fire at one operation, the first is reported."""
 

@@ -5,15 +5,23 @@ from collections.abc import Iterator
 
 from ..._precision.kinds import find_sites
 from ..._precision.site import Site
-from ..survey import Sighting, Survey
-from .rule import Alarm, Rule
+from ..notes import Advice
+from ..sightings import Alarm, Sighting
+from ..survey import Survey
+from ..trails import Trail
+
+_ADVICE = (
+    "To accumulate in float32, put the gradient or the whole step inside `precise`: "
+    "`bx.precise(jax.grad(loss))`, `bx.precise(step)`. `bx.measure` says what that gains."
+)
 
 
 def _length(site: Site) -> float:
     return site.terms if isinstance(site.terms, int) else math.inf
 
 
-def _longest_first(survey: Survey) -> Iterator[Alarm]:
+def find(survey: Survey) -> Iterator[Alarm]:
+    """The longest first."""
     sites = (site for site in find_sites(survey.program) if site.backward and site.narrow)
     for site in sorted(sites, key=_length, reverse=True):
         dtype = site.total.dtype
@@ -23,11 +31,7 @@ def _longest_first(survey: Survey) -> Iterator[Alarm]:
             if site.op.backward
             else f"Gradients are added up in {dtype}, as {site.what}{terms}."
         )
-        yield Sighting(site.op, site.what, (site.term.shape,), site.total.shape, ()), problem
-
-
-_ADVICE = (
-    "To accumulate in float32, put the gradient or the whole step inside `precise`: "
-    "`bx.precise(jax.grad(loss))`, `bx.precise(step)`. `bx.measure` says what that gains."
-)
-RULE = Rule(_longest_first, _ADVICE, _ADVICE)
+        trail = Trail(given=survey.origin_of(site.term).trail.shaped)
+        seen = Sighting(site.op, site.what, (site.term.shape,), site.total.shape, (), [trail])
+        op, note = seen.alarm(problem, Advice(_ADVICE, _ADVICE))
+        yield op, note._replace(backward=True)

@@ -6,9 +6,16 @@ from typing import NamedTuple
 
 from ..lineage import Statistic
 from ..marks import Mark
+from ..notes import Advice
 from ..provenance import Operand
-from ..survey import Sighting, Survey
-from .rule import Alarm, Rule
+from ..sightings import Alarm, Sighting
+from ..survey import Survey
+
+_ADVICE = Advice(
+    "Reduce with `keepdims=True`. If it is meant, add the axis yourself: `a / a.sum(1)[None]`.",
+    "Reduce what you pass it with `keepdims=True`. If it is meant, end your line with "
+    "`# broadax: ignore[misaligned]`.",
+)
 
 
 class _Meeting(NamedTuple):
@@ -30,7 +37,7 @@ def meetings(seen: Sighting) -> Iterator[_Meeting]:
                 yield _Meeting(seen, small, large, statistic, axes)
 
 
-def _on_wrong_axes(survey: Survey) -> Iterator[Alarm]:
+def find(survey: Survey) -> Iterator[Alarm]:
     """A graph's degrees scale rows and columns alike: twice in a row, or by their square roots."""
     found = [meeting for seen in survey.sightings for meeting in meetings(seen)]
     twice = {m.statistic.name for m in found if m.statistic.name & m.large.lineage.family}
@@ -46,12 +53,4 @@ def _on_wrong_axes(survey: Survey) -> Iterator[Alarm]:
                 f"{small.passage.given.shape} is a reduction of the {large.passage.aligned} that "
                 f"it meets. It belongs on axis {right}, but broadcasting puts it on axis {wrong}."
             )
-            yield seen, problem
-
-
-RULE = Rule(
-    _on_wrong_axes,
-    "Reduce with `keepdims=True`. If it is meant, add the axis yourself: `a / a.sum(1)[None]`.",
-    "Reduce what you pass it with `keepdims=True`. If it is meant, end your line with "
-    "`# broadax: ignore[misaligned]`.",
-)
+            yield seen.alarm(problem, _ADVICE)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import combinations
+from itertools import combinations, product
 from math import prod
 from typing import NamedTuple
 
@@ -14,11 +14,14 @@ from ..._jaxpr.graph import Op
 from ..._jaxpr.primitives import primitives
 from ..lineage import Statistic
 from ..marks import Mark, Marks, for_each_axis
+from ..notes import Advice
 from ..provenance import Operand
-from ..survey import Sighting
-from .rule import Rule, at_each_broadcast
+from ..sightings import Alarm, Sighting, stretched_axes
+from ..survey import Survey
 
 _MASKING = primitives("lt le gt ge and or")
+_UNASKED = {Mark.PLAIN, Mark.LIBRARYS_PLAIN, Mark.LIKELY, Mark.PROMOTED}
+_CALLERS_STRAY = {Mark.PLAIN, Mark.LIKELY}
 
 
 class _Side(NamedTuple):
@@ -27,24 +30,12 @@ class _Side(NamedTuple):
     statistic: Statistic | None = None
 
 
-def _could_pair(a: Shape, b: Shape) -> bool:
-    return [n for n in a if n != 1] == [n for n in b if n != 1]
-
-
-def _stretched(op: Op, side: _Side, by: Shape, mapped: int) -> bool:
-    """Whether `by` stretches an axis of `side` that has no excuse, behind the `mapped` first."""
-    excused = {Mark.ASKED, Mark.OWN}
-    if op.primitive in _MASKING or not _could_pair(side.shape, by):
-        excused.add(Mark.LIKELY)
-    axes = range(mapped, len(by))
-    sizes = [
-        by[i]
-        for i in axes
-        if side.shape[i] == 1 and by[i] not in (0, 1) and side.marks[i] not in excused
-    ]
-    return bool(sizes) and not (
-        op.primitive in (lax.mul_p, lax.div_p) and _normalizes(side.statistic, sizes)
-    )
+def _stretched(op: Op, side: _Side, by: Shape, mapped: int) -> list[tuple[Size, Mark]]:
+    """The length that `by` gives each axis of `side` behind the `mapped` first, and its mark."""
+    found = [(by[i], side.marks[i]) for i in stretched_axes(side.shape, by, mapped)]
+    unasked = [size for size, mark in found if mark in _UNASKED]
+    scales = op.primitive in (lax.mul_p, lax.div_p) and _normalizes(side.statistic, unasked)
+    return [] if scales else found
 
 
 def _normalizes(statistic: Statistic | None, sizes: Sequence[Size]) -> bool:
@@ -54,8 +45,27 @@ def _normalizes(statistic: Statistic | None, sizes: Sequence[Size]) -> bool:
     return prod(sizes) == prod(statistic.summed) or Counter(sizes) <= Counter(statistic.summed)
 
 
-def _mutual(op: Op, a: _Side, b: _Side, mapped: int = 0) -> bool:
-    return _stretched(op, a, b.shape, mapped) and _stretched(op, b, a.shape, mapped)
+def _mutual(op: Op, a: Operand, b: Operand, sides: Sequence[_Side], mapped: int = 0) -> set[bool]:
+    """For each two axes that stretch each other by accident, whether their lengths are equal.
+
+    Lengths that differ could not have been paired, so their product is nearly always meant, as in
+    `times * frequencies`. Only a difference is suspect then: a residual of the wrong two arrays.
+    """
+    left, right = sides
+    is_mask_or_kernel = op.primitive in _MASKING or a.lineage.sources == b.lineage.sources
+    is_residual = op.primitive is lax.sub_p and not a.passage.in_library
+
+    def is_suspect(marks: set[Mark], equal: bool) -> bool:
+        if not equal:
+            return is_residual and marks <= {Mark.PLAIN, Mark.PROMOTED}
+        if Mark.LIKELY in marks and is_mask_or_kernel:
+            return False
+        if Mark.LIBRARYS_ASKED in marks:
+            return bool(marks & _CALLERS_STRAY)
+        return marks <= _UNASKED
+
+    axes = _stretched(op, left, right.shape, mapped), _stretched(op, right, left.shape, mapped)
+    return {m == n for (m, i), (n, j) in product(*axes) if is_suspect({i, j}, m == n)}
 
 
 def _cores(op: Op) -> Iterator[tuple[int, int]]:
@@ -79,60 +89,63 @@ def _in_batches(op: Op, a: Operand, b: Operand) -> bool:
         ranks = [len(x.shape) - core for x, core in zip(given, cores, strict=True)]
         if min(ranks) < 1:
             continue
-        left, right = [
+        sides = [
             _Side(
                 (1,) * (max(ranks) - rank) + x.shape[:rank],
                 for_each_axis(for_each_axis(x.marks, len(x.shape))[:rank], max(ranks)),
             )
             for x, rank in zip(given, ranks, strict=True)
         ]
-        batch = common_shape([left.shape, right.shape])
+        batch = common_shape([side.shape for side in sides])
         inner = given[0].shape[-1] if cores[0] else 1
         free = prod(size for x, rank in zip(given, ranks, strict=True) for size in x.shape[rank:])
         fits = batch is not None and prod(batch) * free == prod(op.results[0].shape) * inner**2
-        if fits and _mutual(op, left, right):
+        if fits and True in _mutual(op, a, b, sides):
             return True
     return False
 
 
-def _is_accident(op: Op, a: Operand, b: Operand) -> bool:
+def _accidents(op: Op, a: Operand, b: Operand) -> set[bool]:
+    """As `_mutual` gives them."""
     if (a.passage.squeezed or b.passage.squeezed) and _in_batches(op, a, b):
-        return True
-    if a.lineage.parents & b.lineage.family or b.lineage.parents & a.lineage.family:
-        return False  # `column - column.T`
-    left, right = [_Side(x.passage.aligned, x.marks, x.lineage.statistic) for x in (a, b)]
-    return op.primitive is not lax.dot_general_p and _mutual(op, left, right, op.context.vmaps)
+        return {True}
+    turned = a.lineage.parents & b.lineage.family or b.lineage.parents & a.lineage.family
+    if turned or op.primitive is lax.dot_general_p:  # the first is `column - column.T`
+        return set()
+    sides = [_Side(x.passage.aligned, x.marks, x.lineage.statistic) for x in (a, b)]
+    return _mutual(op, a, b, sides, op.context.vmaps)
 
 
-def _problem(seen: Sighting) -> str | None:
-    given = [x for x in seen.operands if x.passage.given and x.passage.aligned]
-    spans_all = any(x.passage.aligned == seen.op.results[0].shape for x in seen.operands)
-    if spans_all and seen.op.primitive is not lax.dot_general_p:
-        return None
-    if not any(_is_accident(seen.op, a, b) for a, b in combinations(given, 2)):
-        return None
-    operands = " and ".join(str(shape) for shape in seen.operand_shapes if shape)
-    if seen.op.primitive is lax.dot_general_p:
-        return (
-            f"The batch axes of {operands} broadcast, so each entry of one meets all of the other."
-        )
-    return f"{operands} broadcast to {seen.shape}, which is larger than every operand."
-
-
-def _looks_mispaired(seen: Sighting) -> bool:
-    """Libraries broadcast unrelated batch shapes by design, such as `(4, 1, 2)` and `(3, 2)`."""
-    if any(x.passage.squeezed for x in seen.operands):  # a matmul: compare the first batch sizes
-        return len({next((n for n in s if n != 1), 1) for s in seen.operand_shapes}) == 1
-    shapes = [x.passage.aligned[seen.op.context.vmaps :] for x in seen.operands]
-    return any(a != b and _could_pair(a, b) for a, b in combinations(shapes, 2))
-
-
-RULE = Rule(
-    at_each_broadcast(_problem),
-    "To pair them element by element, give them one shape: `x.squeeze(-1)`, or `y[:, None]`. If "
-    "the outer product is meant, say so: add the axis yourself (`a[:, None] - b`), or call "
-    "`bx.broadcast_arrays` first.",
+_IF_MEANT = (
+    "If the outer product is meant, say so: add the axis yourself (`a[:, None] - b`), or call "
+    "`bx.broadcast_arrays` first."
+)
+_PAIR_THEM = Advice(
+    "To pair them element by element, give them one shape: `x.squeeze(-1)`, or `y[:, None]`. "
+    + _IF_MEANT,
     "To pair them element by element, pass it arrays of one shape: `x.squeeze(-1)`, or "
     "`y[:, None]`. If the outer product is meant, end your line with `# broadax: ignore[outer]`.",
-    _looks_mispaired,
 )
+_CHECK_THEM = Advice(
+    *[f"{_IF_MEANT} If not, one is the wrong array: lengths that differ cannot be paired."] * 2
+)
+
+
+def _alarm(seen: Sighting) -> Alarm | None:
+    op, is_matmul = seen.op, seen.op.primitive is lax.dot_general_p
+    if seen.has_a_whole_operand() and not is_matmul:
+        return None
+    found = set().union(*(_accidents(op, a, b) for a, b in combinations(seen.given(), 2)))
+    if not found:
+        return None
+    problem = f"{seen.shapes()} broadcast to {seen.shape}, which is larger than every operand."
+    if op.primitive in (lax.dot_general_p, lax.gather_p):
+        problem = (
+            f"The batch axes of {seen.shapes()} broadcast, so each entry of one meets all of the "
+            "other."
+        )
+    return seen.alarm(problem, _PAIR_THEM if True in found else _CHECK_THEM)
+
+
+def find(survey: Survey) -> Iterator[Alarm]:
+    return filter(None, map(_alarm, survey.sightings))
