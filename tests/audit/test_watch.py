@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax.linen import fp8_ops
 from jax import lax
 
 import broadax as bx
@@ -186,6 +187,10 @@ def test_a_function_that_is_dropped_takes_its_constants_along():
         assert reference() is None
 
 
+def test_an_array_that_takes_no_weak_reference_is_watched():
+    assert found(lax.convert_element_type, VECTOR, fp8_ops.fp32_max_grad) == []
+
+
 def test_each_thread_has_its_own_watch():
     inner = []
 
@@ -257,6 +262,9 @@ def test_a_library_may_broadcast_sizes_that_could_not_have_been_paired():
         arguments = jnp.ones((4, 1, 2)), jnp.ones((3, 2))
         assert found(fn, *arguments) == [f.rule for f in bx.audit(fn, *arguments).findings] == rules
         assert found(fn, jnp.ones((3, 1, 2)), jnp.ones((3, 2))) == ["outer"]
+    for length, rules in ((4, []), (5, ["outer"])):
+        assert found(optax.huber_loss, jnp.ones((2, length, 1)), jnp.ones(length)) == rules
+        assert found(jnp.add, jnp.ones((2, length, 1)), jnp.ones(length)) == ["outer"]
     dot = optax.losses.cosine_similarity
     assert found(dot, jnp.ones((4, 1, 2)), jnp.ones((3, 2))) == []
     assert found(dot, jnp.ones((3, 1, 2)), jnp.ones((3, 2))) == ["outer"]

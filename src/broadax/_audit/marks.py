@@ -2,7 +2,7 @@
 
 A jaxpr does not say whether an axis was added by `[:, None]`, by `keepdims=True` or by an
 operator's own rank promotion: all three are a `broadcast_in_dim`. What differs is what else the
-same call into JAX does. So two of the marks hold only inside the call that made the axis. Two
+same call into JAX does. So two of the marks hold only inside the call that made the axis. Three
 others hold only inside libraries, which can line up their caller's arrays just as JAX does.
 """
 
@@ -20,26 +20,33 @@ class Mark(IntEnum):
     """The same, but a library has made it, and still works on it. To the user it is plain."""
     LIKELY = 2
     """Somebody typed it, perhaps to broadcast: in a random draw, a mask, or `A @ v[:, None]`."""
-    LIBRARYS_ASKED = 3
-    """A library has added it on purpose, but cannot know that its caller passed a stray column."""
-    RESHAPED = 4
+    LIBRARYS_PROMOTED = 3
+    """A library has put it in front to match ranks, not knowing if it was passed a stray column."""
+    LIBRARYS_ASKED = 4
+    """A library has added it in any other way."""
+    RESHAPED = 5
     """It is from `reshape(-1, 1)`: added to broadcast, or else to make one feature for a model."""
-    ASKED = 5
+    ASKED = 6
     """It was added on purpose, as by `a[:, None]`."""
-    PROMOTED = 6
+    PROMOTED = 7
     """This call has put it in front, or copied it from another array's shape. If the call then
     returns, that was its job: `a[None]`, `ones_like(a)`."""
-    OWN = 7
+    OWN = 8
     """This call has made it, and knows what it does. To the caller it is plain."""
 
 
 Marks = tuple[Mark, ...]
 """For the last axes of a shape. The others, and all that are not of size 1, are plain."""
 
-ADDED = frozenset({Mark.LIBRARYS_ASKED, Mark.RESHAPED, Mark.ASKED})
+ADDED = frozenset({Mark.LIBRARYS_PROMOTED, Mark.LIBRARYS_ASKED, Mark.RESHAPED, Mark.ASKED})
 """Somebody has added the axis on purpose."""
 
-_FOR_THE_USER = {Mark.LIBRARYS_PLAIN: Mark.PLAIN, Mark.LIBRARYS_ASKED: Mark.ASKED}
+FOR_THE_USER = {
+    Mark.LIBRARYS_PLAIN: Mark.PLAIN,
+    Mark.LIBRARYS_PROMOTED: Mark.ASKED,
+    Mark.LIBRARYS_ASKED: Mark.ASKED,
+}
+"""What a library's marks are in the user's own operations."""
 
 
 def fitted(marks: Iterable[Mark], shape: Shape) -> Marks:
@@ -62,8 +69,8 @@ def asked(in_library: bool) -> Mark:
     return Mark.LIBRARYS_ASKED if in_library else Mark.ASKED
 
 
-def for_the_user(marks: Marks) -> Marks:
-    return tuple(_FOR_THE_USER.get(mark, mark) for mark in marks)
+def for_the_user(marks: Marks, shape: Shape) -> Marks:
+    return fitted((FOR_THE_USER.get(mark, mark) for mark in marks), shape)
 
 
 def returned(

@@ -20,7 +20,9 @@ def recall(x: Any) -> Origin | None:
 
 
 def remember(x: Any, origin: Origin) -> None:
-    if isinstance(x, jax.Array):
+    if (
+        isinstance(x, jax.Array) and type(x).__weakrefoffset__
+    ):  # an array of a custom dtype has none
         key, forget = id(x), _ORIGINS.pop
         _ORIGINS[key] = weakref.ref(x, lambda _: forget(key, None)), origin
 

@@ -94,22 +94,31 @@ def founded(origin: Origin, shape: Shape) -> Origin:
     return origin._replace(lineage=lineage.founded(origin.lineage, shape))
 
 
+def _unstretched(passage: Passage, shape: Shape) -> Shape | None:
+    """Only two equal axes can hide an accident. Noise takes the shape of what it is added to."""
+    if not (passage.in_library and lineage.has_equal_axes(shape)):
+        return None
+    if passage.drawn:
+        return (1,) * len(shape)
+    return passage.aligned if passage.given and passage.aligned != shape else None
+
+
 def returned(origin: Origin, shape: Shape) -> Origin:
     """`origin`, outside the call that made the value."""
-    passage, ancestry, unstretched = origin.passage, origin.lineage, None
+    passage, ancestry, own = origin.passage, origin.lineage, origin.marks
     if passage is None:
         return origin
     if passage.aligned != shape:
         ancestry = ancestry._replace(statistic=None)
-    could_hide_an_accident = passage.in_library and lineage.has_equal_axes(shape)
-    if could_hide_an_accident and passage.given and passage.aligned != shape:
-        shape = unstretched = passage.aligned
+    if unstretched := _unstretched(passage, shape):
+        each = zip(marks.for_each_axis(own, len(shape)), passage.aligned, shape, strict=True)
+        own = tuple(
+            Mark.LIBRARYS_PROMOTED if size != 1 and (old != 1 or mark > Mark.ASKED) else mark
+            for mark, old, size in each
+        )
+        shape = unstretched
     before = [given.marks for given in passage.entered if given.shape == shape]
-    kept = marks.returned(origin.marks, shape, passage.drawn, passage.in_library, before)
-    if could_hide_an_accident and passage.drawn:  # noise takes the shape of what it is added to
-        each = zip(marks.for_each_axis(kept, len(shape)), shape, strict=True)
-        unstretched = (1,) * len(shape)
-        kept = marks.fitted((m if n == 1 else Mark.LIBRARYS_ASKED for m, n in each), unstretched)
+    kept = marks.returned(own, shape, passage.drawn, passage.in_library, before)
     return origin._replace(marks=kept, lineage=ancestry, passage=None, unstretched=unstretched)
 
 
@@ -126,7 +135,7 @@ def as_operand(
     if passage is None or passage.site != site:
         origin = returned(origin, shape)
         if not in_library and origin.marks:
-            origin = origin._replace(marks=marks.fitted(marks.for_the_user(origin.marks), shape))
+            origin = origin._replace(marks=marks.for_the_user(origin.marks, shape))
         given = Given((in_library and origin.unstretched) or shape, origin.marks)
         entered = frozenset([given] if 1 in given.shape and not origin.constant else ())
         passage = Passage(site, in_library, given.shape, given, entered)
@@ -195,17 +204,21 @@ def _passage(
 
 def _new_mark(op: Op, out: Shape, axis: int, passage: Passage, is_literal: bool) -> Mark:
     """The mark of a size-1 axis that `op` makes."""
-    asked = marks.asked(passage.in_library)
     if op.primitive is lax.gather_p:
         return Mark.PLAIN
     if passage.reduced or passage.drawn:
         return Mark.OWN
+    asked, reshapes = marks.asked(passage.in_library), op.primitive is lax.reshape_p
+    function = locations.jax_function(op.eqn.source_info.traceback)
+    leads = prod(out[op.context.vmaps : axis]) == 1 and axis < len(out) - 1
+    # A library that writes `v[None]` knows its ranks. These two serve for any rank.
+    if passage.in_library and leads and (reshapes or function == "expand_dims"):
+        return Mark.LIBRARYS_PROMOTED
     if op.primitive in _ADDS_AXES:
-        makes_a_column = op.primitive is lax.reshape_p and axis == len(out) - 1
-        return min(asked, Mark.RESHAPED) if makes_a_column else asked
+        return min(asked, Mark.RESHAPED) if reshapes and axis == len(out) - 1 else asked
     if not any(x.shape for x in op.operands):  # `zeros_like` does not read what it is like
-        typed = locations.jax_function(op.eqn.source_info.traceback) in _TAKES_A_SHAPE
-        return Mark.PROMOTED if is_literal and out[axis] == 1 and not typed else Mark.OWN
+        is_copied = is_literal and out[axis] == 1 and function not in _TAKES_A_SHAPE
+        return Mark.PROMOTED if is_copied else Mark.OWN
     if op.primitive is not lax.broadcast_in_dim_p:
         return Mark.OWN
     positions = op.eqn.params["broadcast_dimensions"]

@@ -9,7 +9,7 @@ from jax import lax
 from .._integers.arguments import Shape
 from .._jaxpr.graph import Op
 from . import trails
-from .marks import Mark
+from .marks import FOR_THE_USER, Mark
 from .notes import Advice, Note
 from .pairs import Pairs
 from .provenance import Operand
@@ -18,7 +18,7 @@ from .trails import Trail
 Alarm = tuple[Op, Note]
 """What a rule finds, and the operation at which it knows."""
 
-_LIBRARYS = {Mark.LIBRARYS_PLAIN, Mark.LIBRARYS_ASKED, Mark.PROMOTED}
+_LIBRARYS = {*FOR_THE_USER, Mark.PROMOTED}
 
 
 class Sighting(NamedTuple):

@@ -19,6 +19,10 @@ from ..provenance import Operand
 from ..sightings import Alarm, Sighting, stretched_axes
 from ..survey import Survey
 
+SHORT = 4
+"""Axes up to this length are often equal by chance, as in batches of `(2, 3, 1)` and `(3,)`. In a
+library, they count as equal only if all of the two arrays' lengths are."""
+
 _MASKING = primitives("lt le gt ge and or")
 _UNASKED = {Mark.PLAIN, Mark.LIBRARYS_PLAIN, Mark.LIKELY, Mark.PROMOTED}
 _CALLERS_STRAY = {Mark.PLAIN, Mark.LIKELY}
@@ -60,12 +64,17 @@ def _mutual(op: Op, a: Operand, b: Operand, sides: Sequence[_Side], mapped: int 
             return is_residual and marks <= {Mark.PLAIN, Mark.PROMOTED}
         if Mark.LIKELY in marks and is_mask_or_kernel:
             return False
-        if Mark.LIBRARYS_ASKED in marks:
+        if Mark.LIBRARYS_PROMOTED in marks:
             return bool(marks & _CALLERS_STRAY)
         return marks <= _UNASKED
 
     axes = _stretched(op, left, right.shape, mapped), _stretched(op, right, left.shape, mapped)
-    return {m == n for (m, i), (n, j) in product(*axes) if is_suspect({i, j}, m == n)}
+    alike = [n for n in left.shape[mapped:] if n != 1] == [
+        n for n in right.shape[mapped:] if n != 1
+    ]
+    by_chance = range(0 if alike or not a.passage.in_library else SHORT + 1)
+    pairs = (({i, j}, m == n and m not in by_chance) for (m, i), (n, j) in product(*axes))
+    return {equal for marks, equal in pairs if is_suspect(marks, equal)}
 
 
 def _cores(op: Op) -> Iterator[tuple[int, int]]:
