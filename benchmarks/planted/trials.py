@@ -2,7 +2,6 @@
 
 import functools
 import json
-import os
 import random
 import re
 import signal
@@ -27,6 +26,8 @@ from .mutations import ADDED, COLUMN, KEEPDIMS, NEW_AXIS, Site
 HALVES = "tuning", "held-out"
 SECONDS = 10
 """A test that takes longer is left out."""
+MAX_TRIES = 12
+"""In how many tests one site is tried."""
 _OWN_SHAPES = "dot_general", "conv_general_dilated", "gather", "concatenate", "pad"
 """These grow without broadcasting, as a layer does that takes a column for a batch."""
 
@@ -168,12 +169,7 @@ class Trials:
             return [
                 Site(*e["site"]) for e in self.earlier if "site" in e and e["test"] == name_of(item)
             ]
-        sites = [
-            site
-            for site in mutations.reached
-            if site.filename == str(item.path)
-            or half_of(os.path.basename(site.filename), site.lineno) == self.half
-        ]
+        sites = [site for site in mutations.reached if self.tried[site] < MAX_TRIES]
         random.Random(name_of(item)).shuffle(sites)
         chosen = []
         while sites and len(chosen) < self.bugs:
@@ -186,9 +182,8 @@ class Trials:
                 ),
             )
             sites.remove(site)
-            if site.filename == str(item.path) or not self.tried[site]:
-                self.tried[site] += 1
-                chosen.append(site)
+            self.tried[site] += 1
+            chosen.append(site)
         return chosen
 
     def try_test(self, item):

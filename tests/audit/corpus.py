@@ -12,6 +12,7 @@ import numpy as np
 import optax
 from flax import linen as nn
 from jax import lax
+from jax.flatten_util import ravel_pytree
 from jax.scipy.optimize import minimize
 
 import broadax as bx
@@ -156,6 +157,9 @@ BUGGY = {
     "an ensemble on shared data": lambda heads, x, y: jax.vmap(lambda h: x @ h - y)(heads),
     "in vmap, along axis 1": lambda sequence_column, tokens: jax.vmap(lambda a, b: a - b, 1)(
         sequence_column, tokens
+    ),
+    "a column that was flattened and restored": lambda column, y: (
+        (lambda flat, restore: restore(2 * flat))(*ravel_pytree(column)) - y
     ),
     "a residual of two lengths": lambda column, bias: column - bias,
 }

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.flatten_util import ravel_pytree
 
 from .._arrays.primitives import broadcast_p
 from .._integers.arguments import Shape
@@ -28,6 +29,8 @@ _ADDS_AXES = primitives("reshape stack iota") | {broadcast_p}
 _TAKES_A_SHAPE = frozenset({"zeros", "ones", "full", "empty"})
 _COMPUTES_WITH_WEIGHTS = primitives("dot_general conv_general_dilated gather")
 _NEEDS_COLUMNS = primitives("dot_general triangular_solve")
+_UNRAVELS = ravel_pytree.__code__.co_filename
+"""What reshapes in this file gives flattened parameters their old shapes back."""
 
 
 class Given(NamedTuple):
@@ -206,10 +209,12 @@ def _new_mark(op: Op, out: Shape, axis: int, passage: Passage, is_literal: bool)
     """The mark of a size-1 axis that `op` makes."""
     if op.primitive is lax.gather_p:
         return Mark.PLAIN
-    if passage.reduced or passage.drawn:
+    inside = locations.inside_jax(op.eqn.source_info.traceback)
+    restores = any(code.co_filename == _UNRAVELS for code in inside)
+    if passage.reduced or passage.drawn or restores:
         return Mark.OWN
     asked, reshapes = marks.asked(passage.in_library), op.primitive is lax.reshape_p
-    function = locations.jax_function(op.eqn.source_info.traceback)
+    function = inside[-1].co_name if inside else ""
     leads = prod(out[op.context.vmaps : axis]) == 1 and axis < len(out) - 1
     # A library that writes `v[None]` knows its ranks. These two serve for any rank.
     if passage.in_library and leads and (reshapes or function == "expand_dims"):

@@ -75,12 +75,6 @@ def inside_jax(traceback: Any) -> list[CodeType]:
     return list(takewhile(lambda code: _in_jax(code.co_filename), codes))
 
 
-def jax_function(traceback: Any) -> str:
-    """The name of the function that is called at the call site, if that is known."""
-    inside = inside_jax(traceback)
-    return inside[-1].co_name if inside else ""
-
-
 def user_frame(traceback: Any) -> Frame | None:
     """The innermost frame outside installed packages."""
     return next((f for f in outside_jax(traceback) if is_users(f[0].co_filename)), None)
