@@ -20,6 +20,7 @@ from jax.sharding import PartitionSpec as P
 import broadax as bx
 from broadax import _internals as internals
 from broadax._jaxpr import locations, primitives
+from broadax._jaxpr.graph import Program
 from tests.oracles import AUTO, put
 
 SOURCES = sorted(Path(bx.__file__).parent.rglob("*.py"))
@@ -237,3 +238,10 @@ ABSENT = {
 def test_the_tables_name_primitives_that_exist():
     expected = ABSENT.get(jax.__version_info__[:2], "VmapOf call closed_call")
     assert sorted(primitives.ABSENT.difference(expected.split())) == []
+
+
+@pytest.mark.usefixtures("default_promotion")
+def test_the_broadcasts_of_vmap_can_be_told_from_those_of_rank_promotion():
+    program = Program(jax.make_jaxpr(jax.vmap(lambda column: column - X))(jnp.ones((2, 3, 1))))
+    broadcasts = [op.eqn for op in program.ops if op.primitive is lax.broadcast_in_dim_p]
+    assert list(map(internals.is_vmaps_broadcast, broadcasts)) == [False, True]

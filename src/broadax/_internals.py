@@ -37,6 +37,11 @@ def entries_of(name_stack: Any) -> Iterator[tuple[str, bool]]:
     return ((entry.name, type(entry) is _TRANSFORM) for entry in name_stack.stack)
 
 
+def is_vmaps_broadcast(eqn: Any) -> bool:
+    """Whether `vmap` has made or rewritten a `broadcast_in_dim`. It counts axes in NumPy."""
+    return any(type(axis) is not int for axis in eqn.params["broadcast_dimensions"])
+
+
 def with_other_jaxpr(traced: jax.stages.Traced, jaxpr: Any) -> jax.stages.Traced:
     new: Any = copy.copy(traced)
     new._params = new._params | {"jaxpr": jaxpr}

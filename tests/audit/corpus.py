@@ -161,6 +161,12 @@ BUGGY = {
     "a column that was flattened and restored": lambda column, y: (
         (lambda flat, restore: restore(2 * flat))(*ravel_pytree(column)) - y
     ),
+    "in vmap, with neither operand mapped": lambda column, y: jax.vmap(lambda k: k * (column - y))(
+        y
+    ),
+    "in two vmaps, of which one maps it": lambda columns, y: jax.vmap(
+        lambda k: jax.vmap(lambda a: k * (a - y))(columns)
+    )(y),
     "a residual of two lengths": lambda column, bias: column - bias,
 }
 
@@ -331,6 +337,11 @@ SOUND = {
     "an ensemble's pairs": lambda heads, x, y: jax.vmap(lambda h: (x @ h[:, 0])[:, None] - y)(
         heads
     ),
+    "vmap over as many size-1 rows": lambda column, y: jax.vmap(lambda a: a - y)(column),
+    "two vmaps over size-1 rows": lambda column, y: jax.vmap(
+        lambda k: jax.vmap(lambda a: jnp.where(a > k, y, a - y))(column)
+    )(column),
+    "jacfwd of a slice times the whole": lambda y: jax.jacfwd(lambda v: v[:1] * v - v[-1:])(y),
     "vmap along axis 1, over size-1 rows": lambda row, y: jax.vmap(lambda a: a * y, 1)(row),
 }
 
@@ -367,9 +378,9 @@ MISSED = {
     "an axis added to the wrong operand": lambda y, w: y[:, None] - w,
     "an axis added for a slope": lambda w, slope, y: w[:, None] * slope - y,
     "ones_like of a column": lambda column, y: jnp.ones_like(column) - y,
-    "in vmap, with neither operand mapped": lambda column, y: jax.vmap(lambda k: k * (column - y))(
-        y
-    ),
+    "in vmap, with neither operand mapped and one rank": lambda column, row, y: jax.vmap(
+        lambda k: k * (column - row)
+    )(y),
 }
 FALSE_ALARMS = {
     "an axis added in NumPy": lambda y: np.arange(N)[:, None] * y,

@@ -1,11 +1,13 @@
 """Accidents that pass through NumPyro, which lines up and broadcasts its arguments itself."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpyro
 import pytest
 from numpyro import distributions as dist
-from numpyro.infer.util import log_density
+from numpyro.infer.util import log_density, potential_energy
 
 import broadax as bx
 
@@ -67,3 +69,11 @@ def test_a_bug_in_a_model_is_placed_at_its_sample_line():
     for findings in findings_each_way(jax.grad(fn), *arguments):
         assert sorted({finding.lineno for finding in findings}) == [first + 3, first + 4]
         assert findings[0].origins == (None, (__file__, first + 2))
+
+
+def test_data_that_a_librarys_jit_closes_over_does_not_draw_the_finding_to_its_line():
+    with bx.watch("record") as report:
+        data = jnp.ones((N, 2)), jnp.ones(N)
+        jax.jit(partial(potential_energy, model, data, {}))({"weights": jnp.ones((2, 1))})
+    first = model.__code__.co_firstlineno
+    assert {finding.lineno for finding in report.findings} == {first + 3, first + 4}

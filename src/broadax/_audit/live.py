@@ -41,6 +41,12 @@ class Reading:
 _READINGS: weakref.WeakKeyDictionary[Any, dict[Hashable, Reading]] = weakref.WeakKeyDictionary()
 
 
+def _recall_constant(x: Any) -> Origin | None:
+    """It was handled before the program ran, and so by no function that the program calls back."""
+    origin = recall(x)
+    return origin and origin._replace(trail=origin.trail._replace(handling=None))
+
+
 def _read(
     event: Event, inputs: Sequence[Origin | None], rules: frozenset[str], located: bool
 ) -> Reading:
@@ -52,7 +58,7 @@ def _read(
         (origin or provenance.of_input(value.shape))._replace(trail=trails.numbered(i))
         for i, (origin, value) in enumerate(zip(inputs, program.top.inputs, strict=True))
     ]
-    surveyed = survey(program, numbered, recall, locations.in_library(event.call_site))
+    surveyed = survey(program, numbered, _recall_constant, locations.in_library(event.call_site))
     results, is_a_step = {}, min(len(inputs), len(program.top.outputs)) > MAX_RELATED
     for i, value in enumerate(program.top.outputs):
         origin = surveyed.origin_of(value)

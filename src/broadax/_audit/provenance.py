@@ -16,6 +16,7 @@ from jax.flatten_util import ravel_pytree
 from .._arrays.primitives import broadcast_p
 from .._integers.arguments import Shape
 from .._integers.shapes import common_shape
+from .._internals import is_vmaps_broadcast
 from .._jaxpr import locations
 from .._jaxpr.graph import Op, Value
 from .._jaxpr.primitives import primitives
@@ -57,6 +58,8 @@ class Passage(NamedTuple):
     reduced: bool = False
     """Whether the call has reduced or sorted on the way, so that a new axis is a `keepdims`."""
     drawn: bool = False
+    mapped: int | None = None
+    """How many of its first axes `vmap` maps, if a promotion has shown that."""
 
 
 class Origin(NamedTuple):
@@ -179,6 +182,17 @@ def _aligned(op: Op, out: Shape, operands: Sequence[Operand], elementwise: bool)
     return (common_shape(shapes) or out) if elementwise else out
 
 
+def _mapped(op: Op, passages: Sequence[Passage], elementwise: bool) -> int | None:
+    """An axis that rank promotion puts first is behind all that are mapped, wherever it goes."""
+    known = min((p.mapped for p in passages if p.mapped is not None), default=None)
+    if op.primitive is not lax.broadcast_in_dim_p or not op.context.vmaps:
+        return known if elementwise else None
+    positions = op.eqn.params["broadcast_dimensions"]
+    if known is not None:
+        return int(positions[known])
+    return 0 if positions and positions[0] and not is_vmaps_broadcast(op.eqn) else None
+
+
 def _is_key(value: Value) -> bool:
     return value.dtype is not None and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
 
@@ -202,7 +216,8 @@ def _passage(
     )
     drawn = any(map(_is_key, op.operands)) or any(p.drawn for p in passages)
     entered = frozenset().union(*(p.entered for p in passages))
-    return Passage(op.call_site, in_library, aligned, given, entered, squeezed, reduced, drawn)
+    history = given, entered, squeezed, reduced, drawn, _mapped(op, passages, elementwise)
+    return Passage(op.call_site, in_library, aligned, *history)
 
 
 def _new_mark(op: Op, out: Shape, axis: int, passage: Passage, is_literal: bool) -> Mark:

@@ -35,6 +35,11 @@ class Sighting(NamedTuple):
         """The operands that the caller has passed, but for scalars."""
         return [x for x in self.operands if x.passage.given and x.passage.aligned]
 
+    def mapped(self) -> int:
+        """How many first axes may be mapped. A `vmap` adds none if it maps no operand."""
+        known = (x.passage.mapped for x in self.operands if x.passage.mapped is not None)
+        return min([self.op.context.vmaps, *known])
+
     def has_a_whole_operand(self) -> bool:
         return any(x.passage.aligned == self.op.results[0].shape for x in self.operands)
 
@@ -65,7 +70,7 @@ def pairs_made_by(seen: Sighting) -> Pairs | None:
     for a, b in combinations(seen.given(), 2):
         if a.lineage.sources and a.lineage.sources == b.lineage.sources:
             continue
-        left, right, mapped = a.passage.aligned, b.passage.aligned, op.context.vmaps
+        left, right, mapped = a.passage.aligned, b.passage.aligned, seen.mapped()
         for i, j in product(
             stretched_axes(left, right, mapped), stretched_axes(right, left, mapped)
         ):

@@ -114,7 +114,7 @@ def _in_batches(op: Op, a: Operand, b: Operand) -> bool:
     return False
 
 
-def _accidents(op: Op, a: Operand, b: Operand) -> set[bool]:
+def _accidents(op: Op, a: Operand, b: Operand, mapped: int) -> set[bool]:
     """As `_mutual` gives them."""
     if (a.passage.squeezed or b.passage.squeezed) and _in_batches(op, a, b):
         return {True}
@@ -122,7 +122,7 @@ def _accidents(op: Op, a: Operand, b: Operand) -> set[bool]:
     if turned or op.primitive is lax.dot_general_p:  # the first is `column - column.T`
         return set()
     sides = [_Side(x.passage.aligned, x.marks, x.lineage.statistic) for x in (a, b)]
-    return _mutual(op, a, b, sides, op.context.vmaps)
+    return _mutual(op, a, b, sides, mapped)
 
 
 _IF_MEANT = (
@@ -144,7 +144,8 @@ def _alarm(seen: Sighting) -> Alarm | None:
     op, is_matmul = seen.op, seen.op.primitive is lax.dot_general_p
     if seen.has_a_whole_operand() and not is_matmul:
         return None
-    found = set().union(*(_accidents(op, a, b) for a, b in combinations(seen.given(), 2)))
+    meetings = combinations(seen.given(), 2)
+    found = set().union(*(_accidents(op, a, b, seen.mapped()) for a, b in meetings))
     if not found:
         return None
     problem = f"{seen.shapes()} broadcast to {seen.shape}, which is larger than every operand."
