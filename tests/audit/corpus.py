@@ -167,7 +167,15 @@ BUGGY = {
     "in two vmaps, of which one maps it": lambda columns, y: jax.vmap(
         lambda k: jax.vmap(lambda a: k * (a - y))(columns)
     )(y),
-    "a residual of two lengths": lambda column, bias: column - bias,
+    "an ensemble of slopes on a shared column": lambda bias, column, y: jax.vmap(
+        lambda slope: slope * column - y
+    )(bias),
+    "an ensemble of slopes on a column made for them": lambda bias, w, y: jax.vmap(
+        lambda slope: slope * w.reshape(-1, 1) - y
+    )(bias),
+    "an ensemble on a shared column of labels": lambda sequence, label_column: jax.vmap(
+        lambda logits: logits * jax.nn.one_hot(label_column, F), 1
+    )(sequence),
 }
 
 MISALIGNED = {
@@ -377,6 +385,7 @@ MISSED = {
     "an array built twice": lambda square, y: (square * y) / (square * y).sum(1),
     "an axis added to the wrong operand": lambda y, w: y[:, None] - w,
     "an axis added for a slope": lambda w, slope, y: w[:, None] * slope - y,
+    "a residual of two lengths": lambda column, bias: column - bias,
     "ones_like of a column": lambda column, y: jnp.ones_like(column) - y,
     "in vmap, with neither operand mapped and one rank": lambda column, row, y: jax.vmap(
         lambda k: k * (column - row)

@@ -1,4 +1,5 @@
 import inspect
+import random
 
 import jax
 import jax.numpy as jnp
@@ -84,10 +85,17 @@ def test_collapsed_is_opt_in_and_placed_at_the_outer_product(name):
         assert [(finding.rule, finding.lineno) for finding in report.findings] == expected, way
 
 
-def test_lengths_that_differ_are_never_told_to_squeeze():
-    (finding,) = outer(jnp.subtract, COLUMN, jnp.ones(3))
-    assert "squeeze" not in finding.message
-    assert "cannot be paired" in finding.message
+def test_no_choice_of_in_axes_makes_a_sound_program_suspect():
+    """The batch is as long as the programs' own axes, and goes into each argument at random."""
+    generator = random.Random(0)
+    for name, fn in corpus.SOUND.items():
+        specs = corpus.arguments(fn)
+        axes = [generator.choice([None, 0, 1][: 2 + bool(x.shape)]) for x in specs]
+        batched = [
+            x if i is None else x.update(shape=(*x.shape[:i], corpus.N, *x.shape[i:]))
+            for x, i in zip(specs, axes, strict=True)
+        ]
+        assert bx.audit(jax.vmap(fn, axes, axis_size=corpus.N), *batched).findings == [], name
 
 
 def test_the_stated_limits_hold():

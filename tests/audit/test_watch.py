@@ -257,10 +257,9 @@ def test_a_finding_in_a_library_names_its_function_and_advises_the_caller():
     assert bx.audit(lambda a, b: a - b, COLUMN, VECTOR).findings[0].library is None
 
 
-def test_a_library_may_broadcast_sizes_that_could_not_have_been_paired():
-    for fn, rules in ((optax.huber_loss, []), (lambda a, b: a - b, ["outer"])):
-        arguments = jnp.ones((4, 1, 2)), jnp.ones((3, 2))
-        assert found(fn, *arguments) == [f.rule for f in bx.audit(fn, *arguments).findings] == rules
+def test_lengths_must_be_equal_and_in_a_library_not_by_chance():
+    for fn in (optax.huber_loss, jnp.subtract):
+        assert found(fn, jnp.ones((4, 1, 2)), jnp.ones((3, 2))) == []
         assert found(fn, jnp.ones((3, 1, 2)), jnp.ones((3, 2))) == ["outer"]
     for length, rules in ((4, []), (5, ["outer"])):
         assert found(optax.huber_loss, jnp.ones((2, length, 1)), jnp.ones(length)) == rules

@@ -1,8 +1,7 @@
 """Which arrays are forms of one array, and which are its statistics.
 
-`a`, `exp(a)` and `a - a.max(1, keepdims=True)` are one *family*: they share a token. Two kinds
-of array have tokens: one with two axes of one size, which can meet its statistic on the wrong
-axis, and a column or a row, which can meet its own transpose.
+`a`, `exp(a)` and `a - a.max(1, keepdims=True)` are one *family*: they share a token. Only an array
+with two axes of one size has a family, since it alone can meet its statistic on the wrong axis.
 
 Every array but a literal also has *sources*: a token for each array whose numbers it holds, entry
 by entry. `x[:, None] / scale` and `x / scale` have the same sources, so they are one array.
@@ -48,7 +47,7 @@ class Lineage(NamedTuple):
     squared: bool = False
     statistic: Statistic | None = None
     parents: Family = frozenset()
-    """The families that it has left. After `a.T` or `a + v`, `a.sum(1)` is no statistic of it."""
+    """The families that it has left, as `a + v` leaves that of `a` if `v` is a vector."""
     sources: Family = frozenset()
 
     def families(self) -> tuple[Family, ...]:
@@ -75,10 +74,6 @@ def _newest(tokens: Iterable[int]) -> Family:
     return frozenset(sorted(set(tokens))[-MAX_TOKENS:])
 
 
-def _is_column_or_row(shape: Shape) -> bool:
-    return len(shape) > 1 and shape[-2:].count(1) == 1
-
-
 def has_equal_axes(shape: Shape) -> bool:
     sizes = [size for size in shape if size != 1]
     return len(set(sizes)) < len(sizes)
@@ -86,7 +81,7 @@ def has_equal_axes(shape: Shape) -> bool:
 
 def founded(lineage: Lineage, shape: Shape) -> Lineage:
     """`lineage`, with tokens of its own where it needs some and has none."""
-    if not lineage.family and (has_equal_axes(shape) or _is_column_or_row(shape)):
+    if not lineage.family and has_equal_axes(shape):
         lineage = lineage._replace(family=new_token())
     return lineage if lineage.sources else lineage._replace(sources=new_token())
 
@@ -144,8 +139,6 @@ def of_result(
         if len(batch) == len(out) and list(batch) == sorted(batch):  # `vecdot(a, b)`
             return _reduced(op, _combined(op, lineages, ()), gone)
     size, result = prod(out), Lineage()
-    if op.primitive is lax.transpose_p and _is_column_or_row(out):
-        result = Lineage(parents=lineages[0].family)
     if sizes is not None:
         pairs = list(zip(lineages, sizes, strict=True))
         whole = [lineage for lineage, n in pairs if n == size]

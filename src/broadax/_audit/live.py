@@ -10,13 +10,13 @@ from .._jaxpr import locations
 from .._jaxpr.parameters import jaxprs_in
 from .._jaxpr.primitives import primitives, run_p
 from .._jaxpr.tap import Event
-from . import provenance, trails
+from . import trails
 from .findings import alarms_in, broadcasts_in, operations_in
 from .lineage import Family, Lineage, new_token
 from .marks import Mark
 from .memory import origin_of, recall, remember, shape_of
 from .notes import Note
-from .provenance import Origin
+from .origins import Origin, of_input, returned
 from .survey import survey
 from .trails import Call, Trail
 
@@ -55,7 +55,7 @@ def _read(
     if program is None:
         return Reading([], [], {}, 0)
     numbered = [
-        (origin or provenance.of_input(value.shape))._replace(trail=trails.numbered(i))
+        (origin or of_input(value.shape))._replace(trail=trails.numbered(i))
         for i, (origin, value) in enumerate(zip(inputs, program.top.inputs, strict=True))
     ]
     surveyed = survey(program, numbered, _recall_constant, locations.in_library(event.call_site))
@@ -63,7 +63,7 @@ def _read(
     for i, value in enumerate(program.top.outputs):
         origin = surveyed.origin_of(value)
         if not located and origin.passage and origin.passage.site is not None:
-            origin = provenance.returned(origin, value.shape)
+            origin = returned(origin, value.shape)
         if len(inputs) > MAX_RELATED:
             origin = origin._replace(lineage=Lineage())
         if 1 in value.shape or not is_a_step:
@@ -128,7 +128,7 @@ def _in_general(
         if origin.passage and origin.passage.site == event.call_site:
             origin = origin._replace(passage=origin.passage._replace(site=None))
         elif Mark.PROMOTED not in origin.marks:  # `grad` hoists a promotion out of its `scan`
-            origin = provenance.returned(origin, shape_of(x))
+            origin = returned(origin, shape_of(x))
         if related:
             lineage = origin.lineage.renamed(lambda token: [holders[token]])
             return origin._replace(lineage=lineage, trail=_NO_TRAIL)

@@ -7,8 +7,8 @@ import jax
 
 from .._integers.arguments import Shape
 from .._jaxpr.tap import Handover
-from . import provenance
-from .provenance import Origin
+from . import origins
+from .origins import Origin
 
 _ORIGINS: dict[int, tuple[Any, Origin]] = {}
 """By the `id` of an array or a tracer, with a weak reference that removes the entry."""
@@ -34,9 +34,9 @@ def shape_of(x: Any) -> Shape:
 def origin_of(x: Any) -> Origin:
     """An array keeps the family that it is given here, so that its next use is related to this."""
     if not (shape_of(x) or isinstance(x, jax.Array | jax.core.AbstractValue)):
-        return provenance.LITERAL
-    old = recall(x) or provenance.of_input(shape_of(x))
-    new = provenance.founded(old, shape_of(x))
+        return origins.LITERAL
+    old = recall(x) or origins.of_input(shape_of(x))
+    new = origins.founded(old, shape_of(x))
     if new != old:
         remember(x, new)
     return new

@@ -11,8 +11,8 @@ from .._jaxpr.graph import Op
 from . import trails
 from .marks import FOR_THE_USER, Mark
 from .notes import Advice, Note
+from .origins import Operand
 from .pairs import Pairs
-from .provenance import Operand
 from .trails import Trail
 
 Alarm = tuple[Op, Note]

@@ -11,11 +11,11 @@ from .._integers.arguments import Shape
 from .._integers.shapes import common_shape
 from .._jaxpr import locations
 from .._jaxpr.graph import Link, Op, Program, Value, flood
-from . import provenance, trails
+from . import origins, provenance, trails
 from .axes import is_elementwise
 from .marks import Mark
 from .notes import Note
-from .provenance import Operand, Origin
+from .origins import Operand, Origin
 from .sightings import Sighting, pairs_made_by
 from .trails import Handling
 
@@ -41,7 +41,7 @@ def survey(
     known: dict[Value, Origin] = {}
 
     def learn(value: Value, origin: Origin | None) -> None:
-        known[value] = provenance.founded(origin or provenance.of_input(value.shape), value.shape)
+        known[value] = origins.founded(origin or origins.of_input(value.shape), value.shape)
 
     def origin_of(value: Value) -> Origin:
         if value in known:
@@ -50,9 +50,9 @@ def survey(
             sources = link.operands
             if link.carries:  # a loop's body sees the first value, and its result is the last
                 sources = sources[1:] if value is link.results[-1] else sources[:1]
-            known[value] = provenance.passed(list(map(origin_of, sources)), sources, value)
+            known[value] = origins.passed(list(map(origin_of, sources)), sources, value)
         elif value.is_literal:
-            learn(value, recall(value.var.val) if value.shape else provenance.LITERAL)
+            learn(value, recall(value.var.val) if value.shape else origins.LITERAL)
         else:
             learn(value, None)
         return known[value]
@@ -75,7 +75,7 @@ def survey(
             origin = origin_of(x)  # settles those of control flow too, so recursion stays shallow
             if in_library and x.shape:
                 known[x] = origin = origin._replace(trail=trails.handled(origin.trail, handling))
-            operands.append(provenance.as_operand(origin, x.shape, site, in_library))
+            operands.append(origins.as_operand(origin, x.shape, site, in_library))
         elementwise = is_elementwise(op)
         seen = _sighting(op, operands, elementwise)
         sightings += [seen] if seen else []

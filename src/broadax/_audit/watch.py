@@ -17,7 +17,7 @@ from .._integers.shapes import common_shape
 from .._jaxpr.tap import Event, Handover, tapped
 from . import live, memory
 from .findings import as_broadcast, as_finding
-from .provenance import Origin
+from .origins import Origin
 from .report import Finding, Report, origins_in_words
 from .rules import LOW_PRECISION_SUM, checked
 from .trails import Call

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ..lineage import Statistic
 from ..marks import Mark
 from ..notes import Advice
-from ..provenance import Operand
+from ..origins import Operand
 from ..sightings import Alarm, Sighting
 from ..survey import Survey
 

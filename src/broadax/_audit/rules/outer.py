@@ -1,4 +1,7 @@
-"""`"outer"`: two operands stretch each other, along axes that nobody asked for."""
+"""`"outer"`: two operands stretch each other to one length, along axes that nobody asked for.
+
+Lengths that differ could not have been paired, so their product is taken as meant: `times * rates`.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -15,7 +18,7 @@ from ..._jaxpr.primitives import primitives
 from ..lineage import Statistic
 from ..marks import Mark, Marks, for_each_axis
 from ..notes import Advice
-from ..provenance import Operand
+from ..origins import Operand
 from ..sightings import Alarm, Sighting, stretched_axes
 from ..survey import Survey
 
@@ -25,7 +28,15 @@ library, they count as equal only if all of the two arrays' lengths are."""
 
 _MASKING = primitives("lt le gt ge and or")
 _UNASKED = {Mark.PLAIN, Mark.LIBRARYS_PLAIN, Mark.LIKELY, Mark.PROMOTED}
+_IN_FRONT = {Mark.PROMOTED, Mark.LIBRARYS_PROMOTED}
 _CALLERS_STRAY = {Mark.PLAIN, Mark.LIKELY}
+_ADVICE = Advice(
+    "To pair them element by element, give them one shape: `x.squeeze(-1)`, or `y[:, None]`. If "
+    "the outer product is meant, say so: add the axis yourself (`a[:, None] - b`), or call "
+    "`bx.broadcast_arrays` first.",
+    "To pair them element by element, pass it arrays of one shape: `x.squeeze(-1)`, or "
+    "`y[:, None]`. If the outer product is meant, end your line with `# broadax: ignore[outer]`.",
+)
 
 
 class _Side(NamedTuple):
@@ -49,32 +60,27 @@ def _normalizes(statistic: Statistic | None, sizes: Sequence[Size]) -> bool:
     return prod(sizes) == prod(statistic.summed) or Counter(sizes) <= Counter(statistic.summed)
 
 
-def _mutual(op: Op, a: Operand, b: Operand, sides: Sequence[_Side], mapped: int = 0) -> set[bool]:
-    """For each two axes that stretch each other by accident, whether their lengths are equal.
+def _is_unasked(op: Op, a: Operand, b: Operand, marks: set[Mark]) -> bool:
+    """Whether nobody has asked that two axes with these marks stretch each other."""
+    fewer, more = sorted((a.lineage.sources, b.lineage.sources), key=len)
+    if fewer and fewer <= more and marks.isdisjoint(_IN_FRONT):  # `column - column.T`
+        return False
+    if Mark.LIKELY in marks and (op.primitive in _MASKING or fewer == more):
+        return False
+    if Mark.LIBRARYS_PROMOTED in marks:
+        return bool(marks & _CALLERS_STRAY)
+    return marks <= _UNASKED
 
-    Lengths that differ could not have been paired, so their product is nearly always meant, as in
-    `times * frequencies`. Only a difference is suspect then: a residual of the wrong two arrays.
-    """
+
+def _mutual(op: Op, a: Operand, b: Operand, sides: Sequence[_Side], mapped: int = 0) -> bool:
     left, right = sides
-    is_mask_or_kernel = op.primitive in _MASKING or a.lineage.sources == b.lineage.sources
-    is_residual = op.primitive is lax.sub_p and not a.passage.in_library
-
-    def is_suspect(marks: set[Mark], equal: bool) -> bool:
-        if not equal:
-            return is_residual and marks <= {Mark.PLAIN, Mark.PROMOTED}
-        if Mark.LIKELY in marks and is_mask_or_kernel:
-            return False
-        if Mark.LIBRARYS_PROMOTED in marks:
-            return bool(marks & _CALLERS_STRAY)
-        return marks <= _UNASKED
-
+    lengths = [[n for n in side.shape[mapped:] if n != 1] for side in sides]
+    by_chance = range(SHORT + 1 if a.passage.in_library and lengths[0] != lengths[1] else 0)
     axes = _stretched(op, left, right.shape, mapped), _stretched(op, right, left.shape, mapped)
-    alike = [n for n in left.shape[mapped:] if n != 1] == [
-        n for n in right.shape[mapped:] if n != 1
-    ]
-    by_chance = range(0 if alike or not a.passage.in_library else SHORT + 1)
-    pairs = (({i, j}, m == n and m not in by_chance) for (m, i), (n, j) in product(*axes))
-    return {equal for marks, equal in pairs if is_suspect(marks, equal)}
+    return any(
+        m == n and m not in by_chance and _is_unasked(op, a, b, {first, second})
+        for (m, first), (n, second) in product(*axes)
+    )
 
 
 def _cores(op: Op) -> Iterator[tuple[int, int]]:
@@ -109,53 +115,29 @@ def _in_batches(op: Op, a: Operand, b: Operand) -> bool:
         inner = given[0].shape[-1] if cores[0] else 1
         free = prod(size for x, rank in zip(given, ranks, strict=True) for size in x.shape[rank:])
         fits = batch is not None and prod(batch) * free == prod(op.results[0].shape) * inner**2
-        if fits and True in _mutual(op, a, b, sides):
+        if fits and _mutual(op, a, b, sides):
             return True
     return False
 
 
-def _accidents(op: Op, a: Operand, b: Operand, mapped: int) -> set[bool]:
-    """As `_mutual` gives them."""
+def _is_accident(op: Op, a: Operand, b: Operand, mapped: int) -> bool:
     if (a.passage.squeezed or b.passage.squeezed) and _in_batches(op, a, b):
-        return {True}
-    turned = a.lineage.parents & b.lineage.family or b.lineage.parents & a.lineage.family
-    if turned or op.primitive is lax.dot_general_p:  # the first is `column - column.T`
-        return set()
+        return True
     sides = [_Side(x.passage.aligned, x.marks, x.lineage.statistic) for x in (a, b)]
-    return _mutual(op, a, b, sides, mapped)
+    return op.primitive is not lax.dot_general_p and _mutual(op, a, b, sides, mapped)
 
 
-_IF_MEANT = (
-    "If the outer product is meant, say so: add the axis yourself (`a[:, None] - b`), or call "
-    "`bx.broadcast_arrays` first."
-)
-_PAIR_THEM = Advice(
-    "To pair them element by element, give them one shape: `x.squeeze(-1)`, or `y[:, None]`. "
-    + _IF_MEANT,
-    "To pair them element by element, pass it arrays of one shape: `x.squeeze(-1)`, or "
-    "`y[:, None]`. If the outer product is meant, end your line with `# broadax: ignore[outer]`.",
-)
-_CHECK_THEM = Advice(
-    *[f"{_IF_MEANT} If not, one is the wrong array: lengths that differ cannot be paired."] * 2
-)
-
-
-def _alarm(seen: Sighting) -> Alarm | None:
-    op, is_matmul = seen.op, seen.op.primitive is lax.dot_general_p
-    if seen.has_a_whole_operand() and not is_matmul:
+def _problem(seen: Sighting) -> str | None:
+    op = seen.op
+    if seen.has_a_whole_operand() and op.primitive is not lax.dot_general_p:
         return None
-    meetings = combinations(seen.given(), 2)
-    found = set().union(*(_accidents(op, a, b, seen.mapped()) for a, b in meetings))
-    if not found:
+    if not any(_is_accident(op, a, b, seen.mapped()) for a, b in combinations(seen.given(), 2)):
         return None
-    problem = f"{seen.shapes()} broadcast to {seen.shape}, which is larger than every operand."
     if op.primitive in (lax.dot_general_p, lax.gather_p):
-        problem = (
-            f"The batch axes of {seen.shapes()} broadcast, so each entry of one meets all of the "
-            "other."
-        )
-    return seen.alarm(problem, _PAIR_THEM if True in found else _CHECK_THEM)
+        meeting = "so each entry of one meets all of the other"
+        return f"The batch axes of {seen.shapes()} broadcast, {meeting}."
+    return f"{seen.shapes()} broadcast to {seen.shape}, which is larger than every operand."
 
 
 def find(survey: Survey) -> Iterator[Alarm]:
-    return filter(None, map(_alarm, survey.sightings))
+    return (seen.alarm(text, _ADVICE) for seen in survey.sightings if (text := _problem(seen)))
