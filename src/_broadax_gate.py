@@ -100,8 +100,10 @@ def settings(starts: Iterable[Path], rules: list[str] | None) -> Settings:
     if file is None:
         return Settings(rules)
     try:
-        table = tomllib.loads(file.read_text("utf-8")).get("tool", {}).get("broadax", {})
-        found = _checked(table, file.parent)
+        tools = tomllib.loads(file.read_text("utf-8")).get("tool", {})
+        found = _checked(
+            tools.get("broadax", {}) if isinstance(tools, dict) else tools, file.parent
+        )
     except (OSError, ValueError, UsageError) as error:
         raise UsageError(f"[tool.broadax] of {file}: {error}") from None
     return found._replace(rules=rules or found.rules)
@@ -110,6 +112,8 @@ def settings(starts: Iterable[Path], rules: list[str] | None) -> Settings:
 def emptied(name: str) -> Path:
     """The JSON file. It is opened before the run, to fail early and to leave no old result."""
     path = Path(name).absolute()
+    if path.suffix == ".py":  # most likely the script or a test, after a forgotten PATH
+        raise UsageError(f"will not write JSON over {name}; give a path for it first")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text("")

@@ -77,7 +77,7 @@ def _load(options: argparse.Namespace) -> tuple[CodeType, ModuleType]:
     if options.m:
         name = options.m[0]
         sys.argv = ["-m", *options.m[1:], *options.script]  # argparse ends the first at a `--`
-        spec = _spec_of(name)
+        spec = None if name == "__main__" else _spec_of(name)  # which would be this module
         if spec is None or spec.loader.get_code(spec.name) is None:
             _parser().error(f"No module named {name}, or none that can be run")
         sys.argv[0] = spec.origin

@@ -93,6 +93,8 @@ def test_an_exception_passes_through_after_the_report(python):
         ("-m .s", 2, "No module named .s"),
         (".", 2, "cannot open ."),
         ("--rules inner s.py", 2, "unknown rule 'inner'"),
+        ("-m __main__", 2, "No module named __main__"),
+        ("--json s.py", 2, "will not write JSON over s.py"),
         ("--json . s.py", 2, "cannot write ."),
         ("s.py", 0, "JAX was not imported"),
     ],

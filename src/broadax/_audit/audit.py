@@ -16,10 +16,10 @@ from .trails import Call
 def audit(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """Every broadcast in `fn(*args, **kwargs)`, and the suspect ones. Nothing is computed.
 
-    Three rules make findings. `"outer"`: a result is larger than every operand, and nobody asked
-    for that by adding an axis, by an explicit broadcast or by `vmap`. `"misaligned"`: a reduction
-    of an array meets that array on the wrong axes. `"low-precision-sum"`: gradients are accumulated
-    in fewer than 32 bits, where `precise` would by default use float32.
+    Three rules make findings. `"outer"`: two operands stretch each other to one length, and nobody
+    asked for that by adding an axis, by an explicit broadcast or by `vmap`. `"misaligned"`: a
+    reduction of an array meets that array on the wrong axes. `"low-precision-sum"`: gradients are
+    accumulated in fewer than 32 bits, where `precise` would by default use float32.
 
     Args:
         fn: The function to trace. To see its backward pass, give `jax.grad(fn)`.
