@@ -154,6 +154,9 @@ BUGGY = {
     "a state of one number": lambda slope, y: (
         lax.scan(lambda c, _: (c / 2, c), jnp.array([slope]), length=N)[1] - y
     ),
+    "segment_sum of a column of ones": lambda labels, y: (
+        jax.ops.segment_sum(jnp.ones((N, 1)), labels, T) - y[:T]
+    ),
     "an ensemble on shared data": lambda heads, x, y: jax.vmap(lambda h: x @ h - y)(heads),
     "in vmap, along axis 1": lambda sequence_column, tokens: jax.vmap(lambda a, b: a - b, 1)(
         sequence_column, tokens

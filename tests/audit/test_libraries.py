@@ -29,6 +29,9 @@ def findings_each_way(fn, *args, rules=None):
 
 CALLS = {
     "labels": lambda c, v: dist.Categorical(logits=jnp.ones((N, 3))).log_prob(c.astype(int)),
+    "shared labels": lambda c, v: jax.vmap(lambda x: dist.Categorical(x).log_prob(c.astype(int)))(
+        jnp.full((2, N, 4), 0.25)
+    ),
     "loc and scale": lambda c, v: dist.Normal(c, v).log_prob(c),
     "a draw": lambda c, v: dist.Normal(c, v).sample(KEY),
     "a divergence": lambda c, v: dist.kl_divergence(dist.Normal(v, c), dist.Normal()),

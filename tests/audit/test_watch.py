@@ -150,6 +150,14 @@ def test_a_jitted_function_is_judged_by_what_each_call_passes():
     assert found(lambda: difference(SQUARE, jnp.eye(4).sum(1))) == []
 
 
+def test_a_number_is_a_weight_if_it_is_an_argument_of_the_users_jit():
+    def residual(slope):
+        return VECTOR.reshape(-1, 1) * slope - SQUARE[0]
+
+    assert found(residual, 2.0) == []
+    assert found(jax.jit(residual), 2.0) == found(residual, jnp.float32(2) * VECTOR[0]) == ["outer"]
+
+
 def test_a_mark_follows_an_eager_value_into_a_closure_and_the_next_watch():
     with bx.watch("raise"):
         marked = jnp.exp(VECTOR[:, None])
@@ -261,7 +269,7 @@ def test_lengths_must_be_equal_and_in_a_library_not_by_chance():
     for fn in (optax.huber_loss, jnp.subtract):
         assert found(fn, jnp.ones((4, 1, 2)), jnp.ones((3, 2))) == []
         assert found(fn, jnp.ones((3, 1, 2)), jnp.ones((3, 2))) == ["outer"]
-    for length, rules in ((4, []), (5, ["outer"])):
+    for length, rules in ((3, []), (4, ["outer"])):
         assert found(optax.huber_loss, jnp.ones((2, length, 1)), jnp.ones(length)) == rules
         assert found(jnp.add, jnp.ones((2, length, 1)), jnp.ones(length)) == ["outer"]
     dot = optax.losses.cosine_similarity

@@ -16,7 +16,7 @@ from .lineage import Family, Lineage, new_token
 from .marks import Mark
 from .memory import origin_of, recall, remember, shape_of
 from .notes import Note
-from .origins import Origin, of_input, returned
+from .origins import LITERAL, Origin, of_input, returned
 from .survey import survey
 from .trails import Call, Trail
 
@@ -54,6 +54,8 @@ def _read(
     program = event.program(located)
     if program is None:
         return Reading([], [], {}, 0)
+    if not located and any(op.call_site for op in program.ops):  # it is no function of JAX's own
+        inputs = [None if origin == LITERAL else origin for origin in inputs]
     numbered = [
         (origin or of_input(value.shape))._replace(trail=trails.numbered(i))
         for i, (origin, value) in enumerate(zip(inputs, program.top.inputs, strict=True))

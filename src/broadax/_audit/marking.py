@@ -94,17 +94,17 @@ def of_result(
 
     def say(x: Operand, axis: int) -> int:
         """Most for an array of the result's shape. Then for one of the caller's whose axis lies
-        behind a longer one, as that of a column of labels which `one_hot` compares with classes."""
+        behind a longer one, as that of a column of labels which `one_hot` compares with classes.
+        Such a constant comes next."""
         own, given = x.passage.aligned, x.passage.given
-        if x.constant:
-            return 2
-        if elementwise and (own == aligned or (given and own[mapped:] == aligned[mapped:])):
+        is_whole = own == aligned or (given and own[mapped:] == aligned[mapped:])
+        if elementwise and is_whole and not x.constant:
             return 0
-        had_the_axis = not elementwise or (given and 1 in given.shape)
-        return 1 if had_the_axis and prod(own[:axis]) != 1 else 2
+        had_the_axis = 1 in given.shape if given else not (elementwise or x.constant)
+        return 1 + x.constant if had_the_axis and prod(own[:axis]) != 1 else 3
 
     def mark(axis: int, sources: list[tuple[int, int]]) -> Mark:
-        ranks: list[list[Mark]] = [[], [], []]
+        ranks: list[list[Mark]] = [[], [], [], []]
         for number, source in sources:
             if (x := operands[number]).passage.aligned[source] == 1:
                 ranks[say(x, source)].append(_carried(op, operands, number, source, elementwise))

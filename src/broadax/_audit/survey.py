@@ -1,5 +1,6 @@
 """One pass over a program that finds where its values are broadcast."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any, NamedTuple
@@ -115,7 +116,7 @@ def _stands_alone(op: Op) -> bool:
 
 def _batches_of_gather(op: Op, table: Operand, indices: Operand) -> list[Operand]:
     """`take_along_axis` pairs its arrays' other axes, as an elementwise operation does."""
-    numbers, rank = op.eqn.params["dimension_numbers"], len(op.operands[1].shape) - 1
+    numbers = op.eqn.params["dimension_numbers"]
     shared = dict(
         zip(numbers.start_indices_batching_dims, numbers.operand_batching_dims, strict=True)
     )
@@ -125,9 +126,13 @@ def _batches_of_gather(op: Op, table: Operand, indices: Operand) -> list[Operand
         marks = tuple(Mark.OWN if i is None else x.marks[i] for i in axes)
         return x._replace(marks=marks, passage=x.passage._replace(aligned=aligned))
 
-    if numbers.offset_dims or not shared:
-        return []
-    return [with_axes(table, list(map(shared.get, range(rank)))), with_axes(indices, range(rank))]
+    numbered = itertools.count()
+    lookups = [
+        None if i in numbers.offset_dims else next(numbered)
+        for i in range(len(op.results[0].shape))
+    ]
+    meeting = [with_axes(table, list(map(shared.get, lookups))), with_axes(indices, lookups)]
+    return meeting if shared else []
 
 
 def _sighting(op: Op, operands: Sequence[Operand], elementwise: bool) -> Sighting | None:

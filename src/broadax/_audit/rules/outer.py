@@ -22,7 +22,7 @@ from ..origins import Operand
 from ..sightings import Alarm, Sighting, stretched_axes
 from ..survey import Survey
 
-SHORT = 4
+SHORT = 3
 """Axes up to this length are often equal by chance, as in batches of `(2, 3, 1)` and `(3,)`. In a
 library, they count as equal only if all of the two arrays' lengths are."""
 
