@@ -21,7 +21,7 @@ _TAKES_A_SHAPE = frozenset({"zeros", "ones", "full", "empty"})
 _COMPUTES_WITH_WEIGHTS = primitives("dot_general conv_general_dilated gather")
 _NEEDS_COLUMNS = primitives("dot_general triangular_solve")
 _UNRAVELS = ravel_pytree.__code__.co_filename
-"""What reshapes in this file gives flattened parameters their old shapes back."""
+"""A reshape in this file gives a flattened parameter its old shape back."""
 
 
 def _new_mark(op: Op, out: Shape, axis: int, passage: Passage, is_literal: bool) -> Mark:

@@ -55,7 +55,9 @@ class Finding(Broadcast):
 
 
 def origins_in_words(finding: Finding) -> list[str]:
-    """A line for each operand but the scalars."""
+    """A line for each operand but the scalars. A narrow sum has no stray axis to look for."""
+    if finding.rule == "low-precision-sum":
+        return []
 
     def words(origin: tuple[str, int] | None) -> str:
         if origin is None:

@@ -32,12 +32,11 @@ def _described(finding: Finding) -> str:
     what = "low-precision sum" if finding.rule == LOW_PRECISION_SUM else "accidental broadcast"
     headline = f"{what} at {finding.filename}:{finding.lineno} [{finding.rule}]"
     headline += f"\n    {source_line(finding.filename, finding.lineno)}".rstrip()
-    origins = "\n".join(origins_in_words(finding))
+    headline = "\n".join([headline, *origins_in_words(finding)])
     if common_shape(finding.operand_shapes) != finding.shape:  # a sum, or a matmul
-        return f"{headline}\n\n{origins}\n\n{finding.message}"
+        return f"{headline}\n\n{finding.message}"
     diagram = broadcast_diagram(finding.operand_shapes, finding.shape)
-    remarks = *diagram.remarks, finding.message
-    return replace(diagram, headline=f"{headline}\n{origins}", remarks=remarks).text()
+    return replace(diagram, headline=headline, remarks=(*diagram.remarks, finding.message)).text()
 
 
 class _Guard:
