@@ -336,6 +336,7 @@ SOUND = {
     "scaling by degrees": scaled_by_degrees,
     "a diffusion map": diffusion_map,
     "the forward algorithm": forward_algorithm,
+    "NumPy's ix_": lambda square: square[np.ix_(range(N), range(N))],
     "times and frequencies": lambda column, bias: jnp.sin(column * bias),
     "a column of labels against classes": lambda label_column: label_column == jnp.arange(F),
     "added axis, one-hot": lambda x, labels: x * jax.nn.one_hot(labels[:, None], F),

@@ -63,7 +63,9 @@ def _normalizes(statistic: Statistic | None, sizes: Sequence[Size]) -> bool:
 def _is_unasked(op: Op, a: Operand, b: Operand, marks: set[Mark]) -> bool:
     """Whether nobody has asked that two axes with these marks stretch each other."""
     fewer, more = sorted((a.lineage.sources, b.lineage.sources), key=len)
-    if fewer and fewer <= more and marks.isdisjoint(_IN_FRONT):  # `column - column.T`
+    # Of one rank, these are meant: `column - column.T`, and the indices of `np.ix_`.
+    is_grid = (fewer and fewer <= more) or op.primitive is lax.concatenate_p
+    if is_grid and marks.isdisjoint(_IN_FRONT):
         return False
     if Mark.LIKELY in marks and (op.primitive in _MASKING or fewer == more):
         return False
