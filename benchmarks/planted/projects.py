@@ -27,7 +27,8 @@ IN_SOURCES = {
 }
 """Patterns in the source distribution. These tests too run against the installed package."""
 
-LAST_WITH_TESTS = {"diffrax": "0.4.1"}
+TESTED_RELEASES = {"diffrax": "0.4.1"}
+"""For a project whose newer source distributions have no tests."""
 PROJECTS = sorted(SHIPPED | IN_SOURCES)
 
 
@@ -39,7 +40,7 @@ def tests_of(name, folder):
     """Downloads them into `folder`, if they are not installed."""
     if name in SHIPPED:
         return [package_of(name) / path for path in SHIPPED[name]]
-    release = LAST_WITH_TESTS.get(name) or version(name)
+    release = TESTED_RELEASES.get(name) or version(name)
     source = folder / f"{name}-{release}"
     if not source.exists():
         options = "--quiet", "--no-deps", "--no-binary", name, "--dest", folder
