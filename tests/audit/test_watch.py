@@ -378,6 +378,7 @@ def test_overlapping_tasks_keep_their_own_findings_and_leave_no_watch_behind():
         return await asyncio.gather(first, task(lambda: SQUARE / SQUARE.sum(1), 0.01, 0.03))
 
     assert asyncio.run(both()) == [["outer"], ["misaligned"]]
+    COLUMN - VECTOR  # so that it has been traced, whichever tests ran before
     with jax.no_tracing():  # which refuses any jitted call under a watch
         COLUMN - VECTOR
 
