@@ -37,6 +37,8 @@ class Sighting(NamedTuple):
 
     def mapped(self) -> int:
         """How many first axes may be mapped. A `vmap` adds none if it maps no operand."""
+        if self.op.primitive is lax.concatenate_p:  # its rule under `vmap` looks like a promotion
+            return self.op.context.vmaps
         known = (x.passage.mapped for x in self.operands if x.passage.mapped is not None)
         return min([self.op.context.vmaps, *known])
 
