@@ -23,10 +23,6 @@ def broadcasts_in(survey: Survey) -> list[Note]:
     ]
 
 
-def _user_frame(note: Note) -> Frame | None:
-    return next((frame for frame in note.frames if locations.is_users(frame[0].co_filename)), None)
-
-
 def alarms_in(survey: Survey, rules: Collection[str]) -> list[Note]:
     """The accidents in program order, and then the narrow sums."""
     alarms = [
@@ -38,7 +34,7 @@ def alarms_in(survey: Survey, rules: Collection[str]) -> list[Note]:
     forward = {seen.op.user_frame for seen in survey.sightings if not seen.op.backward}
     first: dict[Hashable, Note] = {}
     for _, note in sorted(alarms, key=lambda alarm: alarm[0]):
-        line = _user_frame(note)
+        line = locations.first_of_the_users(note.frames)
         if note.rule != LOW_PRECISION_SUM and not (note.backward and line in forward):
             first.setdefault(note.callback or line, note)
     return [*first.values(), *(note for _, note in alarms if note.rule == LOW_PRECISION_SUM)]

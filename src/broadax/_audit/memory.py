@@ -20,9 +20,8 @@ def recall(x: Any) -> Origin | None:
 
 
 def remember(x: Any, origin: Origin) -> None:
-    if (
-        isinstance(x, jax.Array) and type(x).__weakrefoffset__
-    ):  # an array of a custom dtype has none
+    """Not that of an array of a custom dtype, which takes no weak reference."""
+    if isinstance(x, jax.Array) and type(x).__weakrefoffset__:
         key, forget = id(x), _ORIGINS.pop
         _ORIGINS[key] = weakref.ref(x, lambda _: forget(key, None)), origin
 

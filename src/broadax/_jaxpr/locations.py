@@ -75,9 +75,13 @@ def inside_jax(traceback: Any) -> list[CodeType]:
     return list(takewhile(lambda code: _in_jax(code.co_filename), codes))
 
 
+def first_of_the_users(frames: Iterable[Frame]) -> Frame | None:
+    return next((frame for frame in frames if is_users(frame[0].co_filename)), None)
+
+
 def user_frame(traceback: Any) -> Frame | None:
     """The innermost frame outside installed packages."""
-    return next((f for f in outside_jax(traceback) if is_users(f[0].co_filename)), None)
+    return first_of_the_users(outside_jax(traceback))
 
 
 def callers() -> list[Frame]:
