@@ -179,7 +179,7 @@ def test_nothing_is_kept_alive_and_nothing_piles_up():
                 state = step(state) - state.mean(0) * VECTOR[:, None]
                 (state[0] * VECTOR[:, None]).sum()
             gc.collect()
-            readings = sum(map(len, live._READINGS.values()))
+            readings = sum(map(len, live._SUMMARIES.values()))
             sizes.append((len(memory._ORIGINS), readings, len(report.broadcasts)))
         assert [reference() for reference in references] == [None, None]
     assert sizes[0] == sizes[1]

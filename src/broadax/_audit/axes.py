@@ -49,7 +49,10 @@ def _unstacked(op: Op, out: Shape) -> Sources:
 
 
 def _reshaped(op: Op, out: Shape) -> Sources:
-    """An axis is an old one of its size if as many elements lead: `(4, 2, 1)` to `(8, 1)`."""
+    """An axis survives if its size and the product of the sizes before it stay the same.
+
+    So the last axis of `(4, 2, 1)` is the last of `(8, 1)`.
+    """
 
     def alike(shape: Shape, size: Size, behind: Size) -> list[int]:
         return [i for i, n in enumerate(shape) if n == size and prod(shape[:i]) == behind]
@@ -89,7 +92,7 @@ def _gathered(op: Op, out: Shape) -> Sources:
         [(0, next(slices)) if axis in numbers.offset_dims else (1, next(lookups))]
         for axis in range(len(out))
     ]
-    # `take_along_axis(x, labels[:, None], 1)` needs that axis, so it says nothing of the result.
+    # `take_along_axis(x, labels[:, None], 1)` needs the added axis: it was not added to broadcast.
     picks_a_column = len(table.shape) == len(out) > 1 and numbers.operand_batching_dims
     return [*sources[:-1], []] if picks_a_column and not numbers.offset_dims else sources
 

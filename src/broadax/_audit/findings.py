@@ -47,7 +47,7 @@ def as_broadcast(note: Note, callers: Iterable[Frame]) -> Broadcast:
 
 
 def as_finding(note: Note) -> Finding | None:
-    """Of a completed note; `None` if a comment on the way says to ignore it."""
+    """The finding for a completed note; `None` if one of its lines has `# broadax: ignore`."""
     line, libraries = locations.line_and_libraries(note.frames)
     callback = note.callback if libraries and note.rule != LOW_PRECISION_SUM else None
     places = [locations.file_and_line(frame) for frame in (callback or line, line, *libraries)]

@@ -1,10 +1,11 @@
 """Which arrays are forms of one array, and which are its statistics.
 
-`a`, `exp(a)` and `a - a.max(1, keepdims=True)` are one *family*: they share a token. Only an array
-with two axes of one size has a family, since it alone can meet its statistic on the wrong axis.
+A *token* is a number that stands for one array. `a`, `exp(a)` and `a - a.max(1, keepdims=True)`
+share one, and are called a *family*; `a.sum(1)` is a *statistic* of that family. Only an array with
+two axes of one size has a family, since it alone can meet its statistic on the wrong axis.
 
-Every array but a literal also has *sources*: a token for each array whose numbers it holds, entry
-by entry. `x[:, None] / scale` and `x / scale` have the same sources, so they are one array.
+Every array but a literal also lists the tokens of what it is `made_of`, entry by entry.
+`x[:, None] / scale` and `x / scale` list the same two, so their pairs are of an array with itself.
 """
 
 import itertools
@@ -21,9 +22,9 @@ from .axes import REDUCTIONS, reduced_axes
 MAX_TOKENS = 8
 """A value keeps the newest, so that they do not pile up in a training loop."""
 
-Family = frozenset[int]
+Tokens = frozenset[int]
 _TOKENS = itertools.count(1)
-_VIEWS = {lax.broadcast_in_dim_p, lax.reshape_p, lax.squeeze_p, lax.transpose_p}
+_REARRANGES = {lax.broadcast_in_dim_p, lax.reshape_p, lax.squeeze_p, lax.transpose_p}
 
 
 class Statistic(NamedTuple):
@@ -32,45 +33,47 @@ class Statistic(NamedTuple):
     summed: Shape
     """The sizes of the axes that were added up, if it is a sum."""
     rooted: bool = False
-    """Whether a root has been taken since."""
-    of: Family = frozenset()
+    """Whether a root has been taken since, as for a standard deviation."""
+    of: Tokens = frozenset()
     """The family that was reduced. The next fields are set only if there is one."""
     axes: tuple[int, ...] = ()
-    """The axes of that family which it still has, counted from the end, but for those of size 1."""
+    """The family's axes that are left, from the end and without those of size 1: for a matrix,
+    `(-2,)` after `a.sum(1)`."""
     of_squares: bool = False
-    name: Family = frozenset()
-    """A token that joins the family once it has been combined with this statistic."""
+    """Whether the terms were squares, as for a norm."""
+    name: Tokens = frozenset()
+    """Its own token. `a / d` takes it from `d`, which shows if `d` then scales it a second time."""
 
 
 class Lineage(NamedTuple):
-    family: Family = frozenset()
+    family: Tokens = frozenset()
     squared: bool = False
     statistic: Statistic | None = None
-    parents: Family = frozenset()
-    """The families that it has left, as `a + v` leaves that of `a` if `v` is a vector."""
-    sources: Family = frozenset()
+    parents: Tokens = frozenset()
+    """Families that it comes from, but is no member of: that of `a`, for `a + v` with a vector."""
+    made_of: Tokens = frozenset()
 
-    def families(self) -> tuple[Family, ...]:
+    def token_sets(self) -> tuple[Tokens, ...]:
         statistic = self.statistic or Statistic(())
-        return self.family, self.parents, statistic.of, statistic.name, self.sources
+        return self.family, self.parents, statistic.of, statistic.name, self.made_of
 
     def renamed(self, names: Callable[[int], Iterable[int]]) -> "Lineage":
         """With the tokens that `names` gives in the place of each."""
 
-        def family(tokens: Family) -> Family:
+        def family(tokens: Tokens) -> Tokens:
             return _newest(new for token in tokens for new in names(token))
 
         old = self.statistic
         statistic = old and old._replace(of=family(old.of), name=family(old.name))
-        own, parents, sources = map(family, (self.family, self.parents, self.sources))
-        return Lineage(own, self.squared, statistic, parents, sources)
+        own, parents, made_of = map(family, (self.family, self.parents, self.made_of))
+        return Lineage(own, self.squared, statistic, parents, made_of)
 
 
-def new_token() -> Family:
+def new_token() -> Tokens:
     return frozenset([next(_TOKENS)])
 
 
-def _newest(tokens: Iterable[int]) -> Family:
+def _newest(tokens: Iterable[int]) -> Tokens:
     return frozenset(sorted(set(tokens))[-MAX_TOKENS:])
 
 
@@ -79,11 +82,11 @@ def has_equal_axes(shape: Shape) -> bool:
     return len(set(sizes)) < len(sizes)
 
 
-def founded(lineage: Lineage, shape: Shape) -> Lineage:
+def with_tokens(lineage: Lineage, shape: Shape) -> Lineage:
     """`lineage`, with tokens of its own where it needs some and has none."""
     if not lineage.family and has_equal_axes(shape):
         lineage = lineage._replace(family=new_token())
-    return lineage if lineage.sources else lineage._replace(sources=new_token())
+    return lineage if lineage.made_of else lineage._replace(made_of=new_token())
 
 
 def _reduced(op: Op, source: Lineage, gone: Sequence[int]) -> Lineage:
@@ -100,8 +103,9 @@ def _reduced(op: Op, source: Lineage, gone: Sequence[int]) -> Lineage:
 
 
 def _combined(op: Op, whole: Sequence[Lineage], stretched: Sequence[Lineage]) -> Lineage:
-    """Stretching anything but its own statistic over an array makes another array.
+    """The lineage of an elementwise result, from the `whole` operands and the `stretched` ones.
 
+    An array stays in its family only if all that is stretched over it is its own statistic.
     So a step of `alpha = logsumexp(transitions + alpha, 1)` is no statistic of `transitions`, while
     `advantages.mean(1)` is still one for `value + advantages`.
     """
@@ -120,18 +124,18 @@ def _combined(op: Op, whole: Sequence[Lineage], stretched: Sequence[Lineage]) ->
 
 
 def of_result(
-    op: Op, out: Shape, lineages: Sequence[Lineage], sizes: Sequence[Size] | None, ranked: bool
+    op: Op, out: Shape, lineages: Sequence[Lineage], sizes: Sequence[Size] | None, was_sorted: bool
 ) -> Lineage:
-    """The lineage of the result of `op` that has the shape `out`, before it is `founded`.
+    """The lineage of the result of `op` that has the shape `out`, without new tokens yet.
 
     Args:
         sizes: For an elementwise operation, how many elements each operand had before it was
             stretched; 1 for a constant.
-        ranked: Whether the first operand has been sorted in this call, as for a median.
+        was_sorted: Whether the first operand has been sorted in this call, as for a median.
     """
     if op.primitive in REDUCTIONS:
         return _reduced(op, lineages[0], reduced_axes(op))
-    if op.primitive is lax.gather_p and ranked and len(op.operands[1].shape) == 1:
+    if op.primitive is lax.gather_p and was_sorted and len(op.operands[1].shape) == 1:
         gone = op.eqn.params["dimension_numbers"].collapsed_slice_dims
         return _reduced(op, lineages[0], gone)
     if op.primitive is lax.dot_general_p:
@@ -153,13 +157,13 @@ def of_result(
     ]
     if statistics:
         statistic = statistics[0]
-        if sizes is None and op.primitive not in _VIEWS - {lax.transpose_p}:
+        if sizes is None and op.primitive not in _REARRANGES - {lax.transpose_p}:
             statistic = Statistic(statistic.summed)  # its axes may have moved
         rooted = op.primitive in (lax.sqrt_p, lax.rsqrt_p, lax.pow_p) or any(
             s.rooted for s in statistics
         )
         of_squares = any(s.of_squares for s in statistics)
         result = result._replace(statistic=statistic._replace(rooted=rooted, of_squares=of_squares))
-    if sizes is not None or op.primitive in _VIEWS:
-        result = result._replace(sources=_newest(t for x in lineages for t in x.sources))
+    if sizes is not None or op.primitive in _REARRANGES:
+        result = result._replace(made_of=_newest(t for x in lineages for t in x.made_of))
     return result

@@ -53,12 +53,12 @@ def _new_mark(op: Op, out: Shape, axis: int, passage: Passage, is_literal: bool)
 
 
 def _weighs(x: Operand, column: Mark, mapped: int) -> bool:
-    """Whether `x` is the weight of a model with one feature, which a column was made for."""
+    """Whether `x` looks like the `w` of `t[:, None] * w`, in a model with one input feature."""
     if prod(x.passage.aligned[mapped:]) != 1:
         return False
     if x.marks and x.passage.given and x.passage.given.shape[-1:] == (1,):
         return x.marks[-1] <= Mark.LIKELY
-    return column is Mark.RESHAPED and bool(x.lineage.sources)
+    return column is Mark.RESHAPED and bool(x.lineage.made_of)
 
 
 def _carried(
@@ -89,13 +89,17 @@ def of_result(
     aligned = passage.aligned
     if 1 not in aligned:
         return ()
-    is_literal = not any(x.lineage.sources for x in operands)
+    is_literal = not any(x.lineage.made_of for x in operands)
     mapped = op.context.vmaps if passage.mapped is None else passage.mapped
 
-    def say(x: Operand, axis: int) -> int:
-        """Most for an array of the result's shape. Then for one of the caller's whose axis lies
-        behind a longer one, as that of a column of labels which `one_hot` compares with classes.
-        Such a constant comes next."""
+    def tier_of(x: Operand, axis: int) -> int:
+        """Which operand's mark wins where several share the axis: the lowest tier's.
+
+        0. An operand of the result's shape, in an elementwise operation.
+        1. One that came with this axis behind a longer one, as a column of labels in `one_hot`.
+        2. The same, if it is a constant.
+        3. Any other.
+        """
         own, given = x.passage.aligned, x.passage.given
         is_whole = own == aligned or (given and own[mapped:] == aligned[mapped:])
         if elementwise and is_whole and not x.constant:
@@ -104,10 +108,11 @@ def of_result(
         return 1 + x.constant if had_the_axis and prod(own[:axis]) != 1 else 3
 
     def mark(axis: int, sources: list[tuple[int, int]]) -> Mark:
-        ranks: list[list[Mark]] = [[], [], [], []]
+        tiers: list[list[Mark]] = [[], [], [], []]
         for number, source in sources:
             if (x := operands[number]).passage.aligned[source] == 1:
-                ranks[say(x, source)].append(_carried(op, operands, number, source, elementwise))
-        return marks.agreed(ranks) if any(ranks) else _new_mark(op, out, axis, passage, is_literal)
+                carried = _carried(op, operands, number, source, elementwise)
+                tiers[tier_of(x, source)].append(carried)
+        return marks.agreed(tiers) if any(tiers) else _new_mark(op, out, axis, passage, is_literal)
 
     return marks.fitted(map(mark, range(len(out)), axes.sources(op, out)), aligned)

@@ -2,8 +2,10 @@
 
 A jaxpr does not say whether an axis was added by `[:, None]`, by `keepdims=True` or by an
 operator's own rank promotion: all three are a `broadcast_in_dim`. What differs is what else the
-same call into JAX does. So two of the marks hold only inside the call that made the axis. Three
-others hold only inside libraries, which can line up their caller's arrays just as JAX does.
+same call into JAX does. So `PROMOTED` and `OWN` hold only inside the call that made the axis. The
+three `LIBRARYS_` marks hold only inside libraries, which line up their caller's arrays as JAX does.
+
+The order matters: up to `ASKED`, a higher mark is surer that the axis is meant.
 """
 
 from collections.abc import Iterable, Sequence
@@ -29,10 +31,10 @@ class Mark(IntEnum):
     ASKED = 6
     """It was added on purpose, as by `a[:, None]`."""
     PROMOTED = 7
-    """This call has put it in front, or copied it from another array's shape. If the call then
-    returns, that was its job: `a[None]`, `ones_like(a)`."""
+    """This call into JAX has put it in front, as `a - v` does to `v`, or copied it from a shape.
+    If the call returns it, as `a[None]` and `ones_like(a)` do, it becomes `ASKED`."""
     OWN = 8
-    """This call has made it, and knows what it does. To the caller it is plain."""
+    """This call into JAX has made it for its own use, as `softmax` does. Returned, it is plain."""
 
 
 Marks = tuple[Mark, ...]
@@ -50,7 +52,7 @@ FOR_THE_USER = {
 
 
 def fitted(marks: Iterable[Mark], shape: Shape) -> Marks:
-    """`marks` in the one way to write them for `shape`."""
+    """`marks` in canonical form: plain where `shape` is not 1, and without leading plain ones."""
     pairs = zip(for_each_axis(tuple(marks), len(shape)), shape, strict=True)
     return tuple(dropwhile(Mark.PLAIN.__eq__, (m if n == 1 else Mark.PLAIN for m, n in pairs)))
 
@@ -88,14 +90,14 @@ def returned(
     return fitted((outside.get(mark, mark) for mark in marks), shape)
 
 
-def agreed(ranks: Iterable[Sequence[Mark]]) -> Mark:
-    """The mark of an axis that several operands share, given in `ranks` of falling say.
+def agreed(tiers: Iterable[Sequence[Mark]]) -> Mark:
+    """The mark of an axis that several operands share. The first of the `tiers` with one decides.
 
-    In the first rank, one plain column makes the axis plain. In the others, one mark is enough to
-    keep it. What the call itself has made counts last.
+    In the very first, the lowest wins: `x[:, None] + column` is as plain as `column`. In the
+    others, the highest does. `PROMOTED` and `OWN` count only if there is nothing else.
     """
-    deciding, *others = ranks
-    for rank, choose in ((deciding, min), *((rank, max) for rank in others)):
-        if lasting := [mark for mark in rank if mark <= Mark.ASKED]:
+    deciding, *others = tiers
+    for tier, choose in ((deciding, min), *((tier, max) for tier in others)):
+        if lasting := [mark for mark in tier if mark <= Mark.ASKED]:
             return choose(lasting)
-    return max(deciding or [mark for rank in others for mark in rank])
+    return max(deciding or [mark for tier in others for mark in tier])

@@ -20,7 +20,7 @@ def recall(x: Any) -> Origin | None:
 
 
 def remember(x: Any, origin: Origin) -> None:
-    """Not that of an array of a custom dtype, which takes no weak reference."""
+    """An array of a custom dtype is skipped, since it takes no weak reference."""
     if isinstance(x, jax.Array) and type(x).__weakrefoffset__:
         key, forget = id(x), _ORIGINS.pop
         _ORIGINS[key] = weakref.ref(x, lambda _: forget(key, None)), origin
@@ -31,11 +31,11 @@ def shape_of(x: Any) -> Shape:
 
 
 def origin_of(x: Any) -> Origin:
-    """An array keeps the family that it is given here, so that its next use is related to this."""
+    """A new array gets its tokens here and keeps them, so that its next use is recognised."""
     if not (shape_of(x) or isinstance(x, jax.Array | jax.core.AbstractValue)):
         return origins.LITERAL
     old = recall(x) or origins.of_input(shape_of(x))
-    new = origins.founded(old, shape_of(x))
+    new = origins.with_tokens(old, shape_of(x))
     if new != old:
         remember(x, new)
     return new

@@ -27,14 +27,14 @@ class Note(NamedTuple):
     """The calls that lead to it, innermost first, as far as the program knows them."""
     origins: tuple[Line, ...] = ()
     callback: Frame | None = None
-    """The line of `trails.called_back`."""
+    """The user's line inside a function that a library called back, such as a NumPyro model."""
     rule: str = ""
     problem: str = ""
     advice: Advice = Advice()
     is_complete: bool = False
 
     def completed(self, call: Call) -> "Note":
-        """With all that `call` knows."""
+        """With the frames and lines that only one `call` of a cached program can supply."""
         if self.is_complete:
             return self
         return self._replace(

@@ -28,22 +28,28 @@ class Given(NamedTuple):
 
 
 class Passage(NamedTuple):
-    """What has happened to a value inside the call that made it."""
+    """What has happened to a value inside the call into JAX that made it.
+
+    Take `jnp.where(mask, v, 0)`, for a `mask` of `(4, 3)` and a `v` of `(3,)`. It broadcasts `v` to
+    `(4, 3)`. That value is `aligned` as `(1, 3)`, and was `given` as `(3,)`.
+    """
 
     site: locations.Frame | None
+    """The call."""
     in_library: bool
-    """Whether the site is."""
+    """Whether an installed library made the call, and not the user."""
     aligned: Shape
     """Its shape, with a 1 for each axis that this call has stretched."""
     given: Given | None = None
-    """What it is a form of, element by element."""
+    """The argument of the call that it is computed from, element by element."""
     entered: frozenset[Given] = frozenset()
     """The arguments that it is computed from in any way, if they have a size-1 axis."""
     squeezed: bool = False
-    """Whether it has lost a size-1 axis of that, as the batch axes of a matmul do."""
+    """Whether it has lost a size-1 axis of `given`, as the batch axes of a matmul do."""
     reduced: bool = False
     """Whether the call has reduced or sorted on the way, so that a new axis is a `keepdims`."""
     drawn: bool = False
+    """Whether it is computed from a random key."""
     mapped: int | None = None
     """How many of its first axes `vmap` maps, if a promotion has shown that."""
 
@@ -65,7 +71,7 @@ LITERAL = Origin(constant=True)
 
 
 class Operand(NamedTuple):
-    """An `Origin`, as an operation sees it."""
+    """An `Origin`, as an operation sees it: with a `Passage` for that operation's call into JAX."""
 
     marks: Marks
     """One for each axis."""
@@ -80,14 +86,17 @@ def of_input(shape: Shape) -> Origin:
     return Origin(marks.of_input(shape))
 
 
-def founded(origin: Origin, shape: Shape) -> Origin:
+def with_tokens(origin: Origin, shape: Shape) -> Origin:
     if origin.constant and not shape:
         return origin
-    return origin._replace(lineage=lineage.founded(origin.lineage, shape))
+    return origin._replace(lineage=lineage.with_tokens(origin.lineage, shape))
 
 
 def _unstretched(passage: Passage, shape: Shape) -> Shape | None:
-    """Only two equal axes can hide an accident. Noise takes the shape of what it is added to."""
+    """`Origin.unstretched`. It is kept only for two equal axes, which alone can hide an accident.
+
+    A library's random draw counts as all ones: its shape is copied from what it will be added to.
+    """
     if not (passage.in_library and lineage.has_equal_axes(shape)):
         return None
     if passage.drawn:
@@ -146,7 +155,7 @@ def passed(origins: Sequence[Origin], sources: Sequence[Value], value: Value) ->
     deciding = [origin for origin in outside if not origin.constant] or outside
     columns = zip(*(marks.for_each_axis(o.marks, len(shape)) for o in deciding), strict=True)
     first = min(deciding, key=lambda origin: origin.marks)
-    return founded(Origin(marks.fitted(map(min, columns), shape), trail=first.trail), shape)
+    return with_tokens(Origin(marks.fitted(map(min, columns), shape), trail=first.trail), shape)
 
 
 def lines_up(op: Op, operands: Sequence[Operand]) -> bool:

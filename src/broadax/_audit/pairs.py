@@ -26,11 +26,11 @@ class Pairs(NamedTuple):
     """Says of a value that it has an entry for each pair of two arrays' rows."""
 
     axes: frozenset[int]
-    """The two, less those that have been summed."""
+    """Which of its axes run over the pairs: two at first, and fewer as they are summed."""
     length: Size
-    """That of each."""
+    """The size of each of the two."""
     note: Note
-    """On the outer product."""
+    """What to report if both are summed. It is placed at the outer product."""
 
 
 def _summed(op: Op, number: int) -> Sequence[int]:
@@ -52,7 +52,7 @@ def _moved(op: Op, out: Shape, number: int, old: frozenset[int]) -> frozenset[in
 def of_result(
     op: Op, out: Shape, pairs: Sequence[Pairs | None], aligned: Sequence[Shape], elementwise: bool
 ) -> Pairs | None:
-    """Given each operand's pairs, and its shape before the call stretched it."""
+    """The `Pairs` of a result, from each operand's, and its shape before the call stretched it."""
     for number, old in enumerate(pairs):
         if old is None or op.backward:
             continue

@@ -24,7 +24,7 @@ def _aligned(op: Op, out: Shape, operands: Sequence[Operand], elementwise: bool)
 
 
 def _mapped(op: Op, passages: Sequence[Passage], elementwise: bool) -> int | None:
-    """An axis that rank promotion puts first is behind all that are mapped, wherever it goes."""
+    """`Passage.mapped`. Rank promotion shows it, by adding its axis behind the mapped ones."""
     known = min((p.mapped for p in passages if p.mapped is not None), default=None)
     if op.primitive is not lax.broadcast_in_dim_p or not op.context.vmaps:
         return known if elementwise else None
@@ -88,10 +88,10 @@ def of_result(
     )
     aligned = [x.passage.aligned for x in operands]
     sizes = list(map(prod, aligned)) if elementwise else None
-    ranked = bool(operands) and operands[0].passage.reduced
-    ancestry = lineage.of_result(op, out, [x.lineage for x in operands], sizes, ranked)
-    if ancestry.sources or not constant:  # a literal has none, even if it is repeated
-        ancestry = lineage.founded(ancestry, out)
+    was_sorted = bool(operands) and operands[0].passage.reduced
+    ancestry = lineage.of_result(op, out, [x.lineage for x in operands], sizes, was_sorted)
+    if ancestry.made_of or not constant:  # a literal has none, even if it is repeated
+        ancestry = lineage.with_tokens(ancestry, out)
     return Origin(
         marking.of_result(op, out, operands, passage, elementwise),
         constant,

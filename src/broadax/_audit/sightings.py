@@ -27,7 +27,7 @@ class Sighting(NamedTuple):
     operand_shapes: tuple[Shape, ...]
     shape: Shape
     operands: Sequence[Operand]
-    """Those that meet here; none for a broadcast that stands alone."""
+    """What is broadcast against each other; none for a broadcast that stands alone."""
     trails: Sequence[Trail]
     """For each of `operand_shapes`."""
 
@@ -57,12 +57,12 @@ class Sighting(NamedTuple):
 
 
 def stretched_axes(shape: Shape, by: Shape, mapped: int) -> list[int]:
-    """Those of `shape` that `by` stretches, behind the `mapped` first."""
+    """The size-1 axes of `shape` that `by` stretches, leaving out the first `mapped` axes."""
     return [i for i in range(mapped, len(by)) if shape[i] == 1 and by[i] not in (0, 1)]
 
 
 def pairs_made_by(seen: Sighting) -> Pairs | None:
-    """If two different arrays stretch each other along axes of one length.
+    """The `Pairs` that start here, if two different arrays stretch each other to one length.
 
     Pairs that JAX or a library makes of its own accord, as for a kernel, are its own business.
     """
@@ -70,7 +70,7 @@ def pairs_made_by(seen: Sighting) -> Pairs | None:
     if op.backward or op.primitive is lax.dot_general_p or seen.has_a_whole_operand():
         return None
     for a, b in combinations(seen.given(), 2):
-        if a.lineage.sources and a.lineage.sources == b.lineage.sources:
+        if a.lineage.made_of and a.lineage.made_of == b.lineage.made_of:
             continue
         left, right, mapped = a.passage.aligned, b.passage.aligned, seen.mapped()
         for i, j in product(

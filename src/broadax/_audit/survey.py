@@ -42,7 +42,7 @@ def survey(
     known: dict[Value, Origin] = {}
 
     def learn(value: Value, origin: Origin | None) -> None:
-        known[value] = origins.founded(origin or origins.of_input(value.shape), value.shape)
+        known[value] = origins.with_tokens(origin or origins.of_input(value.shape), value.shape)
 
     def origin_of(value: Value) -> Origin:
         if value in known:
@@ -62,7 +62,7 @@ def survey(
         learn(value, origin)
     for scope in program.scopes:
         for value, array in zip(
-            scope.constants, getattr(scope.body.held, "consts", ()), strict=False
+            scope.constants, getattr(scope.body.jaxpr, "consts", ()), strict=False
         ):
             learn(value, recall(array))
 

@@ -1,6 +1,9 @@
-"""Trails: the lines of the user's that a value has come by.
+"""Trails: the user's source lines that a finding needs to know of a value.
 
-A jitted function is read once, for all its calls. So a reading refers to the lines that only a
+One is the line that gave it its shape, for `Finding.origins`. Another is the line that last passed
+it to a library, which is where to report an accident that the library has with it later.
+
+A jitted function is read once, for all its calls. So a summary refers to the lines that only a
 call can know by number, and a `Call` looks them up.
 """
 
@@ -27,15 +30,15 @@ class Handling(NamedTuple):
 
 class Trail(NamedTuple):
     shaped: Line = None
-    """Where it got its shape."""
+    """The line that gave it its shape."""
     given: Line = None
-    """Where the array got its shape that it was when it entered this call into JAX."""
+    """The same for `Passage.given`: in `a - v`, the line that shaped `v`, not this one."""
     handling: Handling | None = None
-    """The last one. Those of a library do not replace those of the functions that it calls back."""
+    """The last one. But one inside a NumPyro model, say, outlasts those of the `svi.run` around."""
 
 
 def numbered(operand: int) -> Trail:
-    """What stands for the trail of a call's operand, in a reading."""
+    """What stands for the trail of a call's operand, in a summary."""
     return Trail(2 * operand, 2 * operand + 1)
 
 
@@ -83,7 +86,7 @@ class Call:
         return self.look_up(trail.given if line % 2 else trail.shaped)
 
     def completed(self, trail: Trail) -> Trail:
-        """The trail of a result, given that in the reading."""
+        """The trail of a result, given that in the summary."""
         handling, inner = self.callback or self.handling, trail.handling
         if inner and inner.line != self.line:
             handling = inner._replace(frames=inner.frames + self.frames)

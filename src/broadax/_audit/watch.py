@@ -40,7 +40,7 @@ def _described(finding: Finding) -> str:
 
 
 class _Guard:
-    """A block that a fault of the audit's own cannot leave. The first one becomes a warning."""
+    """Swallows the audit's own exceptions, so that the user's program goes on. The first warns."""
 
     has_warned = False
 
@@ -64,29 +64,29 @@ class _Guard:
 
 
 class _Watcher:
-    """A `Listener`. Without a report, it only acts."""
+    """The `Listener` of one watch. As a decorator it has no report, and only warns or raises."""
 
     def __init__(
         self, action: str, rules: frozenset[str], report: Report | None, guard: _Guard
     ) -> None:
         self.action, self.rules, self.report, self.guard = action, rules, report, guard
         self.lines: set[Hashable] = set()
-        self.heard: weakref.WeakKeyDictionary[live.Reading, set[Any]] = weakref.WeakKeyDictionary()
-        """The lines that each reading has been placed from."""
+        self.heard: weakref.WeakKeyDictionary[live.Summary, set[Any]] = weakref.WeakKeyDictionary()
+        """For each summary, the calling lines that have been reported, so that a loop is cheap."""
 
     def hear(self, event: Event) -> Callable[[Sequence[Any]], None]:
         origins: dict[int, Origin] = {}
         new: list[Finding] = []
         refusal = ""
         with self.guard:
-            reading, call, origins = live.read(event, self.rules)
+            summary, call, origins = live.read(event, self.rules)
             if self.report:  # which is frozen to its readers
-                total = self.report.operations + reading.operations
+                total = self.report.operations + summary.operations
                 object.__setattr__(self.report, "operations", total)
-            if reading.alarms or (reading.broadcasts and self.report):
-                heard = self.heard.setdefault(reading, set())
+            if summary.alarms or (summary.broadcasts and self.report):
+                heard = self.heard.setdefault(summary, set())
                 if (lines := (call.line, call.callback and call.callback.line)) not in heard:
-                    new, refusal = self.place(reading, call)
+                    new, refusal = self.place(summary, call)
                     if not refusal:
                         heard.add(lines)
         if refusal:
@@ -121,9 +121,9 @@ class _Watcher:
         self.lines.add(line)
         return not known
 
-    def place(self, reading: live.Reading, call: Call) -> tuple[list[Finding], str]:
+    def place(self, summary: live.Summary, call: Call) -> tuple[list[Finding], str]:
         """Fills the report. Gives the new findings, and the message to raise, if there is one."""
-        findings = list(filter(None, (as_finding(note.completed(call)) for note in reading.alarms)))
+        findings = list(filter(None, (as_finding(note.completed(call)) for note in summary.alarms)))
         # A collapse is heard later than its outer product, which may have been reported then.
         findings = [
             f
@@ -133,7 +133,7 @@ class _Watcher:
         new = [f for f in findings if self.is_new(f.filename, f.lineno, f.rule)]
         if self.report:
             self.report.findings.extend(new)
-            for entry in (as_broadcast(note, call.frames) for note in reading.broadcasts):
+            for entry in (as_broadcast(note, call.frames) for note in summary.broadcasts):
                 if self.is_new(entry.filename, entry.lineno, entry.operation, entry.backward):
                     self.report.broadcasts.append(entry)
         return new, "\n\n".join(map(_described, findings)) if self.action == "raise" else ""

@@ -16,7 +16,7 @@ class _Traced(NamedTuple):
     closed: Any
     """A jaxpr from the arguments' arrays to those of `outcome`."""
     outcome: Skeleton
-    """The result, and the `Writes`."""
+    """The structure of the function's result, and of what it writes into its arguments."""
     faults: list[Exception]
     """Why running the program would not do all that the function does."""
 
@@ -48,7 +48,7 @@ def _trace(fn: Callable[..., Any], arrays: Sequence[Any], call: Skeleton, linked
                 )
         return outputs, outcome
 
-    with jax.allow_f16_reductions(True):  # they are what we look for
+    with jax.allow_f16_reductions(True):  # or JAX would refuse the sums that we are to widen
         closed, (_, outcome) = jax.make_jaxpr(flat, return_shape=True)(*arrays)
     return _Traced(closed, outcome, faults)
 

@@ -7,13 +7,13 @@ import numpy as np
 from jax.extend import core
 
 from .._compat import open_jaxpr
-from .equations import with_steps, with_variables
+from .equations import with_equations, with_variables
 from .parameters import Eqn
 
 
-def without_duplicates(held: Any, primitives: Collection[Any]) -> Any:
-    """The jaxpr `held`, in which equal equations of these primitives are computed once."""
-    jaxpr = open_jaxpr(held)
+def without_duplicates(maybe_closed: Any, primitives: Collection[Any]) -> Any:
+    """A copy in which equal equations of these primitives are computed once."""
+    jaxpr = open_jaxpr(maybe_closed)
     same: dict[Any, Any] = {}
     first: dict[Hashable, Eqn] = {}
     eqns = []
@@ -33,4 +33,4 @@ def without_duplicates(held: Any, primitives: Collection[Any]) -> Any:
             eqns.append(eqn)
         else:
             same.update(zip(eqn.outvars, twin.outvars, strict=True))
-    return with_steps(held, eqns, renamed(jaxpr.outvars))
+    return with_equations(maybe_closed, eqns, renamed(jaxpr.outvars))

@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 from .._compat import open_jaxpr
-from .equations import with_steps
+from .equations import with_equations
 from .graph import Op, Program
 from .parameters import jaxprs_in, replaced
 from .primitives import primitive, primitives
@@ -25,16 +25,16 @@ def without_debugging(closed: Any) -> Any:
     """`closed` without its prints and debug callbacks, at any depth."""
 
     @functools.cache
-    def silenced(held: Any) -> Any:
-        if not held.effects:
-            return held
+    def silenced(jaxpr: Any) -> Any:
+        if not jaxpr.effects:
+            return jaxpr
         eqns = []
-        for eqn in open_jaxpr(held).eqns:
+        for eqn in open_jaxpr(jaxpr).eqns:
             if eqn.primitive not in DEBUGGING:
                 params = eqn.params
                 for path, inner in jaxprs_in(params):
                     params = replaced(params, path, silenced(inner))
                 eqns.append(eqn.replace(params=params))
-        return with_steps(held, eqns)
+        return with_equations(jaxpr, eqns)
 
     return silenced(closed)

@@ -14,7 +14,7 @@ from .parameters import Eqn
 
 
 def variables_in(atoms: Iterable[Any]) -> list[core.Var]:
-    """Those that are no literals."""
+    """The operands or results that are variables, without the literals."""
     return [x for x in atoms if type(x) is not core.Literal]
 
 
@@ -83,12 +83,12 @@ def with_variables(eqn: Eqn, invars: list[Any], outvars: list[Any], params: dict
     return eqn.replace(invars=invars, outvars=outvars, params=params, effects=effects)
 
 
-def with_equations(held: Any, inputs: list[Any], eqns: list[Eqn], outvars: list[Any]) -> Any:
-    """The jaxpr `held`, closed or not, with other contents. `inputs` starts with its constants.
+def with_contents(maybe_closed: Any, inputs: list[Any], eqns: list[Eqn], outvars: list[Any]) -> Any:
+    """A copy of a jaxpr, with other contents. `inputs` starts with its constants.
 
     Only a jaxpr that takes no ref may get more or fewer inputs.
     """
-    jaxpr = open_jaxpr(held)
+    jaxpr = open_jaxpr(maybe_closed)
     count = len(jaxpr.constvars)
     old = [*jaxpr.constvars, *jaxpr.invars]
     same_ends = (len(inputs), len(outvars)) == (len(old), len(jaxpr.outvars))
@@ -101,14 +101,16 @@ def with_equations(held: Any, inputs: list[Any], eqns: list[Eqn], outvars: list[
         debug_info=jaxpr.debug_info if same_ends else jaxpr.debug_info.with_unknown_names(),
         **constants_of(jaxpr),
     )
-    return with_jaxpr(held, new)
+    return with_jaxpr(maybe_closed, new)
 
 
-def with_steps(held: Any, eqns: Sequence[Eqn], outvars: Sequence[Any] | None = None) -> Any:
-    """`with_equations`, with the inputs of `held`, and by default with its outputs."""
-    jaxpr = open_jaxpr(held)
+def with_equations(
+    maybe_closed: Any, eqns: Sequence[Eqn], outvars: Sequence[Any] | None = None
+) -> Any:
+    """A copy of a jaxpr, with other equations. It keeps its inputs, and by default its outputs."""
+    jaxpr = open_jaxpr(maybe_closed)
     outputs = jaxpr.outvars if outvars is None else outvars
-    return with_equations(held, [*jaxpr.constvars, *jaxpr.invars], list(eqns), list(outputs))
+    return with_contents(maybe_closed, [*jaxpr.constvars, *jaxpr.invars], list(eqns), list(outputs))
 
 
 def assembled(inputs: Sequence[Any], eqns: Sequence[Eqn], outputs: Sequence[Any]) -> core.Jaxpr:

@@ -17,7 +17,7 @@ from .statics import Identity, plain_key
 
 
 def _of_constant(x: Any) -> Hashable:
-    """A small one by its contents, since each trace may make it anew."""
+    """A small NumPy array is compared by its contents, since each trace may make it anew."""
     array = x if isinstance(x, np.ndarray) else getattr(x, "val", None)
     if isinstance(array, np.ndarray) and array.size <= 2**16:
         return array.dtype, array.shape, array.tobytes()
@@ -40,9 +40,9 @@ def _of_parameters(eqn: Eqn) -> Hashable:
     return tuple((key, _of_parameter(value)) for key, value in eqn.params.items())
 
 
-def fingerprint(held: Any) -> Hashable:
-    """Of a jaxpr's values, and not of its source lines or custom derivatives."""
-    jaxpr = open_jaxpr(held)
+def fingerprint(maybe_closed: Any) -> Hashable:
+    """A key for what a jaxpr computes. It ignores source lines and custom derivatives."""
+    jaxpr = open_jaxpr(maybe_closed)
     numbers: dict[Any, int] = {}
 
     def name(var: Any) -> Hashable:
@@ -51,7 +51,7 @@ def fingerprint(held: Any) -> Hashable:
         return var.aval, numbers.setdefault(var, len(numbers))
 
     return (
-        tuple(map(_of_constant, getattr(held, "consts", ()))),
+        tuple(map(_of_constant, getattr(maybe_closed, "consts", ()))),
         tuple(map(name, (*jaxpr.constvars, *jaxpr.invars))),
         tuple(
             (eqn.primitive, eqn.ctx, _of_parameters(eqn), *map(name, (*eqn.invars, *eqn.outvars)))

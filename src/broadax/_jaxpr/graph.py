@@ -20,8 +20,8 @@ from .._compat import open_jaxpr
 from .._integers.arguments import Shape
 from .._internals import HIGH_LEVEL
 from . import locations
+from .contexts import Context
 from .parameters import JAXPRS, Eqn, hidden_in, name_of, primitive_of
-from .passes import Context
 from .primitives import primitive
 from .wiring import Body, Wiring, is_kernel, unwired, wiring_of
 
@@ -30,13 +30,14 @@ Item = TypeVar("Item")
 
 @dataclass(eq=False, slots=True, repr=False)
 class Value:
+    """A variable or a literal, at one place where its jaxpr is called."""
+
     var: Any
-    """A variable or a literal."""
     depth: int
-    """How many jaxprs its own is inside."""
+    """How deeply its jaxpr is nested: 0 at the top, 1 in the body of a `scan` there."""
     maker: Node | None = None
     readers: list[Node] = field(default_factory=list)
-    """Once for each time that they read it."""
+    """With an entry for each use: `x * x` is listed twice."""
 
     @property
     def shape(self) -> Shape:
@@ -56,7 +57,7 @@ class Value:
         return hasattr(self.var.aval, "inner_aval")
 
     def sources(self) -> set[Value]:
-        """The values that this one is, before control flow passed them on."""
+        """Where it comes from, seen through control flow: for a `cond`, each branch's output."""
         found = flood([self], lambda v: v.maker.operands if isinstance(v.maker, Link) else ())
         return {value for value in found if not isinstance(value.maker, Link)}
 
@@ -101,6 +102,7 @@ class Op:
     number: int
     """Its place in the program: after its owner, and before what its own bodies hold."""
     owner: Op | None
+    """The operation whose body it is in, such as a `scan` or a `jit`."""
     context: Context
     wiring: Wiring
     operands: list[Value]
@@ -204,7 +206,7 @@ class Program:
         self._walk(self.top, {})
 
     def _scope(self, body: Body, owner: Op | None) -> Scope:
-        jaxpr = open_jaxpr(body.held)
+        jaxpr = open_jaxpr(body.jaxpr)
         depth = owner.depth + 1 if owner else 0
         constants, inputs = (
             [Value(v, depth) for v in vs] for vs in (jaxpr.constvars, jaxpr.invars)
@@ -212,7 +214,7 @@ class Program:
         return Scope(body, owner, constants, inputs)
 
     def _walk(self, scope: Scope, exits: dict[int, Link]) -> None:
-        jaxpr, owner = open_jaxpr(scope.body.held), scope.owner
+        jaxpr, owner = open_jaxpr(scope.body.jaxpr), scope.owner
         depth = owner.depth + 1 if owner else 0
         values = {value.var: value for value in (*scope.constants, *scope.inputs)}
 
@@ -239,12 +241,12 @@ class Program:
     def _is_backward(self, op: Op) -> bool:
         """The forward pass that `checkpoint` repeats inside a backward pass counts as forward.
 
-        JAX marks it with a named scope, but a user's scope can have that name too. A real repeat
-        has a twin: an earlier forward operation from the same line.
+        JAX marks it with a named scope, but a user's scope can have that name too. So a recomputed
+        operation is told by its twin: an earlier forward operation from the same line.
         """
-        transposes, jvps, _, repeats = op.context
+        transposes, jvps, _, remats = op.context
         # The cotangents of a value that is returned twice are added before any scope is entered.
-        if transposes > repeats or (op.primitive is primitive("add_any") and not jvps):
+        if transposes > remats or (op.primitive is primitive("add_any") and not jvps):
             return True
         alike = self._forward[op.primitive, *(value.shape for value in op.operands)]
         if not transposes:
@@ -299,18 +301,18 @@ class Program:
 _WARNED: dict[Any, Any] = {}
 
 
-def top_of(held: Any) -> Scope:
+def top_of(maybe_closed: Any) -> Scope:
     """The top scope alone, in which control flow is an operation like any other.
 
     It is built for speed, and says nothing of transformations or backward passes.
     """
-    jaxpr, context, wiring = open_jaxpr(held), Context(), Wiring()
+    jaxpr, context, wiring = open_jaxpr(maybe_closed), Context(), Wiring()
     values = {var: Value(var, 0) for var in (*jaxpr.constvars, *jaxpr.invars)}
 
     def read(variables: Iterable[Any]) -> list[Value]:
         return [Value(x, 0) if type(x) is core.Literal else values[x] for x in variables]
 
-    scope = Scope(Body((), held), None, read(jaxpr.constvars), read(jaxpr.invars))
+    scope = Scope(Body((), maybe_closed), None, read(jaxpr.constvars), read(jaxpr.invars))
     for number, eqn in enumerate(jaxpr.eqns):
         op = Op(eqn, primitive_of(eqn), number, None, context, wiring, read(eqn.invars), [])
         scope.ops.append(op)

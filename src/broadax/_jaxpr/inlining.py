@@ -14,7 +14,7 @@ from jax.interpreters import mlir
 from .._arrays.wide import lowering_of
 from .._compat import open_jaxpr
 from . import locations
-from .equations import assembled, equation, with_steps, with_variables
+from .equations import assembled, equation, with_equations, with_variables
 from .parameters import Eqn, jaxprs_in
 from .primitives import primitive, primitives
 
@@ -48,12 +48,12 @@ def _looked_up(names: Mapping[Any, Any], variables: Sequence[Any]) -> list[Any]:
     return [v if isinstance(v, core.Literal) else names[v] for v in variables]
 
 
-def inlined(held: Any, opens: Callable[[Eqn], bool]) -> Any:
-    """The jaxpr `held`, with the calls that `opens` picks written out, unless they have effects."""
-    jaxpr = open_jaxpr(held)
+def inlined(maybe_closed: Any, opens: Callable[[Eqn], bool]) -> Any:
+    """A copy in which each pure call that `opens` picks is replaced by its body."""
+    jaxpr = open_jaxpr(maybe_closed)
     eqns: list[Eqn] = []
 
-    def write(jaxpr: core.Jaxpr, names: dict[Any, Any], call: _Call | None) -> list[Any]:
+    def write(jaxpr: core.Jaxpr, names: dict[Any, Any], call: _Caller | None) -> list[Any]:
         """Only what a call holds needs new variables, since it may be called twice."""
 
         def renamed(atoms: Sequence[Any]) -> list[Any]:
@@ -69,7 +69,7 @@ def inlined(held: Any, opens: Callable[[Eqn], bool]) -> Any:
                     eqns.append(constant(eqn, value, var))
                 given = *constants, *operands[len(operands) - len(inner.invars) :]
                 inputs = dict(zip((*inner.constvars, *inner.invars), given, strict=True))
-                names.update(zip(eqn.outvars, write(inner, inputs, _Call.of(eqn)), strict=True))
+                names.update(zip(eqn.outvars, write(inner, inputs, _Caller.of(eqn)), strict=True))
             elif call:
                 results = [core.Var(v.aval) for v in eqn.outvars]
                 names.update(zip(eqn.outvars, results, strict=True))
@@ -81,9 +81,9 @@ def inlined(held: Any, opens: Callable[[Eqn], bool]) -> Any:
         return renamed(jaxpr.outvars)
 
     if not any(opens(eqn) for eqn in jaxpr.eqns):
-        return held
+        return maybe_closed
     outputs = write(jaxpr, {}, None)
-    return with_steps(held, eqns, outputs)
+    return with_equations(maybe_closed, eqns, outputs)
 
 
 def traced_as(like: Eqn, fn: Callable[..., Any], inputs: Sequence[Any]) -> list[Eqn]:
@@ -94,11 +94,11 @@ def traced_as(like: Eqn, fn: Callable[..., Any], inputs: Sequence[Any]) -> list[
 
 
 def written_out(eqn: Eqn, fn: Callable[..., Any]) -> list[Eqn]:
-    """The equations of `fn` in the place of `eqn`, as if that were a call of it."""
+    """The equations of `fn`, to replace `eqn`. Their scopes are as if `eqn` had called `fn`."""
     with eqn.ctx.manager:
         closed = jax.make_jaxpr(jax.jit(fn))(*(x.aval for x in eqn.invars))
     calls = [x.replace(source_info=eqn.source_info) for x in open_jaxpr(closed).eqns]
-    return written_as(eqn, inlined(with_steps(closed, calls), is_plain_call), eqn.invars)
+    return written_as(eqn, inlined(with_equations(closed, calls), is_plain_call), eqn.invars)
 
 
 def written_as(like: Eqn, closed: Any, inputs: Sequence[Any]) -> list[Eqn]:
@@ -130,18 +130,18 @@ def _pure_body(call: Eqn) -> Any:
     return None if any(eqn.effects for eqn in (call, *open_jaxpr(body).eqns)) else body
 
 
-class _Call(NamedTuple):
+class _Caller(NamedTuple):
     traceback: Any
     name_stack: Any
 
     @staticmethod
-    def of(eqn: Eqn) -> "_Call":
+    def of(eqn: Eqn) -> "_Caller":
         traceback, stack = eqn.source_info.traceback, eqn.source_info.name_stack
         is_jit = eqn.primitive is primitive("jit")
-        return _Call(traceback, stack.extend(f"jit({eqn.params['name']})") if is_jit else stack)
+        return _Caller(traceback, stack.extend(f"jit({eqn.params['name']})") if is_jit else stack)
 
     def source_of(self, eqn: Eqn) -> Any:
-        """That of `eqn`, with the call's scopes, and its line if `eqn` has none of the user's."""
+        """The source of an inlined `eqn`: in the call's scopes, and on its line for want of one."""
         own = eqn.source_info
         traceback = own.traceback if locations.user_frame(own.traceback) else self.traceback
         return own.replace(traceback=traceback, name_stack=self.name_stack + own.name_stack)

@@ -59,13 +59,13 @@ def in_library(frame: Frame) -> bool:
 
 
 def outside_jax(traceback: Any) -> Iterator[Frame]:
-    """Innermost first. JAX cuts them off where the enclosing jaxpr was traced."""
+    """The frames that are not JAX's, innermost first. They end where the jaxpr's trace began."""
     frames = zip(*traceback.raw_frames(), strict=True) if traceback else ()
     return (frame for frame in frames if not _in_jax(frame[0].co_filename))
 
 
 def call_site(traceback: Any) -> Frame | None:
-    """The call into JAX, from anywhere. The equations of one `jnp` call share it."""
+    """The innermost frame outside JAX, a library's too. One `jnp` call's equations share it."""
     return next(outside_jax(traceback), None)
 
 
@@ -95,7 +95,7 @@ _borrowed: ContextVar[list[Frame] | None] = ContextVar("broadax_callers", defaul
 
 
 def as_if_from_here(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`fn`, with the callers and context variables of now. It may run in XLA's threads."""
+    """`fn`, which sees the present callers and context variables even if an XLA thread runs it."""
     context = copy_context()
     context.run(_borrowed.set, callers())
     return lambda *args: context.copy().run(fn, *args)

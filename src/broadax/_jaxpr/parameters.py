@@ -1,6 +1,7 @@
 """The jaxprs in an equation's parameters: finding them, and putting others in their place.
 
-A high-level primitive is an object among them, which has parameters of its own.
+Newer JAX versions also have *high-level* primitives, as for `checkpoint` under `jax_remat3`. Such
+an equation holds an object among its parameters, and the jaxprs are in that object's own.
 """
 
 import copy

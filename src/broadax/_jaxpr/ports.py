@@ -1,4 +1,9 @@
-"""Changing which values a loop, a `cond`, a `checkpoint` or a `shard_map` takes and gives."""
+"""Changing which values a loop, a `cond`, a `checkpoint` or a `shard_map` takes and gives.
+
+A *port* is one operand or result of such an equation, with its variables inside the bodies. To pass
+a value from a forward `scan` to its backward one, the first must `give` it, as a stacked result,
+and the second `take` that port, which yields one step's slice again.
+"""
 
 from collections.abc import Collection, Sequence
 from math import prod
@@ -10,7 +15,7 @@ from jax.extend import core
 from jax.sharding import PartitionSpec
 
 from .._compat import closed_jaxpr, open_jaxpr, scan_counts, scan_layout
-from .equations import assembled, equation, variables_in, with_equations
+from .equations import assembled, equation, variables_in, with_contents
 from .inlining import constant
 from .parameters import Eqn, replaced
 from .primitives import primitive
@@ -35,7 +40,7 @@ class Ports:
 
     def __init__(self, eqn: Eqn, bodies: Sequence[Any]) -> None:
         """`bodies` stand in for those of `eqn`, and take and give the same."""
-        self.eqn, self.primitive, self.held = eqn, eqn.primitive, bodies
+        self.eqn, self.primitive, self.jaxprs = eqn, eqn.primitive, bodies
         jaxprs = list(map(open_jaxpr, bodies))
         self.eqns = [list(jaxpr.eqns) for jaxpr in jaxprs]
         is_cond, is_scan = eqn.primitive is lax.cond_p, eqn.primitive is lax.scan_p
@@ -60,9 +65,12 @@ class Ports:
         ]
 
     def twin(self, results: Collection[Any]) -> "Ports":
-        """For a `scan` or a `cond`: one like it that passes on these `results`, but no carry."""
-        new = Ports(self.eqn.replace(effects=core.no_effects), self.held)
-        new.held = [closed_jaxpr(assembled([], [], []))] * len(self.eqns)
+        """A second `scan` or `cond`, with empty bodies, that only passes these `results` through.
+
+        It has the same length or the same branch index. Carries are left out.
+        """
+        new = Ports(self.eqn.replace(effects=core.no_effects), self.jaxprs)
+        new.jaxprs = [closed_jaxpr(assembled([], [], []))] * len(self.eqns)
         new.inputs, new.outputs, new.eqns = [], [], [[] for _ in self.eqns]
         for port in self.outputs:
             if port.outer in results and port.role != "carry":
@@ -72,7 +80,7 @@ class Ports:
         return new
 
     def at_hand(self) -> dict[Any, Port]:
-        """By their variables in the bodies, the inputs that a twin can `take` as they are."""
+        """The inputs that another equation can `take` with no `give`, by their inner variables."""
         if self.primitive is primitive("shard_map"):
             return {}
         ports = (x for x in self.inputs if x.role != "carry" and isinstance(x.outer, core.Var))
@@ -157,7 +165,7 @@ class Ports:
             }
         for i, body in enumerate(bodies_of(self.eqn)):
             ins, outs = ([port.inner[i] for port in ports] for ports in (inputs, outputs))
-            new = with_equations(self.held[i], ins, self.eqns[i], outs)
+            new = with_contents(self.jaxprs[i], ins, self.eqns[i], outs)
             params = replaced(params, body.path, new)
         invars = [*self.index, *(port.outer for port in inputs)]
         return self.eqn.replace(invars=invars, outvars=[p.outer for p in outputs], params=params)
@@ -170,11 +178,11 @@ class IterationPorts(Ports):
     """
 
     def __init__(self, eqn: Eqn, bodies: Sequence[Any]) -> None:
-        self.eqn, self.primitive, self.held = eqn, eqn.primitive, bodies
-        self.eqns = [list(open_jaxpr(held).eqns) for held in bodies]
+        self.eqn, self.primitive, self.jaxprs = eqn, eqn.primitive, bodies
+        self.eqns = [list(open_jaxpr(jaxpr).eqns) for jaxpr in bodies]
         inner = [
-            dict(zip(body.takes, open_jaxpr(held).invars, strict=True))
-            for body, held in zip(bodies_of(eqn), bodies, strict=True)
+            dict(zip(body.takes, open_jaxpr(jaxpr).invars, strict=True))
+            for body, jaxpr in zip(bodies_of(eqn), bodies, strict=True)
         ]
         counts = eqn.params.get("const_lengths") or [eqn.params[key] for key in _WHILE_COUNTS]
         self.inputs = [
@@ -186,12 +194,12 @@ class IterationPorts(Ports):
         params, operands, counts = self.eqn.params, [], {}
         carries = [port for port in self.inputs if port.role == "carry"]
         for i, body in enumerate(bodies_of(self.eqn)):
-            outputs = open_jaxpr(self.held[i]).outvars
+            outputs = open_jaxpr(self.jaxprs[i]).outvars
             read = set(variables_in(x for eqn in self.eqns[i] for x in eqn.invars))
             read.update(variables_in(outputs))
             own = [x for x in self.inputs if x.role == "constant" and x.inner[i] in read]
             inputs = [port.inner[i] for port in (*own, *carries)]
-            new = with_equations(self.held[i], inputs, self.eqns[i], outputs)
+            new = with_contents(self.jaxprs[i], inputs, self.eqns[i], outputs)
             params = replaced(params, body.path, new)
             operands += own
             counts[body.path[-1]] = len(own)

@@ -51,7 +51,7 @@ ABSENT: set[str] = set()
 
 
 def primitive(name: str) -> Any:
-    """The primitive, or the class of a high-level one. If it is absent, one that is never used."""
+    """The primitive, or the class of a high-level one. A dummy if this JAX version has none."""
     if name not in _BY_NAME:
         ABSENT.add(name)
         _BY_NAME[name] = core.Primitive(name)

@@ -1,7 +1,9 @@
 """Running a program with a gauge attached, and bringing its readings out of all control flow.
 
-A reading is an array of logarithms of sums, which holds any magnitude in float32. The readings of
-one operation, over the steps of a loop and over devices, are added up with `logaddexp`.
+A *gauge* looks at chosen operations as the program runs: `measure` has one that compares each
+16-bit sum with the float32 sum of the same terms. What it finds is a *reading*, an array of
+logarithms of sums, which holds any magnitude in float32. The readings of one operation, over the
+steps of a loop and over devices, are added up with `logaddexp`.
 """
 
 from collections import defaultdict
@@ -30,7 +32,7 @@ class Cell(NamedTuple):
 
     array: Any
     shadows: dict[int, Any]
-    """Arrays of the gauge's own, which control flow passes on along with `array`."""
+    """The gauge's own arrays, such as a float32 total. Control flow passes them on too."""
 
 
 class Gauge(Protocol):
@@ -106,7 +108,7 @@ class _Player:
         }
 
     def scope(self, scope: Scope, inputs: Sequence[Cell]) -> Outcome:
-        constants = (Cell(x, {}) for x in getattr(scope.body.held, "consts", ()))
+        constants = (Cell(x, {}) for x in getattr(scope.body.jaxpr, "consts", ()))
         cells = dict(zip(scope.constants, constants, strict=True))
         cells.update(zip(scope.inputs, self.adopted(scope.inputs, inputs), strict=True))
 

@@ -22,7 +22,7 @@ _TAG = "broadax"
 
 
 def is_array(x: Any) -> bool:
-    """NumPy's integers are not, since they stand for sizes. A batch may carry its file names."""
+    """Whether to trace it. Not NumPy integers, which stand for sizes, nor arrays of file names."""
     if isinstance(x, np.ndarray | np.generic):
         return x.dtype.kind not in "OSU" and not isinstance(x, np.integer | np.bool_)
     return isinstance(x, jax.Array | jax.core.Tracer | jax.Ref | jax.ShapeDtypeStruct)
@@ -49,9 +49,9 @@ def leaves_with_paths(tree: Any) -> Iterator[tuple[str, Any]]:
 
 
 def keeping_identity(linked: bool) -> AbstractContextManager[Any]:
-    """A round trip into a trace and out again, after which NNX objects are the ones that went in.
+    """Makes the NNX objects that come out of a trace be the very ones that went in, updated.
 
-    Give `linked` to each of the two `split` and the two `fill` calls inside.
+    `linked` says whether there are any. Pass it also to `split` and `fill`, on the way in and out.
     """
     return _nnx().update_context(_TAG) if linked else nullcontext()
 
@@ -76,7 +76,7 @@ class Skeleton:
     tree: Any
     leaves: tuple[_Static | str, ...]
     graph: Skeleton | None
-    """The NNX objects."""
+    """The skeleton of its NNX objects, flattened together."""
 
     @property
     def statics(self) -> list[_Static]:

@@ -14,7 +14,7 @@ from .statics import Identity, plain_key
 
 MAX_OBJECTS = 2000
 MAX_BYTES = 2**20
-"""Beyond these, for all objects and for one NumPy array, a look costs about as much as a trace."""
+"""Beyond these, for all objects and for one NumPy array, comparing costs as much as tracing."""
 _JITTED = type(jax.jit(abs))
 _CONTAINERS = list, tuple, set, frozenset
 
@@ -24,7 +24,7 @@ class _Unknown(Exception):
 
 
 class _Ordinary:
-    """An instance that is larger has fields outside its `__dict__`."""
+    """A yardstick: an object that is larger than one of these has fields outside its `__dict__`."""
 
 
 def _is_users_module(module: Any) -> bool:
@@ -77,7 +77,7 @@ def _parts(x: Any) -> Iterable[Any]:
 
 
 def _leaf_key(x: Any) -> Hashable | None:
-    """For what cannot change, and for libraries' classes and jitted functions, which do not."""
+    """The key of what need not be looked into, such as a number or a library's class, or `None`."""
     if isinstance(x, np.ndarray):
         # While a trace holds the float32 copy of a float64 array, JAX makes no newer one.
         copied = x.dtype.kind not in "biufc" or x.dtype != jax.dtypes.canonicalize_dtype(x.dtype)

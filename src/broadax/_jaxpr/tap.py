@@ -66,7 +66,8 @@ class Event:
 
 
 Handover = Callable[[Any], None]
-"""Is given what stands for a value on the other side. It must not keep the value alive."""
+"""Is given the new tracer that JAX makes for a value, as when that enters a custom rule. It must
+not keep the value alive."""
 
 
 class Listener(Protocol):
@@ -86,7 +87,7 @@ class _Block:
         self.outside = source_info_util.current_name_stack()
 
     def is_concerned(self) -> bool:
-        """A thread's asyncio tasks share its traces. One inside other blocks is left to those."""
+        """A thread's asyncio tasks share its taps. One with its own blocks tells only those."""
         around = [block for block in _ENTERED.get() if block.listener]
         return self in around or not around
 

@@ -18,8 +18,8 @@ class Body(NamedTuple):
     """One jaxpr of an equation."""
 
     path: Path
-    held: Any
-    """The jaxpr as the parameter holds it, closed or not."""
+    jaxpr: Any
+    """Closed or not, as the parameter has it."""
     takes: Sequence[int] = ()
     """For each of its first inputs, the number of the operand that it gets."""
     gives: Sequence[int] = ()
@@ -62,22 +62,22 @@ def _linear_solve(eqn: Eqn) -> Wiring:
     """Four functions, each with its own constants. Only the third is run on the right-hand side."""
     ends = [0, *accumulate(eqn.params["const_lengths"])]
     bodies = []
-    for path, held in jaxprs_in(eqn.params):
+    for path, jaxpr in jaxprs_in(eqn.params):
         number: Any = path[-1]
         takes = [*range(ends[number], ends[number + 1]), *range(ends[-1], len(eqn.invars))]
-        bodies.append(Body(path, held, takes, range(len(eqn.outvars) if number == 2 else 0)))
+        bodies.append(Body(path, jaxpr, takes, range(len(eqn.outvars) if number == 2 else 0)))
     return Wiring(bodies)
 
 
 def unwired(eqn: Eqn) -> Wiring:
-    """Its jaxprs are read, each by itself."""
+    """For an equation whose jaxprs can be read, but not matched with its operands and results."""
     return Wiring([Body(*found) for found in jaxprs_in(eqn.params)])
 
 
 def _high_level_call(eqn: Eqn) -> Wiring:
     """With more operands than its body has inputs, we cannot tell which goes where."""
     wiring = _call(eqn)
-    lines_up = all(len(open_jaxpr(b.held).invars) == len(eqn.invars) for b in wiring.bodies)
+    lines_up = all(len(open_jaxpr(b.jaxpr).invars) == len(eqn.invars) for b in wiring.bodies)
     return wiring if lines_up else unwired(eqn)
 
 
@@ -116,6 +116,6 @@ def bodies_of(eqn: Eqn) -> Sequence[Body]:
 def is_kernel(eqn: Eqn) -> bool:
     """A kernel is compiled by its own backend, which does not know our primitives.
 
-    Pallas is slow to import, so this goes by name. All that follows from it is to keep out.
+    Pallas is slow to import, so this goes by name. A false match only makes us keep out.
     """
     return name_of(eqn) in ("pallas_call", "core_map", "mpmd_map")

@@ -33,7 +33,7 @@ def _is_debugging() -> bool:
 def _names_an_axis(eqn: Eqn) -> bool:
     """Whether it is or holds a collective."""
     own = "axis_name" in eqn.params or any(type(a) is not int for a in eqn.params.get("axes", ()))
-    inner = (x for _, held in jaxprs_in(eqn.params) for x in open_jaxpr(held).eqns)
+    inner = (x for _, jaxpr in jaxprs_in(eqn.params) for x in open_jaxpr(jaxpr).eqns)
     return own or any(map(_names_an_axis, inner))
 
 
@@ -64,14 +64,17 @@ class _Token:
 
 @jax.jit
 def _token_for(arrays: Sequence[Any]) -> _Token:
-    """Under `eval_shape`, one for each set of types and of the settings that a trace depends on."""
+    """Lets JAX's own cache tell calls apart: a new token for new types, or new JAX settings."""
     return _Token()
 
 
-class _Call(NamedTuple):
+class _LastCall(NamedTuple):
+    """What is kept of the last call with mutable arguments, so that the next may skip tracing."""
+
     given: Hashable = None
-    """All that its trace can be seen to depend on."""
+    """A key for all that its trace can be seen to depend on."""
     traced: Hashable = None
+    """The fingerprint of its jaxpr."""
     outcome: Any = None
     changed: Any = None
     """The jaxpr to run. It is kept once two calls in a row, given the same, have traced alike."""
@@ -82,7 +85,7 @@ class _Transform:
 
     def __init__(self, fn: Callable[..., Any], run: Run, name: str) -> None:
         self.fn, self.run, self.name = fn, run, name
-        self.last = _Call()
+        self.last = _LastCall()
 
     def _traced(self, arrays: list[Any], call: Skeleton) -> tuple[Any, Skeleton]:
         return trace_whole(self.fn, arrays, call, call.graph is not None, self.name)
@@ -115,7 +118,9 @@ class _Transform:
             _check_processes(closed, self.name)
             run = functools.partial(self.run, closed)
             known = given and not any(isinstance(x, jax.core.Tracer) for x in closed.consts)
-            self.last = now = _Call(given, fingerprint(closed), outcome) if known else _Call()
+            self.last = now = (
+                _LastCall(given, fingerprint(closed), outcome) if known else _LastCall()
+            )
             if not known or now != last or self._given(arrays, call) != given:
                 return run(arrays), outcome
             self.last = last = now._replace(changed=jax.make_jaxpr(run)(arrays))

@@ -44,10 +44,10 @@ class _Runs:
                 f"`{op.name}` at {filename}:{lineno}. Measure the function without it."
             )
         plain = lowered(self.program, observed.arrays)
-        closed = plain.top.body.held
+        closed = plain.top.body.jaxpr
         self.quiet = Program(without_debugging(closed)) if closed.effects else plain
         """What the reference and the gauges are made from."""
-        self.reference = Reference(self.quiet.top.body.held)
+        self.reference = Reference(self.quiet.top.body.jaxpr)
         self.exact: Sequence[jax.Array] = ()
         self.known: list[tuple[Choice, list[Distance]]] = []
 

@@ -10,7 +10,7 @@ from jax.extend import core
 from .._compat import open_jaxpr
 from .._internals import HIGH_LEVEL
 from .._jaxpr.calls import trace_whole
-from .._jaxpr.equations import with_steps
+from .._jaxpr.equations import with_equations
 from .._jaxpr.graph import Op, Program
 from .._jaxpr.primitives import primitive
 from .._jaxpr.skeletons import is_array, leaves_with_paths, split
@@ -89,7 +89,7 @@ def _without_repeats(closed: Any, count: int) -> Any:
     jaxpr = open_jaxpr(closed)
     measured, rest = jaxpr.outvars[:count], jaxpr.outvars[count:]
     known = set(map(id, (*measured, *jaxpr.invars)))
-    return with_steps(closed, jaxpr.eqns, [*measured, *(v for v in rest if id(v) not in known)])
+    return with_equations(closed, jaxpr.eqns, [*measured, *(v for v in rest if id(v) not in known)])
 
 
 def _without_options(closed: Any) -> tuple[Any, dict[str, Any]]:
@@ -100,7 +100,7 @@ def _without_options(closed: Any) -> tuple[Any, dict[str, Any]]:
             options.update(given)
             eqn = eqn.replace(params=eqn.params | {"compiler_options_kvs": ()})
         eqns.append(eqn)
-    return with_steps(closed, eqns), options
+    return with_equations(closed, eqns), options
 
 
 def _on_copies(closed: Any, arrays: Sequence[Any], count: int) -> tuple[Any, list[Any], list[Any]]:
@@ -135,7 +135,7 @@ def _on_copies(closed: Any, arrays: Sequence[Any], count: int) -> tuple[Any, lis
 
 def lowered(program: Program, arrays: Sequence[Any]) -> Program:
     """`program` without high-level primitives, whose types cannot be rewritten."""
-    closed = program.top.body.held
+    closed = program.top.body.jaxpr
     if not any(HIGH_LEVEL in op.eqn.params for op in program.ops):
         return program
     plain = jax.jit(core.jaxpr_as_fun(closed)).trace(*arrays).lojax.jaxpr

@@ -11,7 +11,7 @@ from jax.extend import core
 from .._arrays.operands import is_narrow
 from .._arrays.primitives import as_sum_to_shape, sum_p
 from .._compat import LIBRARY_FUSES_WRONGLY, Primitive, open_jaxpr
-from .._jaxpr.equations import conversion, equation, retyped, with_equations, with_variables
+from .._jaxpr.equations import conversion, equation, retyped, with_contents, with_variables
 from .._jaxpr.inlining import constant_p
 from .._jaxpr.locations import call_site
 from .._jaxpr.parameters import Eqn, jaxprs_in, name_of, primitive_of, replaced
@@ -39,7 +39,7 @@ def _draws(eqn: Eqn) -> bool:
     """Whether it is one of JAX's samplers. In another dtype, they would draw other numbers."""
 
     def is_jax_alone(eqn: Eqn) -> bool:
-        inner = (e for _, held in jaxprs_in(eqn.params) for e in open_jaxpr(held).eqns)
+        inner = (e for _, jaxpr in jaxprs_in(eqn.params) for e in open_jaxpr(jaxpr).eqns)
         return all(call_site(e.source_info.traceback) is None and is_jax_alone(e) for e in inner)
 
     dtypes = (getattr(var.aval, "dtype", bool) for var in eqn.invars)
@@ -60,31 +60,31 @@ class Reference:
         self._done: dict[Any, Any] = {}
         self.closed = _Writer(self, closed, None).jaxpr()
 
-    def body(self, held: Any, owner: Eqn) -> Any:
-        if held not in self._done:
-            self._done[held] = _Writer(self, held, owner).jaxpr()
-        return self._done[held]
+    def body(self, jaxpr: Any, owner: Eqn) -> Any:
+        if jaxpr not in self._done:
+            self._done[jaxpr] = _Writer(self, jaxpr, owner).jaxpr()
+        return self._done[jaxpr]
 
 
 class _Writer:
     """Writes one jaxpr. A value is converted where its other form is first needed."""
 
-    def __init__(self, reference: Reference, held: Any, owner: Eqn | None) -> None:
-        self.reference, self.held, self.owner = reference, held, owner
+    def __init__(self, reference: Reference, jaxpr: Any, owner: Eqn | None) -> None:
+        self.reference, self.original, self.owner = reference, jaxpr, owner
         self.eqns: list[Eqn] = []
         self.wide: dict[Any, Any] = {}
         self.narrow: set[Any] = set()
         """The old variables that the new program has too."""
 
     def jaxpr(self) -> Any:
-        jaxpr = open_jaxpr(self.held)
+        jaxpr = open_jaxpr(self.original)
         inputs = list(map(self.define, jaxpr.invars)) if self.owner else jaxpr.invars
         self.narrow.update(jaxpr.constvars, inputs)
         for eqn in jaxpr.eqns:
             self.write(eqn)
         like = jaxpr.eqns[-1] if jaxpr.eqns else self.owner
         outputs = [self.read(var, like) for var in jaxpr.outvars] if like else jaxpr.outvars
-        return with_equations(self.held, [*jaxpr.constvars, *inputs], self.eqns, list(outputs))
+        return with_contents(self.original, [*jaxpr.constvars, *inputs], self.eqns, list(outputs))
 
     def define(self, var: Any) -> Any:
         if _is_narrow(var):
@@ -120,8 +120,8 @@ class _Writer:
             self.keep(eqn)
             return
         applied, params = eqn.primitive, wide_parameters(eqn) if narrow else eqn.params
-        for path, held in jaxprs_in(eqn.params):
-            params = replaced(params, path, self.reference.body(held, eqn))
+        for path, jaxpr in jaxprs_in(eqn.params):
+            params = replaced(params, path, self.reference.body(jaxpr, eqn))
         if narrow and kind in MATMULS:  # or a GPU and a TPU would round the operands again
             params["precision"] = (lax.Precision.HIGHEST,) * 2
         elif narrow and kind is lax.reduce_precision_p:

@@ -35,7 +35,7 @@ def rewrite(program: Program, forward: bool = False, kinds: Collection[str] = DE
 
 def _evaluate(program: Program, closed: Any, arrays: Sequence[Any]) -> Sequence[Any]:
     """A ref from outside that has become float32 is copied in, and rounded back at the end."""
-    jaxpr, given = open_jaxpr(closed), [*program.top.body.held.consts, *arrays]
+    jaxpr, given = open_jaxpr(closed), [*program.top.body.jaxpr.consts, *arrays]
     old = (*program.top.constants, *program.top.inputs)
     copies = {
         i: jax.new_ref(given[i][...].astype(np.float32))

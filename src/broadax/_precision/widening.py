@@ -12,7 +12,7 @@ from .._arrays.operands import is_narrow
 from .._arrays.primitives import as_sum_to_shape, sum_p
 from .._arrays.rounding import round_p
 from .._arrays.scatter import in_float32, scatter_sum_p
-from .._jaxpr.equations import conversion, equation, retyped, with_equations, with_variables
+from .._jaxpr.equations import conversion, equation, retyped, with_contents, with_variables
 from .._jaxpr.graph import Node, Op, Program, Scope, Value
 from .._jaxpr.parameters import Eqn, replaced
 from .choice import Choice
@@ -46,11 +46,11 @@ def widened(program: Program, choice: Choice) -> Any:
             ),
         )
         if any(key):
-            known = _REWRITTEN.setdefault(scope.body.held, {}) if scope.owner else {}
+            known = _REWRITTEN.setdefault(scope.body.jaxpr, {}) if scope.owner else {}
             if key not in known:
                 known[key] = _Writer(scope, choice, new).jaxpr()
             new[scope] = known[key]
-    return new.get(program.top, program.top.body.held)
+    return new.get(program.top, program.top.body.jaxpr)
 
 
 class _Writer:
@@ -74,7 +74,7 @@ class _Writer:
         outvars = [
             self.read(*pair, last.eqn) for pair in zip(scope.outputs, scope.exits, strict=True)
         ]
-        return with_equations(scope.body.held, invars, self.eqns, outvars)
+        return with_contents(scope.body.jaxpr, invars, self.eqns, outvars)
 
     def define(self, value: Value) -> Any:
         if narrow(value) and (value.maker in self.choice.nodes or value in self.choice.unrounded):

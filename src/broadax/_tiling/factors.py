@@ -17,7 +17,7 @@ from jax.interpreters import partial_eval
 
 from .._cpu.tiles import MAX_FEATURES
 from .._jaxpr.duplicates import without_duplicates
-from .._jaxpr.equations import with_steps
+from .._jaxpr.equations import with_equations
 from .._jaxpr.graph import Op, Value, flood, top_of
 from .._jaxpr.inlining import traced_as
 from .._jaxpr.parameters import Eqn
@@ -143,7 +143,7 @@ def _late_factors(found: Sequence[_Powers]) -> Changes:
 def _changed(flat: core.Jaxpr, ops: Sequence[Op], changes: Changes) -> core.Jaxpr:
     if not changes:
         return flat
-    new = with_steps(flat, [eqn for op in ops for eqn in changes.get(op, [op.eqn])])
+    new = with_equations(flat, [eqn for op in ops for eqn in changes.get(op, [op.eqn])])
     new = without_duplicates(new, SIGNATURES)
     return partial_eval.dce_jaxpr(new, [True] * len(new.outvars), instantiate=True)[0]
 

@@ -105,8 +105,8 @@ class Glance(NamedTuple):
 _GLANCES: WeakKeyDictionary[core.Jaxpr, Glance] = WeakKeyDictionary()
 
 
-def glance_at(held: Any) -> Glance:
-    jaxpr = open_jaxpr(held)
+def glance_at(maybe_closed: Any) -> Glance:
+    jaxpr = open_jaxpr(maybe_closed)
     if jaxpr not in _GLANCES:
         _GLANCES[jaxpr] = _glance(jaxpr)
     return _GLANCES[jaxpr]
@@ -150,8 +150,8 @@ def _glance(jaxpr: core.Jaxpr) -> Glance:
             hides = hides_a_program(eqn)
             hidden = expansion_of(eqn) if hides else None
             straight &= not hides
-            for _, held in jaxprs_in(eqn.params if hidden is None else hidden):
-                inner = glance_at(held)
+            for _, maybe_closed in jaxprs_in(eqn.params if hidden is None else hidden):
+                inner = glance_at(maybe_closed)
                 straight &= inner.is_straight
                 wide, sums = wide or inner.is_wide, sums or inner.has_sums
                 solvers |= inner.has_solvers

@@ -93,7 +93,7 @@ def is_table(value: Value) -> bool:
 
 def is_or_holds(op: Op, kinds: Collection[object]) -> bool:
     """Until a run is lowered, a function with a custom derivative is one operation."""
-    inner = (x for body in bodies_of(op.eqn) for x in top_of(body.held).ops)
+    inner = (x for body in bodies_of(op.eqn) for x in top_of(body.jaxpr).ops)
     return op.primitive in kinds or any(is_or_holds(x, kinds) for x in inner)
 
 

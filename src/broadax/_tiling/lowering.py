@@ -16,7 +16,7 @@ from .._arrays.sharding import is_whole
 from .._arrays.wide import wide_if
 from .._compat import library_may_read, lowered_as_it_is
 from .._jaxpr.duplicates import without_duplicates
-from .._jaxpr.equations import assembled, with_steps
+from .._jaxpr.equations import assembled, with_equations
 from .._jaxpr.graph import Op, Scope, Value, top_of
 from .._jaxpr.inlining import inlined
 from .._jaxpr.parameters import Eqn
@@ -119,7 +119,7 @@ class _Run(NamedTuple):
         # Without tiles, duplicates stay: XLA then stores just what it would without `fast`.
         scope = top_of(flat)
         return self._plain(
-            with_steps(flat, list(map(self._planner_of_sums(scope, alone), scope.ops)))
+            with_equations(flat, list(map(self._planner_of_sums(scope, alone), scope.ops)))
         )
 
     def _on_a_mesh(self, may_tile: bool) -> Rule:

@@ -17,7 +17,7 @@ from jax.extend import core
 from jax.interpreters import partial_eval
 
 from .._arrays.sharding import explicit_sharding
-from .._jaxpr.equations import with_steps
+from .._jaxpr.equations import with_equations
 from .._jaxpr.graph import Op, Value, top_of
 from .._jaxpr.inlining import traced_as
 from .._jaxpr.parameters import Eqn
@@ -59,7 +59,7 @@ def with_masks(flat: core.Jaxpr, least: int) -> core.Jaxpr:
             square = _Square(count, first)
             eqns = [x for op in scope.ops for x in (square.steps(op) if op in ops else [op.eqn])]
             used = [True] * len(flat.outvars)
-            flat, _ = partial_eval.dce_jaxpr(with_steps(flat, eqns), used, instantiate=True)
+            flat, _ = partial_eval.dce_jaxpr(with_equations(flat, eqns), used, instantiate=True)
     return flat
 
 

@@ -2,7 +2,7 @@
 
 from jax.extend import core
 
-from .._jaxpr.equations import with_steps
+from .._jaxpr.equations import with_equations
 from .._jaxpr.expansions import expansion_of, hides_a_program, is_foreign
 from .._jaxpr.graph import Op, Value, top_of
 from .._jaxpr.inlining import written_as
@@ -36,4 +36,4 @@ def with_expansions(flat: core.Jaxpr, bounds: Bounds) -> core.Jaxpr | None:
     # A loop can be here only from a custom call, and has not yet been given the run's values.
     loops = (op for op in steps if has_ports(op))
     passed = any(x.maker and bytes_of(x) > bounds.kept for op in loops for x in op.operands)
-    return with_steps(flat, eqns) if passed or any(steps.values()) else None
+    return with_equations(flat, eqns) if passed or any(steps.values()) else None

@@ -10,7 +10,7 @@ from jax import lax
 from jax.extend import core
 
 from .._compat import open_jaxpr
-from .._jaxpr.equations import depending_on, with_steps
+from .._jaxpr.equations import depending_on, with_equations
 from .._jaxpr.graph import Node, Op, Scope, Value, top_of
 from .._jaxpr.inlining import spliced
 from .._jaxpr.parameters import Eqn
@@ -64,12 +64,12 @@ class Setting(NamedTuple):
         return bytes_of(value) > self.bounds.least
 
     def ports(self, op: Op) -> Ports:
-        return ports_of(op.eqn, [self.flatten(body.held) for body in bodies_of(op.eqn)])
+        return ports_of(op.eqn, [self.flatten(body.jaxpr) for body in bodies_of(op.eqn)])
 
     def within(self, scope: Scope, ports: Ports) -> "Setting":
         """For the `bodies` of `ports`, which is in `scope`."""
         steps = ports.eqn.params.get("length", 1)
-        is_fixed = fixed_in(open_jaxpr(scope.body.held), self.fixed)
+        is_fixed = fixed_in(open_jaxpr(scope.body.jaxpr), self.fixed)
         fixed = [
             i
             for i, port in enumerate(ports.inputs)
@@ -88,7 +88,7 @@ class Setting(NamedTuple):
 
 def with_ports(scope: Scope, changed: Mapping[Op, Ports]) -> Any:
     eqns = [changed[op].equation() if op in changed else op.eqn for op in scope.ops]
-    return with_steps(scope.body.held, eqns)
+    return with_equations(scope.body.jaxpr, eqns)
 
 
 def compute_inside(
@@ -110,16 +110,16 @@ def compute_inside(
         ports.eqns[body][:0] = [*opening, *spliced(ports.eqn, jaxpr, inputs, list(targets))]
 
 
-def with_constants_computed_inside(held: Any, setting: Setting) -> Any:
+def with_constants_computed_inside(jaxpr: Any, setting: Setting) -> Any:
     """Has each `cond`, `checkpoint` and loop compute its large constants itself.
 
     A long loop would do so in each step. So it gets only masks, bare broadcasts, and what is too
     large to store.
     """
-    scope, spared = top_of(held), dict[Op, list[Value]]()
+    scope, spared = top_of(jaxpr), dict[Op, list[Value]]()
     for op in scope.ops:
         if has_ports(op) and op.primitive is not primitive("shard_map"):
-            inputs = ports_of(op.eqn, [body.held for body in bodies_of(op.eqn)]).inputs
+            inputs = ports_of(op.eqn, [body.jaxpr for body in bodies_of(op.eqn)]).inputs
             others = {id(port.outer) for port in inputs if port.role in ("carry", "stacked")}
             steps = op.eqn.params.get("length", 1 if op.primitive in ONCE else None)
             spared[op] = [
@@ -132,7 +132,7 @@ def with_constants_computed_inside(held: Any, setting: Setting) -> Any:
                 or _is_broadcast(value)
             ]
     if not any(spared.values()):
-        return held
+        return jaxpr
     repeated = setting.rematerialised(scope, [(x, op) for op, xs in spared.items() for x in xs])
     changed = {}
     for op, values in spared.items():

@@ -86,9 +86,9 @@ def _compiled(closed: Any, arrays: Sequence[Any]) -> tuple[int, Any]:
     return analysis.temp_size_in_bytes, next(devices, None) or jax.devices()[0]
 
 
-def _outside_runs(held: Any, least: int) -> Iterator[Decision]:
+def _outside_runs(jaxpr: Any, least: int) -> Iterator[Decision]:
     """No lowering tells of these: what a `scan` stacks, what is sharded, and all outside `fast`."""
-    ops = [op for op in top_of(inlined(held, is_plain_call)).ops if op.primitive is not run_p]
+    ops = [op for op in top_of(inlined(jaxpr, is_plain_call)).ops if op.primitive is not run_p]
     plain = (
         op
         for op in ops
@@ -100,7 +100,7 @@ def _outside_runs(held: Any, least: int) -> Iterator[Decision]:
         yield decision._replace(cause=reason)
     for op in ops:
         for body in () if fits_a_run(op.eqn) else bodies_of(op.eqn):
-            yield from _outside_runs(body.held, least)
+            yield from _outside_runs(body.jaxpr, least)
 
 
 def _entry(decision: Decision, callers: Sequence[locations.Frame]) -> Intermediate:

@@ -14,7 +14,7 @@ from jax.interpreters import ad, batching, mlir, partial_eval, xla
 from .._arrays.wide import wide_enough_for, wide_if
 from .._compat import as_dce_rule, open_jaxpr, transposed
 from .._internals import checkify_as
-from .._jaxpr.equations import depending_on, traced_flat, variables_in, with_steps
+from .._jaxpr.equations import depending_on, traced_flat, variables_in, with_equations
 from .._jaxpr.fingerprints import first_alike
 from .._jaxpr.inlining import inlined, is_plain_call
 from .._jaxpr.parameters import Eqn
@@ -66,9 +66,9 @@ def _checked(fn: Callable[..., Any], *operands: Any, terms: Terms, **_: Any) -> 
     return structured(evaluate(closed, operands, terms))
 
 
-def _reached(held: Any, marked: Sequence[bool]) -> list[bool]:
+def _reached(maybe_closed: Any, marked: Sequence[bool]) -> list[bool]:
     """For each output, whether it depends on a marked input."""
-    jaxpr = open_jaxpr(held)
+    jaxpr = open_jaxpr(maybe_closed)
     reached = depending_on(jaxpr, marked)
     return [type(x) is not core.Literal and x in reached for x in jaxpr.outvars]
 
@@ -102,10 +102,10 @@ def _jvp(primals: Any, tangents: Any, *, jaxpr: core.Jaxpr, terms: Terms) -> Any
     return results[:outputs], _merged(moved, results[outputs:], zeros)
 
 
-def _only(held: Any, kept: Sequence[bool]) -> Any:
-    """The jaxpr `held`, with some of its outputs."""
-    jaxpr = open_jaxpr(held)
-    return with_steps(held, jaxpr.eqns, list(compress(jaxpr.outvars, kept)))
+def _only(maybe_closed: Any, kept: Sequence[bool]) -> Any:
+    """A copy of a jaxpr, with only the `kept` outputs."""
+    jaxpr = open_jaxpr(maybe_closed)
+    return with_equations(maybe_closed, jaxpr.eqns, list(compress(jaxpr.outvars, kept)))
 
 
 def _without_linear_rules(jaxpr: core.Jaxpr, linear: Sequence[bool]) -> core.Jaxpr:

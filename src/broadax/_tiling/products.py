@@ -12,24 +12,24 @@ from jax import lax
 
 from .._arrays.primitives import as_sum_to_shape
 from .._cpu.tiles import MAX_SPLIT
-from .._jaxpr.equations import with_steps
+from .._jaxpr.equations import with_equations
 from .._jaxpr.graph import Op, top_of
 from .._jaxpr.inlining import traced_as
 from .._jaxpr.parameters import Eqn
 from .growth import bytes_of, unstretched
 
 
-def with_matmuls(held: Any, least: int) -> Any:
-    """The flat jaxpr `held`, changed where the products take over `least` bytes."""
+def with_matmuls(jaxpr: Any, least: int) -> Any:
+    """The flat `jaxpr`, changed where the products take over `least` bytes."""
     eqns: list[Eqn] = []
     replaced: set[Any] = set()
-    for op in reversed(top_of(held).ops):
+    for op in reversed(top_of(jaxpr).ops):
         if _is_plain_sum(op) and (matmul := _as_matmul(op, least)):
             replaced.add(op.operands[0].maker)
             eqns += reversed(matmul)
         elif op not in replaced:
             eqns.append(op.eqn)
-    return with_steps(held, eqns[::-1])
+    return with_equations(jaxpr, eqns[::-1])
 
 
 def _is_plain_sum(op: Op) -> bool:

@@ -13,7 +13,7 @@ from jax import lax
 from jax.extend import core
 from jax.interpreters import partial_eval
 
-from .._jaxpr.equations import with_steps
+from .._jaxpr.equations import with_equations
 from .._jaxpr.graph import Op, Value, top_of
 from .._jaxpr.inlining import traced_as
 from .._jaxpr.parameters import Eqn
@@ -34,7 +34,7 @@ def with_top_k(flat: core.Jaxpr, least: int) -> core.Jaxpr:
         if op.primitive in rules and signature_of(op) and bytes_of(key := op.operands[0]) > least:
             is_float = jnp.issubdtype(key.dtype, jnp.floating) and key.dtype.itemsize > 1
             changed |= rules[op.primitive](op) if is_float else {}
-    new = with_steps(flat, [eqn for op in ops for eqn in changed.get(op, [op.eqn])])
+    new = with_equations(flat, [eqn for op in ops for eqn in changed.get(op, [op.eqn])])
     return partial_eval.dce_jaxpr(new, [True] * len(flat.outvars), instantiate=True)[0]
 
 

@@ -25,7 +25,7 @@ MAX_DEPTH = 256
 def _may_repeat(op: Op) -> bool:
     is_call = is_plain_call(op.eqn) or is_choice_for_kernels(op.eqn)
     if is_call or op.primitive in (*CUSTOM_CALLS, run_p):
-        return not op.eqn.effects and all(map(_may_repeat, top_of(bodies_of(op.eqn)[-1].held).ops))
+        return not op.eqn.effects and all(map(_may_repeat, top_of(bodies_of(op.eqn)[-1].jaxpr).ops))
     is_constant = not (op.operands or op.eqn.effects)
     return is_constant or op.primitive is primitive("custom_lin") or signature_of(op) is not None
 

@@ -15,7 +15,7 @@ from typing import Any
 from jax import lax
 from jax.extend import core
 
-from .._jaxpr.equations import with_steps
+from .._jaxpr.equations import with_equations
 from .._jaxpr.graph import Op, Scope, Value, top_of
 from .._jaxpr.ports import Port, Ports
 from .._jaxpr.wiring import bodies_of
@@ -32,18 +32,18 @@ from .rematerialisation import makers_of, recipe_for
 from .results import with_results_computed_outside
 
 
-def without_large_residuals(held: Any, setting: Setting) -> Any:
-    """The jaxpr `held`, whose calls are inlined already."""
-    if not any(map(has_ports, top_of(held).ops)):
-        return held
-    held = _with_recipes_passed(held, setting)
-    new = with_results_computed_outside(held, setting, without_large_residuals)
+def without_large_residuals(jaxpr: Any, setting: Setting) -> Any:
+    """`jaxpr`, whose calls are inlined already."""
+    if not any(map(has_ports, top_of(jaxpr).ops)):
+        return jaxpr
+    jaxpr = _with_recipes_passed(jaxpr, setting)
+    new = with_results_computed_outside(jaxpr, setting, without_large_residuals)
     # A residual that follows from a result is virtual only once that result has gone.
-    return held if new is held else without_large_residuals(new, setting)
+    return jaxpr if new is jaxpr else without_large_residuals(new, setting)
 
 
-def _with_recipes_passed(held: Any, setting: Setting) -> Any:
-    scope = top_of(with_constants_computed_inside(held, setting))
+def _with_recipes_passed(jaxpr: Any, setting: Setting) -> Any:
+    scope = top_of(with_constants_computed_inside(jaxpr, setting))
     return with_ports(scope, _passed_between(scope, setting))
 
 
@@ -154,7 +154,7 @@ def _with_recipes(
             pairs = zip(twin.inputs, twin.outputs, strict=True)
             renamed |= {id(old.outer): new.outer for old, new in pairs}
     outputs = [renamed.get(id(x), x) if i in places else x for i, x in enumerate(body.outvars)]
-    body = _with_recipes_passed(with_steps(body, eqns, outputs), setting)
+    body = _with_recipes_passed(with_equations(body, eqns, outputs), setting)
     scope = top_of(_without_detours(body, set(renamed.values()), setting))
     twinned = (x for x in scope.outputs if not x.is_literal and x.var in renamed.values())
     return scope, setting.rematerialised(scope) | makers_of(twinned)
@@ -174,4 +174,4 @@ def _without_detours(body: core.Jaxpr, results: set[Any], setting: Setting) -> c
                 twin.inputs = [port for port in twin.inputs if port is not old]
                 twin.outputs = [port for port in twin.outputs if port is not new]
         eqns += [twin.equation()] if twin.outputs else []
-    return with_steps(body, eqns, [direct.get(id(x), x) for x in body.outvars])
+    return with_equations(body, eqns, [direct.get(id(x), x) for x in body.outvars])

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import ad
 
-from .._jaxpr.equations import with_steps
+from .._jaxpr.equations import with_equations
 from .._jaxpr.graph import Node, Op, Scope, Value, flood, top_of
 from .._jaxpr.inlining import traced_as, written_out
 from .._jaxpr.parameters import Eqn
@@ -28,15 +28,17 @@ Rewrite = Callable[[Any, Setting], Any]
 _ADDS = primitives("add add_any")
 
 
-def with_results_computed_outside(held: Any, setting: Setting, inside: Rewrite) -> Any:
-    """The flat jaxpr `held`. `inside` does this to a body, with all that has to come before."""
+def with_results_computed_outside(jaxpr: Any, setting: Setting, inside: Rewrite) -> Any:
+    """The flat `jaxpr`. `inside` does this to a body, with all that has to come before."""
     # The last comes first, since it may start from the total of another.
-    for number, eqn in reversed(list(enumerate(held.eqns))):
+    for number, eqn in reversed(list(enumerate(jaxpr.eqns))):
         if eqn.primitive in (*ONCE, lax.scan_p) and not eqn.effects:
-            scope = top_of(held)
+            scope = top_of(jaxpr)
             if eqns := _apart(scope, scope.ops[number], setting, inside):
-                held = with_steps(held, [*held.eqns[:number], *eqns, *held.eqns[number + 1 :]])
-    return held
+                jaxpr = with_equations(
+                    jaxpr, [*jaxpr.eqns[:number], *eqns, *jaxpr.eqns[number + 1 :]]
+                )
+    return jaxpr
 
 
 def _is_only_reduced(total: Value, exits: Collection[Node]) -> bool:
@@ -116,7 +118,7 @@ def _from_zero(
     places = [i for i in places if i < len(numbers) and is_total(i)]
     starts = [scan.inputs[numbers[i]] for i in places]
     eqns = [*(eqn for port in starts for eqn in zeros(*port.inner)), *(op.eqn for op in body.ops)]
-    return top_of(with_steps(body.body.held, eqns)), places, starts
+    return top_of(with_equations(body.body.jaxpr, eqns)), places, starts
 
 
 def _made(recipe: Recipe, inputs: Sequence[jax.Array]) -> list[jax.Array]:

@@ -16,7 +16,7 @@ import jax
 from jax.extend import core
 
 from .._compat import open_jaxpr
-from .._jaxpr.equations import assembled, depending_on, variables_in, with_steps
+from .._jaxpr.equations import assembled, depending_on, variables_in, with_equations
 from .._jaxpr.graph import Op, Value, flood, top_of
 from .._jaxpr.inlining import inlined, is_choice_for_kernels, is_plain_call
 from .._jaxpr.parameters import Eqn, replaced
@@ -79,13 +79,13 @@ def _again(flat: Any, bounds: Bounds, dead: Collection[int], fixed: Collection[i
 
 
 def wrapped(
-    held: Any,
+    maybe_closed: Any,
     terms: Terms,
     late: Sequence[bool] = (),
     matmuls_apart: bool = False,
     owner: Eqn | None = None,
 ) -> Any:
-    """The jaxpr `held` in runs. `owner` is the equation that it is a body of, if any.
+    """A jaxpr, wrapped in runs. `owner` is the equation that it is a body of, if any.
 
     `late` marks inputs, such as tangents, whose dependants get runs of their own. JAX can then
     separate the forward pass from its derivative without opening a run. With `matmuls_apart`, a
@@ -93,18 +93,20 @@ def wrapped(
     """
     flattened = partial(inlined, opens=partial(opens, max_bytes=terms.max_bytes))
     bounds = bounds_for(terms.max_bytes, on_cpu=True)  # the lowest of any platform
-    bounds, glance = bounds._replace(steps=terms.steps), glance_at(held)
-    constants = [x for i, x in enumerate(open_jaxpr(held).invars) if i in terms.fixed]
+    bounds, glance = bounds._replace(steps=terms.steps), glance_at(maybe_closed)
+    constants = [x for i, x in enumerate(open_jaxpr(maybe_closed).invars) if i in terms.fixed]
     may_tile = glance.may_tile(bounds) or any(is_large(x, bounds.least) for x in constants)
     is_one_run = glance.is_straight and not matmuls_apart
     if may_tile or any(late) or not is_one_run:
-        held = flattened(held)
+        maybe_closed = flattened(maybe_closed)
     if may_tile:
-        held = with_short_loops_unrolled(with_triangles(held, bounds.least), bounds)
-        held = without_large_residuals(held, Setting(flattened, bounds, terms.fixed))
-    jaxpr = open_jaxpr(held)
+        maybe_closed = with_short_loops_unrolled(with_triangles(maybe_closed, bounds.least), bounds)
+        maybe_closed = without_large_residuals(
+            maybe_closed, Setting(flattened, bounds, terms.fixed)
+        )
+    jaxpr = open_jaxpr(maybe_closed)
     eqns, after, dead = jaxpr.eqns, depending_on(jaxpr, late), _dead_in(jaxpr)
-    again = _again(held, bounds, dead, terms.fixed) if may_tile else _Again({}, ())
+    again = _again(maybe_closed, bounds, dead, terms.fixed) if may_tile else _Again({}, ())
     is_fixed = fixed_in(jaxpr, terms.fixed)
 
     def stands_alone(eqn: Eqn) -> bool:
@@ -142,7 +144,7 @@ def wrapped(
         for body in bodies:
             steps, fixed = repeats_of(eqn, body, is_fixed)
             inner = Terms(terms.max_bytes, (), terms.steps * steps, fixed)
-            params = replaced(params, body.path, wrapped(body.held, inner, owner=eqn))
+            params = replaced(params, body.path, wrapped(body.jaxpr, inner, owner=eqn))
         return eqn.replace(params=params)
 
     steps = []
@@ -164,7 +166,7 @@ def wrapped(
             body = assembled(list(inputs), list(map(with_wrapped_bodies, needed)), list(outputs))
             fixed = frozenset(i for i, x in enumerate(inputs) if is_fixed(x))
             steps.append(_run(body, Terms(terms.max_bytes, exits, terms.steps, fixed)))
-    return with_steps(held, steps[::-1])
+    return with_equations(maybe_closed, steps[::-1])
 
 
 def _needed(

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from .._arrays.sharding import explicit_sharding
-from .._jaxpr.equations import with_steps
+from .._jaxpr.equations import with_equations
 from .._jaxpr.graph import Op, top_of
 from .._jaxpr.inlining import traced_as
 from .._jaxpr.parameters import Eqn
@@ -30,7 +30,7 @@ def with_neutral_tables(flat: core.Jaxpr, least: int) -> core.Jaxpr:
     if not any(eqn.primitive in SCATTERS for eqn in flat.eqns):
         return flat
     steps = (_apart(op) if _needs_one(op, least) else [op.eqn] for op in top_of(flat).ops)
-    return with_steps(flat, [eqn for eqns in steps for eqn in eqns])
+    return with_equations(flat, [eqn for eqns in steps for eqn in eqns])
 
 
 def _needs_one(op: Op, least: int) -> bool:

@@ -14,7 +14,7 @@ from jax.extend import core
 from jax.interpreters import mlir
 
 from .._compat import open_jaxpr
-from .._jaxpr.equations import assembled, variables_in, with_steps
+from .._jaxpr.equations import assembled, variables_in, with_equations
 from .._jaxpr.fingerprints import fingerprint
 from .._jaxpr.inlining import inlined, is_plain_call
 from .._jaxpr.parameters import Eqn, primitive_of
@@ -38,13 +38,13 @@ triangle_p.def_abstract_eval(lambda avals, **_: avals)
 mlir.register_lowering(triangle_p, mlir.lower_fun(_indices))
 
 
-def with_triangles(held: Any, least: int) -> Any:
-    """The flat jaxpr `held`, changed where the mask takes over `least` bytes."""
-    jaxpr, eqns = open_jaxpr(held), open_jaxpr(held).eqns
+def with_triangles(maybe_closed: Any, least: int) -> Any:
+    """A flat jaxpr, changed where the mask takes over `least` bytes."""
+    jaxpr, eqns = open_jaxpr(maybe_closed), open_jaxpr(maybe_closed).eqns
     for at in reversed(range(len(eqns))):
         if eqns[at].primitive is lax.ge_p and is_large(eqns[at].outvars[0], least):
             eqns = _replaced(eqns, at, jaxpr.outvars) or eqns
-    return held if eqns is jaxpr.eqns else with_steps(held, eqns)
+    return maybe_closed if eqns is jaxpr.eqns else with_equations(maybe_closed, eqns)
 
 
 def _replaced(eqns: Sequence[Eqn], mask: int, outputs: Sequence[Any]) -> Any:

@@ -11,7 +11,7 @@ from jax import lax
 
 from .._compat import open_jaxpr, scan_counts
 from .._internals import HIGH_LEVEL
-from .._jaxpr.equations import with_steps
+from .._jaxpr.equations import with_equations
 from .._jaxpr.graph import Op, top_of
 from .._jaxpr.inlining import inlined, is_plain_call, written_out
 from .._jaxpr.parameters import Eqn, primitive_of
@@ -27,19 +27,19 @@ MAX_OPERATIONS = 800
 _POINTWISE = ELEMENTWISE | BROADCASTS | RESHAPES | CUSTOM_CALLS | primitives("gather transpose")
 
 
-def with_short_loops_unrolled(held: Any, bounds: Bounds) -> Any:
-    """The flat jaxpr `held`, changed where that makes a loop's carry virtual."""
-    eqns = [x for eqn in open_jaxpr(held).eqns for x in _with_its_loop_shown(eqn, bounds.least)]
+def with_short_loops_unrolled(jaxpr: Any, bounds: Bounds) -> Any:
+    """The flat `jaxpr`, changed where that makes a loop's carry virtual."""
+    eqns = [x for eqn in open_jaxpr(jaxpr).eqns for x in _with_its_loop_shown(eqn, bounds.least)]
     if not any(eqn.primitive is lax.scan_p for eqn in eqns):
-        return held
-    scope = top_of(with_steps(held, eqns))
+        return jaxpr
+    scope = top_of(with_equations(jaxpr, eqns))
     if not (loops := {op for op in scope.ops if _is_short(op, bounds.least)}):
-        return held
+        return jaxpr
     virtual = rematerialised_in(scope, bounds, unrolled=loops).again
     if not (loops := {op for op in loops if op.results[0] in virtual}):
-        return held
+        return jaxpr
     steps = (_unrolled(op.eqn) if op in loops else [op.eqn] for op in scope.ops)
-    return with_steps(held, [eqn for eqns in steps for eqn in eqns])
+    return with_equations(jaxpr, [eqn for eqns in steps for eqn in eqns])
 
 
 def _with_its_loop_shown(eqn: Eqn, least: int) -> list[Eqn]:

@@ -38,7 +38,7 @@ def meetings(seen: Sighting) -> Iterator[_Meeting]:
 
 
 def find(survey: Survey) -> Iterator[Alarm]:
-    """A graph's degrees scale rows and columns alike: twice in a row, or by their square roots."""
+    """Normalising a graph is meant: `a / d / d[:, None]` for `d = a.sum(1)`, or by `sqrt(d)`."""
     found = [meeting for seen in survey.sightings for meeting in meetings(seen)]
     twice = {m.statistic.name for m in found if m.statistic.name & m.large.lineage.family}
     for seen, small, large, statistic, axes in found:

@@ -46,7 +46,7 @@ class _Side(NamedTuple):
 
 
 def _stretched(op: Op, side: _Side, by: Shape, mapped: int) -> list[tuple[Size, Mark]]:
-    """The length that `by` gives each axis of `side` behind the `mapped` first, and its mark."""
+    """For each axis of `side` that `by` stretches, its new length and its mark."""
     found = [(by[i], side.marks[i]) for i in stretched_axes(side.shape, by, mapped)]
     unasked = [size for size, mark in found if mark in _UNASKED]
     scales = op.primitive in (lax.mul_p, lax.div_p) and _normalizes(side.statistic, unasked)
@@ -62,8 +62,8 @@ def _normalizes(statistic: Statistic | None, sizes: Sequence[Size]) -> bool:
 
 def _is_unasked(op: Op, a: Operand, b: Operand, marks: set[Mark]) -> bool:
     """Whether nobody has asked that two axes with these marks stretch each other."""
-    fewer, more = sorted((a.lineage.sources, b.lineage.sources), key=len)
-    # Of one rank, these are meant: `column - column.T`, and the indices of `np.ix_`.
+    fewer, more = sorted((a.lineage.made_of, b.lineage.made_of), key=len)
+    # Without a rank promotion, these are meant: `column - column.T`, and the indices of `np.ix_`.
     is_grid = (fewer and fewer <= more) or op.primitive is lax.concatenate_p
     if is_grid and marks.isdisjoint(_IN_FRONT):
         return False
@@ -86,7 +86,7 @@ def _mutual(op: Op, a: Operand, b: Operand, sides: Sequence[_Side], mapped: int 
 
 
 def _cores(op: Op) -> Iterator[tuple[int, int]]:
-    """How many last axes of each given array may be other than batch axes."""
+    """Guesses at how many last axes of the two arrays are no batch axes: `(2, 2)` for matrices."""
     if op.primitive is not lax.dot_general_p:
         yield 0, 0
         return

@@ -141,7 +141,7 @@ class OnMesh:
             for each, family in self._families.items()
         ]
         outline = self._terms, [x.shape for x in values], calls
-        return repr(outline), fingerprint(self._scope.body.held)
+        return repr(outline), fingerprint(self._scope.body.jaxpr)
 
     def _question(self, each: Pass) -> Question:
         family = self._families[each]
@@ -155,7 +155,7 @@ class OnMesh:
             return sharded and self._program(each, sharded)
 
         (name, identity), number = self._names, list(self._families).index(each)
-        is_wide = glance_at(self._scope.body.held).is_wide
+        is_wide = glance_at(self._scope.body.jaxpr).is_wide
         return Question(answer, f"{name} {number}", identity, is_wide)
 
 
