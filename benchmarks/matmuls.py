@@ -14,6 +14,7 @@ from jax import lax
 
 import broadax as bx
 
+from .models import distilgpt2
 from .timing import describe_machine, race
 
 both = partial(jax.value_and_grad, argnums=(0, 1))
@@ -122,8 +123,6 @@ def show_plan(name, plan):
 
 
 def run_distilgpt2():
-    from .distilgpt2 import distilgpt2  # only this needs the `pretrained` extra
-
     print("\nA step of distilgpt2 in float32, on 8 x 1,024 tokens")
     for checkpoints in False, True:
         loss, args = distilgpt2(jnp.float32, 8, 1024, checkpoints)

@@ -14,18 +14,11 @@ import broadax as bx
 from . import models
 from .timing import describe_machine, seconds
 
-
-def distilgpt2(dtype):
-    from .distilgpt2 import distilgpt2  # only this model needs the `pretrained` extra
-
-    return distilgpt2(dtype)
-
-
 MODELS = {
     "cnn": models.cnn,
     "gru": models.scanned_gru,
     "embedding": models.hot_embedding,
-    "distilgpt2": distilgpt2,
+    "distilgpt2": models.distilgpt2,
 }
 
 

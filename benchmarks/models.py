@@ -100,6 +100,15 @@ def large_transformer(dtype):
     return _text(Transformer(dtype, 6, 768, 50257), 2, 128, 50257)
 
 
+def distilgpt2(dtype, batch=4, length=128, checkpoints=False):
+    """With its published weights, on English prose."""
+    from examples import finetune_distilgpt2 as example  # only this needs the `pretrained` extra
+
+    tokens = jnp.asarray(example.load_tokens()[: batch * (length + 1)]).reshape(batch, -1)
+    loss = partial(example.loss, dtype=dtype, checkpoints=checkpoints)
+    return loss, (example.load_weights(), tokens[:, :-1], tokens[:, 1:])
+
+
 def unrolled_gru(dtype):
     return _text(GRU(dtype), 32, 32)
 

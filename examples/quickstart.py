@@ -1,27 +1,25 @@
-"""A first look: the core functions, `fast`, and a caught accident."""
+"""A first look: `fast` and `plan`, a caught accident, and a gradient that keeps its precision."""
 
 import jax
 import jax.numpy as jnp
 
 import broadax as bx
 
-print("1. A broadcast, and the sum that undoes it")
-images = bx.broadcast_to(jnp.array([1.0, 2.0, 3.0]), (8, 3, 32, 32), axes=1)
-print(f"   a vector of 3 channels, stretched along axis 1: {images.shape}")
-print(f"   summed back: {bx.sum_to_shape(images, (3,), axes=1).tolist()}")
+print("1. A language model's loss. `plan` says what `fast` saves, and runs nothing.\n")
 
 
-def bias_gradient(broadcast_to):
-    bias = jnp.zeros(16, jnp.bfloat16)
-    return float(jax.grad(lambda b: broadcast_to(b, (32, 32, 32, 16)).sum())(bias)[0])
+def cross_entropy(hidden, words, labels):
+    logits = hidden @ words.T
+    return -jnp.take_along_axis(jax.nn.log_softmax(logits), labels[:, None], 1).mean()
 
 
-print("   a bfloat16 bias is used 32768 times, so its gradient should be 32768:")
-print(f"     stock JAX  {bias_gradient(jnp.broadcast_to):.0f}")
-print(f"     broadax    {bias_gradient(bx.broadcast_to):.0f}")
+hidden = jax.ShapeDtypeStruct((8192, 1024), jnp.float32)
+words = jax.ShapeDtypeStruct((128_256, 1024), jnp.float32)
+labels = jax.ShapeDtypeStruct((8192,), jnp.int32)
+print(bx.plan(jax.value_and_grad(cross_entropy, (0, 1)), hidden, words, labels))
 
 
-print("\n2. A broadcast of 36 million pairs that is never stored")
+print("\n2. A density over 36 million pairs of points, run both ways.\n")
 
 
 def density(x, y):
@@ -35,10 +33,10 @@ for name, fn in {"stock JAX": step, "bx.fast": bx.fast(step, max_bytes=2**24)}.i
     scratch = program.memory_analysis().temp_size_in_bytes / 2**20
     _, gradient = program(points, points)
     norm = jnp.linalg.norm(gradient)
-    print(f"     {name:10} {scratch:4.0f} MiB of scratch memory; the gradient's norm is {norm:.4f}")
+    print(f"  {name:10} {scratch:4.0f} MiB of scratch memory; the gradient's norm is {norm:.4f}")
 
 
-print("\n3. A broadcast that nobody meant")
+print("\n3. A broadcast that nobody meant.\n")
 
 
 @bx.strict
@@ -50,3 +48,11 @@ try:
     loss(jnp.ones((3, 1)), points[:32], jnp.ones(32))
 except bx.BroadcastError as error:
     print(error)
+
+
+print("\n4. The gradient of this bfloat16 bias is a sum of 32768 ones.\n")
+
+bias, images = jnp.zeros(16, jnp.bfloat16), jnp.ones((32, 32, 32, 16), jnp.bfloat16)
+gradient = jax.grad(lambda bias, images: ((images + bias) ** 2).sum() / 2)
+for name, fn in {"stock JAX": gradient, "bx.precise": bx.precise(gradient)}.items():
+    print(f"  {name:10} {float(jax.jit(fn)(bias, images)[0]):6.0f}")
