@@ -3,8 +3,8 @@
 import chips  # noqa: F401  (before JAX, so that an installed libtpu stays off the network)
 
 # isort: split
-import random
-from collections import defaultdict
+import gc
+from collections import Counter, defaultdict
 
 import jax
 import jax.numpy as jnp
@@ -13,24 +13,25 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import broadax as bx
+from chips.compilers import INSTALLED
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_default_matmul_precision", "highest")
 
-SAMPLE = 2
-SLOW_FOLDERS = {"arrays", "audit", "measuring", "precision", "tiling", "views"}
-"""Their tests compile a program or more for each case, as each example does. The
-quickstart is never left out, since it is what a new user runs first."""
+COMPILING = {"arrays", "audit", "chips", "measuring", "precision", "scripts", "tiling", "views"}
+"""The folders whose tests compile a program or more for each case."""
+SEEDS = 4
+"""How many seeds of a test of random programs `--each` takes."""
 
 
 def pytest_addoption(parser):
-    parser.addoption(
-        "--all",
-        action="store_true",
-        help=f"run every case of the slow tests, not {SAMPLE} of each, and more random examples",
-    )
+    for name, what in {
+        "each": "the slow tests too, and enough cases to use each value of each parameter",
+        "all": "every case of every test, with the compiler's optimisations on",
+    }.items():
+        parser.addoption(f"--{name}", action="store_const", dest="cases", const=name, help=what)
 
 
 def pytest_configure(config):
@@ -39,26 +40,60 @@ def pytest_configure(config):
         derandomize=True,
         database=None,
         deadline=None,
-        max_examples=50 if config.getoption("all") else 10,
+        max_examples={None: 10, "each": 25, "all": 50}[config.getoption("cases")],
         suppress_health_check=[HealthCheck.too_slow],
     )
     settings.load_profile("seeded")
+    # Tracing makes many small objects, and the default collector walks all of JAX's again for them.
+    gc.set_threshold(100_000, 20, 20)
+
+
+def parameters(item):
+    return item.callspec.params if hasattr(item, "callspec") else {}
+
+
+def with_each_value(cases):
+    """Few of a test's cases, which between them use each value of each of its parameters."""
+    seeds = list(dict.fromkeys(parameters(case).get("seed") for case in cases))[:SEEDS]
+    cases = [case for case in cases if parameters(case).get("seed") in seeds]
+    values = {case: {(k, repr(v)) for k, v in parameters(case).items()} for case in cases}
+    uses, chosen = Counter(), []
+    while new := [case for case in cases if not chosen or values[case] - uses.keys()]:
+        # Values that are needed again take turns.
+        chosen.append(min(new, key=lambda case: sum(uses[value] for value in values[case])))
+        uses.update(values[chosen[-1]])
+    return chosen
 
 
 def pytest_collection_modifyitems(config, items):
-    """Each slow test runs on a fixed sample of its cases, unless tests are chosen by name."""
-    if config.getoption("all") or config.getoption("keyword") or "::" in "".join(config.args):
+    """Leaves out cases, as docs/contributing.md says, unless tests are chosen by name."""
+    cases = config.getoption("cases")
+    if cases == "all" or config.getoption("keyword") or "::" in "".join(config.args):
         return
-    cases = defaultdict(list)
+    takes_slow, tests, kept = cases or config.getoption("markexpr"), defaultdict(list), set()
     for item in items:
-        example = item.name.startswith("test_example[") and "quickstart" not in item.name
-        if example or item.path.parent.name in SLOW_FOLDERS:
-            cases[item.nodeid.partition("[")[0]].append(item)
-    spare = set()
-    for group in cases.values():
-        spare.update(random.Random(0).sample(group, max(len(group) - SAMPLE, 0)))
-    config.hook.pytest_deselected(items=list(spare))
-    items[:] = [item for item in items if item not in spare]
+        chip = parameters(item).get("chip")
+        if chip not in (None, *INSTALLED) or (item.get_closest_marker("slow") and not takes_slow):
+            continue
+        if item.path.parent.name in COMPILING:
+            tests[item.nodeid.partition("[")[0], chip].append(item)
+        else:
+            kept.add(item)
+    for test in tests.values():
+        kept.update(with_each_value(test) if cases else test[:1])
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = [item for item in items if item in kept]
+
+
+@pytest.fixture(autouse=True)
+def _compile_quickly(request):
+    """XLA makes the same program, and LLVM, which takes most of the time, does not optimise it."""
+    optimised = (
+        request.config.getoption("cases") == "all"
+        or request.node.get_closest_marker("optimised")
+        or "chip" in request.fixturenames
+    )
+    jax.config.update("jax_disable_most_optimizations", not optimised)
 
 
 @pytest.fixture(autouse=True)

@@ -4,6 +4,8 @@ import socket
 import subprocess
 import sys
 
+import pytest
+
 from tests.oracles import CPU_ONLY
 
 WORKER = """
@@ -116,12 +118,14 @@ def rows_from_two(script):
     return [[line.split("|")[1:] for line in each if line.startswith("result")] for each in lines]
 
 
+@pytest.mark.slow
 def test_fast_tiles_a_head_whose_rows_or_words_are_split_between_them():
     for rows in rows_from_two(HEAD):
         assert len(rows) == 4
         assert all(float(error) < 1e-5 and float(saving) > 4 for error, saving in rows)
 
 
+@pytest.mark.slow
 def test_each_process_gets_the_total_or_an_error_that_says_why():
     for rows in rows_from_two(WORKER):
         assert len(rows) == 30

@@ -316,6 +316,7 @@ def of_stock(name):
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 @pytest.mark.parametrize("name", PROBES)
+@pytest.mark.slow
 def test_as_stock_jax(name, wrapper):
     assert_alike(PROBES[name](WRAPPERS[wrapper], same), of_stock(name))
     assert_alike(PROBES[name](same, WRAPPERS[wrapper]), of_stock(name))
@@ -323,6 +324,7 @@ def test_as_stock_jax(name, wrapper):
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 @pytest.mark.parametrize("policy", ["dots_saveable", "save_only_these_names", "none"])
+@pytest.mark.slow
 def test_policies_with_the_upgrade_flags_on(policy, wrapper, upgraded):
     run = saved_by(POLICIES[policy])
     expected = run(same, same)
@@ -330,6 +332,7 @@ def test_policies_with_the_upgrade_flags_on(policy, wrapper, upgraded):
     assert_alike(run(same, WRAPPERS[wrapper]), expected)
 
 
+@pytest.mark.slow
 def test_the_probes_observe_something():
     assert [name for name in CHECKS if None in of_stock(f"checkify, {name}")] == ["no NaN"]
     assert len({tuple(of_stock(f"checkpoint, {name}")[0]) for name in POLICIES}) >= 4

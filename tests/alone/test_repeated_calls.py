@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 import broadax as bx
 from tests.oracles import AUTO, BF16, EXPLICIT, exact_sum, normal, pullback, put, wide
 
-pytestmark = pytest.mark.usefixtures("default_promotion")
+pytestmark = [pytest.mark.optimised, pytest.mark.usefixtures("default_promotion")]
 
 CALLS = 25
 SHAPE = 8, 256, 512

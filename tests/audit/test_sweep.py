@@ -33,7 +33,7 @@ def public_functions():
 
 
 FUNCTIONS = list({function: name for name, function in public_functions()}.items())
-PARTS = 8
+PARTS = 24
 EXCEPTIONS = {
     ("broadcast_arrays", "shows the accident"),  # it is how one asks
     ("entropy", "shows the accident"),  # of `poisson`, whose `loc` only stretches the result
@@ -105,6 +105,7 @@ def takes(fn, count):
 
 
 @pytest.mark.parametrize("part", range(PARTS))
+@pytest.mark.slow
 def test_public_functions(part):
     faults, done = [], set()
     with warnings.catch_warnings(action="ignore"):  # of deprecated functions, and odd arguments

@@ -51,6 +51,7 @@ def test_errors_are_those_of_float64_by_hand(dtype, shape, seed):
 
 
 @pytest.mark.parametrize("name", ["linen cnn", "equinox transformer"])
+@pytest.mark.slow
 def test_the_reference_is_the_model_built_in_float32(name):
     (fn, args), (fn32, args32) = MODELS[name](BF16), MODELS[name](jnp.float32)
     compiled = bx.precise(fn, kinds=[])

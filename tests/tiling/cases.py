@@ -1,6 +1,8 @@
 """Pairwise programs of two point sets, and comparing a transformed one with stock JAX."""
 
+import re
 from functools import partial
+from math import prod
 
 import jax
 import jax.numpy as jnp
@@ -57,11 +59,21 @@ def assert_as_stock(fn, *args, fast=tiled, tolerance=2e-5):
     assert_same(jax.jit(gradient(fast(loss_of(fn))))(*args), expected[1], tolerance)
 
 
-def most_scratch(fn, *args, fast=bx.fast):
-    """Of its gradient, on either side of `fast`."""
-    gradient = partial(jax.grad, argnums=range(len(args)))
-    ways = fast(gradient(loss_of(fn))), gradient(fast(loss_of(fn)))
-    return max(scratch(way, *args) for way in ways)
+def gradients_of(fn, count):
+    """By `count` arguments, on either side of `fast`."""
+    gradient = partial(jax.grad, argnums=range(count))
+    return bx.fast(gradient(loss_of(fn))), gradient(bx.fast(loss_of(fn)))
+
+
+def most_scratch(fn, *args):
+    return max(scratch(gradient, *args) for gradient in gradients_of(fn, len(args)))
+
+
+def largest_array(fn, *args):
+    """The most elements of any array in its gradients as they are lowered. Nothing is compiled."""
+    texts = (jax.jit(gradient).lower(*args).as_text() for gradient in gradients_of(fn, len(args)))
+    shapes = {shape for text in texts for shape in re.findall(r"tensor<([\dx]+)x\D", text)}
+    return max(prod(map(int, shape.split("x"))) for shape in shapes)
 
 
 def forces(x, y):

@@ -48,6 +48,7 @@ def test_memory_is_bounded_whichever_is_outside(name):
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.slow
 def test_random_programs(seed):
     with jax.enable_x64():
         fn, args = programs.program(seed), programs.arguments(seed)
@@ -106,6 +107,7 @@ def test_many_tiles_lose_no_precision():
     [(jnp.float32, 3, None), (BF16, 3, None), (jnp.float32, 20, None), (jnp.float32, 20, 2**18)],
 )
 @pytest.mark.parametrize("outside", [False, True])
+@pytest.mark.optimised
 def test_each_minimum_is_found_again_by_its_gradient(dtype, width, max_bytes, outside):
     """Its passes compute the distances anew, and one bit's difference would lose a minimum."""
 

@@ -19,7 +19,7 @@ from tests.tiling.cases import (
     assert_same,
     distances,
     kernel,
-    most_scratch,
+    largest_array,
     points,
     tiled,
 )
@@ -35,8 +35,10 @@ def test_an_idiom_has_stock_values_and_little_scratch(name):
             assert_same(tiled(fn)(x, y), jax.jit(fn)(x, y), 1e-9)
         else:
             assert_as_stock(fn, x, y, tolerance=1e-9)
-    most = scratch(bx.fast(fn), *large) if name in NO_GRADIENT else most_scratch(fn, *large)
-    assert most < 2**28
+    if name in NO_GRADIENT:
+        assert scratch(bx.fast(fn), *large) < 2**28
+    else:
+        assert largest_array(fn, *large) < 2**26
 
 
 @pytest.mark.parametrize("mode", ["clip", "drop", "fill"])
@@ -134,7 +136,7 @@ def test_a_pair_outside_the_triangle_gives_no_nan(by_list):
         return (1 / jnp.sqrt(squares)).mean()
 
     assert_as_stock(fn, X)
-    assert most_scratch(fn, points(20_000)) < 2**27
+    assert largest_array(fn, points(20_000)) < 2**25
 
 
 BY_PLACE = {

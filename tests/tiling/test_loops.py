@@ -22,6 +22,7 @@ from tests.tiling.cases import (
     assert_same,
     distances,
     kernel,
+    largest_array,
     loss_of,
     most_scratch,
     points,
@@ -71,7 +72,7 @@ def around(loop):
 def test_control_flow_computes_the_matrix_again(name):
     fn = around(LOOPS[name])
     assert_as_stock(fn, X, Y)
-    assert most_scratch(fn, points(40_000), points(39_000)) < 2**27
+    assert largest_array(fn, points(40_000), points(39_000)) < 2**25
 
 
 def test_a_while_loop_whose_test_reads_the_matrix_too():
@@ -113,7 +114,7 @@ def test_a_branch_that_is_not_taken_gives_no_nan():
         return lax.cond(x.sum() > 99, lambda d: jnp.sqrt(-d), jnp.sin, d).sum(1)
 
     assert_as_stock(fn, X, Y)
-    assert most_scratch(fn, points(40_000), points(39_000)) < 2**27
+    assert largest_array(fn, points(40_000), points(39_000)) < 2**25
 
 
 def test_an_effect_in_a_loop_happens_once_a_step():
@@ -148,6 +149,7 @@ SOLVERS = {
 
 
 @pytest.mark.parametrize("name", SOLVERS)
+@pytest.mark.slow
 def test_a_linear_solve(name):
     def fn(x, b):
         return SOLVERS[name](kernel(x, x) / len(x) + jnp.eye(len(x), dtype=x.dtype), b[:, 0])

@@ -183,6 +183,7 @@ def test_an_array_that_only_repeats_another(mesh, logged):
     assert logged("tiled")
 
 
+@pytest.mark.slow
 def test_a_sharded_batch_has_no_collective_in_a_loop(mesh):
     def loss(clouds, centres):
         return jax.vmap(PROGRAMS["Chamfer"], (0, None))(clouds, centres).mean()
@@ -235,6 +236,7 @@ def test_a_reduction_along_a_sharded_axis(name, max_bytes, scores, logged):
 
 
 @pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.optimised
 def test_an_element_still_cancels_its_maximum(mesh, axis, logged):
     def loss(x, y):
         return logsumexp(-distances(x, y + 5) / 1e-9, axis).mean()
@@ -426,6 +428,7 @@ for max_bytes in map(int, sys.argv[2:]):
 """
 
 
+@pytest.mark.slow
 def test_another_process_finds_it_in_the_compilation_cache(tmp_path):
     def run(*bounds):
         command = sys.executable, "-c", CACHED, tmp_path, *bounds

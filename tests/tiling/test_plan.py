@@ -53,6 +53,7 @@ def at_scale(seed):
 
 
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.slow
 def test_a_random_program_takes_no_more_memory_than_stock_and_than_its_plan_says(seed):
     bound, loss = 2**17, programs.loss_of(programs.program(seed))
     every = range(len(programs.INPUTS))

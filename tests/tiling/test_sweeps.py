@@ -20,7 +20,10 @@ from tests.oracles import BF16, error, normal, scratch, wide
 from tests.tiling import programs
 from tests.tiling.cases import PROGRAMS, assert_same, distances, kernel, loss_of
 
-pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="only the CPU has sweeps")
+pytestmark = [
+    pytest.mark.optimised,
+    pytest.mark.skipif(jax.default_backend() != "cpu", reason="only the CPU has sweeps"),
+]
 
 
 @pytest.fixture(autouse=True)

@@ -19,6 +19,8 @@ from tests.oracles import AUTO, BF16, error, normal, scratch, wide
 from tests.tiling import scaled
 from tests.tiling.cases import distances, points
 
+pytestmark = pytest.mark.optimised
+
 X, Y = normal((1000, 3), seed=1), normal((1200, 3), seed=2)
 
 
@@ -113,6 +115,7 @@ def test_a_maximum_inside_a_custom_derivative(cost, logged):
 
 
 @pytest.mark.parametrize("seed", [*range(12), 142])
+@pytest.mark.slow
 def test_random_programs_on_badly_scaled_data(seed, logged):
     """Such a program can be ill-conditioned, so float64 shows how much stock JAX loses too."""
     loss, args = scaled.program(seed), scaled.arguments(seed)

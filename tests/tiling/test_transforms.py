@@ -50,6 +50,7 @@ NESTS = {
 
 
 @pytest.mark.parametrize("name", NESTS)
+@pytest.mark.slow
 def test_inside_and_outside(name):
     nest, large = NESTS[name], (points(20_001), points(20_011))
     ways = {
