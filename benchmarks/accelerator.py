@@ -110,7 +110,10 @@ def nearest_neighbours(shrink):
         return lax.top_k(q @ k.T, 10)[0]
 
     def by_hand(count, k, q):
-        return in_chunks(partial(nearest, k), count, q).reshape(queries, -1)
+        def chunk(q):  # without the barrier, XLA:GPU can fail to compile the loop
+            return lax.optimization_barrier(nearest(k, q))
+
+        return in_chunks(chunk, count, q).reshape(queries, -1)
 
     what = f"The 10 nearest, float32: {queries:,} queries, {keys:,} keys, {width} features"
     return tiling(what, (draw(1, keys, width), draw(2, queries, width)), nearest, by_hand, shrink)

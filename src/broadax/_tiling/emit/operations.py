@@ -246,7 +246,8 @@ class Operation:
             # XLA:CPU sorts whole rows, unless it is given a matrix and both results are read.
             rows = jnp.moveaxis(arrays[0], params["axis"], -1)
             best = kind.bind(rows.reshape(-1, rows.shape[-1]), **params | {"axis": 1})
-            best = unfused(best) if self.style.on_cpu else best
+            # XLA:GPU fails to compile its own kernel if that writes straight into a loop's output.
+            best = unfused(best) if self.style.on_cpu else lax.optimization_barrier(best)
             results = [
                 jnp.moveaxis(x.reshape(*rows.shape[:-1], -1), -1, params["axis"]) for x in best
             ]
