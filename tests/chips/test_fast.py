@@ -53,6 +53,13 @@ def test_the_gradient_of_an_idiom(chip, name):
     assert scratch(compiled(WAYS["gradient outside"](idioms.PAIRS[name]), x, x)) <= 2 * LIMIT
 
 
+@pytest.mark.parametrize("features", [3, 256])
+def test_the_nearest_neighbours_of_many_queries(chip, features):
+    """XLA:GPU cannot compile a `top_k` whose results go straight into a loop's output."""
+    q, keys = (array(mesh_of(chip), (n, features), jnp.float32) for n in (65_536, 16_384))
+    assert scratch(compiled(bx.fast(lambda q, keys: lax.top_k(q @ keys.T, 10)), q, keys)) <= LIMIT
+
+
 def test_each_device_tiles_its_share(chip):
     mesh = mesh_of(chip, 4)
     x, y = (array(mesh, (POINTS, 3), jnp.float32, *parts) for parts in (["data"], []))
@@ -84,6 +91,13 @@ def test_a_language_models_head(chip, way):
     h, w = (array(mesh, (rows, 2048), jnp.bfloat16) for rows in (65_536, 131_072))
     fn = bx.fast(both(heads.plain)) if way == "gradient inside" else both(bx.fast(heads.plain))
     assert scratch(compiled(fn, h, w, array(mesh, (65_536,), jnp.int32))) <= 4 * 2**30
+
+
+def test_a_head_just_over_the_bound_takes_no_more_than_in_stock_jax(chip):
+    mesh, fn = mesh_of(chip), jax.value_and_grad(heads.plain, (0, 1))
+    h, w = (array(mesh, (rows, 2048), jnp.bfloat16) for rows in (2560, 131_072))
+    plan = bx.plan(fn, h, w, array(mesh, (2560,), jnp.int32))
+    assert plan.scratch <= plan.stock_scratch
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)

@@ -1,10 +1,11 @@
 """The ways to tile one region, and what each of them costs."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from math import inf, prod
 from typing import NamedTuple
 
+from .._arrays.operands import is_narrow
 from .._cpu.tiles import LARGE_BYTES
 from .._jaxpr.graph import Value
 from .bounds import MATMUL_ROWS, MAX_PASSES, Bounds
@@ -192,6 +193,8 @@ class Tiler:
         peak = max((peak_of(steps, {}) for steps in loops.values()), default=0)
         cost = sum(cost_of(steps, self._bounds, {}) for steps in loops.values())
         excess = max(peak - self._bounds.room, 0)
+        if not self._bounds.on_cpu:  # where nothing else weighs tiles against leaving it alone
+            excess += _shortfall(places, self.region.largest)
         return Candidate((bool(to_store), excess, cost), loops, isolated, to_store, choice, single)
 
     def _iterated(self, passes: Collection[Pass]) -> list[Value]:
@@ -215,6 +218,21 @@ def _repeats(place: tuple[Job, Sizes]) -> int:
     """How often each element of a job's result is computed there."""
     job, sizes = place
     return prod(dim.tiles(block) for dim, block in sizes.items() if dim not in job.dims)
+
+
+def _shortfall(places: Mapping[Value, Sequence[tuple[Job, Sizes]]], largest: Value) -> int:
+    """By how many bytes the tiles fail to save memory.
+
+    They spare the rest of the `largest` array, but each 16-bit sum across tiles needs a float32
+    total. That of a wide layer's gradient can be larger than a small batch's logits.
+    """
+    totals = sum(
+        4 * extent(job.results[0].dims, {})
+        for x, ((job, sizes), *_) in places.items()
+        if is_narrow(x.dtype) and not sizes.keys().isdisjoint(job.reduced)
+    )
+    made = ((job.results[0], sizes) for job, sizes in places.get(largest, ()))
+    return max([0, *(max(totals, 1) - x.nbytes({}) + x.nbytes(sizes) for x, sizes in made)])
 
 
 def _is_alike(places: Sequence[tuple[Job, Sizes]], once: bool) -> bool:
