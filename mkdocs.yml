@@ -14,8 +14,8 @@ theme:
 nav:
   - Start here: index.md
   - How to:
+      - Keep a large array out of memory: fast.md
       - Catch accidental broadcasts: audit.md
-      - Keep a large broadcast out of memory: fast.md
       - Check 16-bit gradients: measure.md
       - Accumulate gradients in float32: precise.md
       - Broadcast and sum in your own code: arrays.md
@@ -23,6 +23,7 @@ nav:
       - Run on GPUs, TPUs and meshes: devices.md
   - Background:
       - Every broadcast has its sum: idea.md
+      - How fast tiles: tiling.md
       - Performance: performance.md
       - Limits: limits.md
       - Compared with other tools: alternatives.md

@@ -1,4 +1,4 @@
-"""Broadcasting for JAX: catch accidents, store no large broadcast, sum gradients in float32."""
+"""Broadcasting for JAX: store no logits or pairs, catch accidents, sum gradients in float32."""
 
 import sys as _sys
 
