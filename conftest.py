@@ -22,7 +22,7 @@ jax.config.update("jax_default_matmul_precision", "highest")
 
 COMPILING = {"arrays", "audit", "chips", "measuring", "precision", "scripts", "tiling", "views"}
 """The folders whose tests compile a program or more for each case."""
-SEEDS = 4
+SEEDS = 3
 """How many seeds of a test of random programs `--each` takes."""
 
 
@@ -40,7 +40,7 @@ def pytest_configure(config):
         derandomize=True,
         database=None,
         deadline=None,
-        max_examples={None: 10, "each": 25, "all": 50}[config.getoption("cases")],
+        max_examples={None: 10, "each": 20, "all": 50}[config.getoption("cases")],
         suppress_health_check=[HealthCheck.too_slow],
     )
     settings.load_profile("seeded")

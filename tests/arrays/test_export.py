@@ -69,6 +69,7 @@ assert "broadax" not in sys.modules
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", ["rows", "32768"])
 def test_a_serialized_program_runs_without_broadax(rows):
     specs = jnp.zeros(3, BF16), jax.ShapeDtypeStruct(export.symbolic_shape(f"{rows}, 3"), BF16)

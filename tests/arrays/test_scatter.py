@@ -22,6 +22,7 @@ INDEXINGS = [
 ]
 
 
+@pytest.mark.slow
 @given(
     st.sampled_from(INDEXINGS),
     st.sampled_from([(2,), (7,), (3, 4), (200,)]),

@@ -32,6 +32,7 @@ def test_both_know_every_rule():
     assert tuple(RULES) == gate.RULES
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["train.py", "-- train.py", "-m train", "."])
 def test_a_script_runs_as_under_python(python, target):
     script = """
@@ -75,6 +76,7 @@ def test_findings_are_printed_and_set_the_status(python, options, finding):
     assert finding in result.stdout
 
 
+@pytest.mark.slow
 def test_an_exception_passes_through_after_the_report(python):
     result = python("-m broadax s.py", s=FAULTY + "    raise KeyError('lost')")
     assert result.returncode == 1
@@ -105,6 +107,7 @@ def test_the_command_explains_itself(python, arguments, status, phrase):
     assert phrase in result.stdout + result.stderr
 
 
+@pytest.mark.slow
 def test_the_command_reads_pyproject_and_writes_json(python, tmp_path):
     table = '[tool.broadax]\nrules = ["outer", "ambiguous"]\nignore = ["old*.py::known"]'
     (tmp_path / "pyproject.toml").write_text(table)

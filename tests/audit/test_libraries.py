@@ -47,6 +47,7 @@ def test_a_stray_column_is_found_and_an_added_axis_is_not(name):
     assert not any(findings_each_way(lambda v, w: call(v[:, None], w), vector, 2 * vector))
 
 
+@pytest.mark.slow
 def test_a_column_may_meet_a_square_array_and_a_library_may_make_its_own_pairs():
     def fn(column, square, vector):
         mixture = dist.MixtureSameFamily(dist.Categorical(logits=vector), dist.Normal(vector))
@@ -64,6 +65,7 @@ def model(x, y):
     numpyro.sample("second", dist.Bernoulli(jax.nn.sigmoid(x[:, 0])), obs=x[:, :1])
 
 
+@pytest.mark.slow
 def test_a_bug_in_a_model_is_placed_at_its_sample_line():
     def fn(weights, x, y):
         return log_density(model, (x, y), {}, {"weights": weights})[0]

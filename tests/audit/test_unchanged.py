@@ -198,6 +198,7 @@ def test_strict_on_a_compact_method_makes_each_parameter_and_draw_once():
     assert_same(model(bx.strict), model(lambda f: f))
 
 
+@pytest.mark.slow
 def test_nnx_objects_cross_the_edge_of_a_watch():
     nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 
@@ -237,6 +238,7 @@ def test_haiku():
     check(program)
 
 
+@pytest.mark.slow
 def test_numpyro():
     def program(spot):
         def model():
@@ -276,6 +278,7 @@ def test_nothing_is_traced_or_compiled_again(caplog):
     assert "Compiling" not in caplog.text
 
 
+@pytest.mark.slow
 def test_no_tracer_is_leaked():
     with jax.checking_leaks():
         expected = jax.jit(jax.grad(loss))(X[0])

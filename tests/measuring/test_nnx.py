@@ -29,6 +29,7 @@ def network(dtype):
 gradient = nnx.grad(lambda model, x: loss_of(model(x)))
 
 
+@pytest.mark.slow
 def test_gradients_against_the_model_built_in_float32():
     got, exact = (jax.tree.leaves(nnx.jit(gradient)(network(d), X)) for d in (BF16, jnp.float32))
     outputs = bx.measure(gradient, network(BF16), X).outputs
@@ -36,6 +37,7 @@ def test_gradients_against_the_model_built_in_float32():
     assert "['bias']" in max(outputs, key=lambda output: output.error).path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [lambda f: f, nnx.jit(donate_argnums=(0, 1))])
 def test_a_step_is_judged_by_what_it_writes_and_changes_nothing(wrap):
     def step(model, optimizer, x):

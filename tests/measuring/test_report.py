@@ -193,6 +193,7 @@ def test_a_sum_that_overflows_is_named_even_if_little_comes_of_it():
     assert str(measured).startswith("An overflow of float16 in a sum at test_report.py")
 
 
+@pytest.mark.slow
 def test_the_table_is_short_and_has_the_worst_first():
     def fn(biases, g):
         return [gradient(b, g if i == 77 else g[:1, :1, :4]) for i, b in enumerate(biases)]

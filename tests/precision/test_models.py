@@ -41,6 +41,7 @@ def check_model(build, jit):
     assert bx.audit(bx.precise(gradient), *args).findings == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_unmodified_models(name):
     check_model(MODELS[name], eqx.filter_jit)

@@ -40,6 +40,7 @@ class NnxTransformer(nnx.Module):
         return self.out(x + self.attend(self.norm(x), mask=nnx.make_causal_mask(tokens)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cls", "x"), [(NnxCNN, normal((16, 24, 24, 3))), (NnxTransformer, TOKENS)]
 )

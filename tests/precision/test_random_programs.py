@@ -106,6 +106,7 @@ TREES = st.recursive(
 )
 
 
+@pytest.mark.slow
 @examples(25)
 @given(
     TREES,

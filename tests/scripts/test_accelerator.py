@@ -19,6 +19,7 @@ def table(capsys):
     return {way: cells for _, way, *cells in rows[2:]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", accelerator.PROBLEMS)
 def test_a_problem_is_checked_and_timed(name, capsys):
     assert accelerator.main([*SMALL, name]) == 0

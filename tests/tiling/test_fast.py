@@ -132,6 +132,7 @@ def test_ties_share_a_gradient_and_the_first_is_picked():
     assert_same(tiled(fn)(X.round(), Y.round()), fn(X.round(), Y.round()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("odd", [jnp.nan, jnp.inf])
 def test_nans_and_infinities_come_out_where_they_would(odd):
     def fn(x, y):

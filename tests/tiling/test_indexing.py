@@ -25,6 +25,7 @@ from tests.tiling.cases import (
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [x for x in PAIRS if x not in ("nested loops", "cg")])
 def test_an_idiom_has_stock_values_and_little_scratch(name):
     """`test_loops.py` has the other two."""
@@ -108,6 +109,7 @@ def test_an_index_that_is_only_repeated_is_looked_up_once():
     assert "1" in result.split("x")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("indices", "offset"), [(jnp.triu_indices, -9), (jnp.triu_indices, 20), (jnp.tril_indices, -1)]
 )
@@ -126,6 +128,7 @@ def test_reductions_over_a_triangle(indices, offset):
     assert scratch(bx.fast(fn), points(20_000), points(19_000)) < 2**27
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("by_list", [False, True])
 def test_a_pair_outside_the_triangle_gives_no_nan(by_list):
     """A point's distance to itself has no derivative, and its inverse is infinite."""
@@ -195,6 +198,7 @@ def test_a_ranking_sorts_nothing_and_keeps_ties_zeros_and_nans_in_order(name):
     assert "stablehlo.sort" not in text
 
 
+@pytest.mark.slow
 def test_the_gradient_of_a_product_with_zeros(logged):
     def fn(a, b):
         return jnp.prod(1 + a[:, None] * b / 2, 1)

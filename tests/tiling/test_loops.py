@@ -68,6 +68,7 @@ def around(loop):
     return fn
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LOOPS)
 def test_control_flow_computes_the_matrix_again(name):
     fn = around(LOOPS[name])
@@ -75,6 +76,7 @@ def test_control_flow_computes_the_matrix_again(name):
     assert largest_array(fn, points(40_000), points(39_000)) < 2**25
 
 
+@pytest.mark.slow
 def test_a_while_loop_whose_test_reads_the_matrix_too():
     fn = around(until_settled)
     with jax.enable_x64():
@@ -84,6 +86,7 @@ def test_a_while_loop_whose_test_reads_the_matrix_too():
     assert scratch(bx.fast(fn), points(40_000), points(39_000)) < 2**27
 
 
+@pytest.mark.slow
 def test_the_solver_of_a_custom_root():
     def root(step, v):
         return lax.custom_root(
@@ -101,6 +104,7 @@ def test_no_copy_is_stacked_on_either_side_of_a_gibibyte(fn, count):
     assert matrices < (6 if 4 * count**2 <= 2**30 else 0.1)
 
 
+@pytest.mark.slow
 def test_a_matrix_that_a_loop_carries_is_stored():
     def fn(x, y):
         return repeated(lambda d: d - sinkhorn_step(d, y[:, 0]) / 9, distances(x, y), 3).min(1)
@@ -108,6 +112,7 @@ def test_a_matrix_that_a_loop_carries_is_stored():
     assert_as_stock(fn, X, Y)
 
 
+@pytest.mark.slow
 def test_a_branch_that_is_not_taken_gives_no_nan():
     def fn(x, y):
         d = distances(x, y)

@@ -65,6 +65,7 @@ def test_logits_that_are_also_read_whole_are_not_computed_twice():
     assert_same(bx.fast(both(fn), max_bytes=2**20)(*args), jax.jit(both(fn))(*args))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [lambda fn: fn, bx.precise], ids=["plain", "precise"])
 @pytest.mark.parametrize("outside", [False, True])
 def test_a_bfloat16_head_keeps_its_totals_in_float32(wrap, outside, logged):
@@ -79,6 +80,7 @@ def test_a_bfloat16_head_keeps_its_totals_in_float32(wrap, outside, logged):
     assert logged("tiled")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", CONTRASTIVE)
 def test_a_contrastive_loss(loss, logged):
     a, b = normal((403, 20)) / 2, normal((403, 20), seed=1) / 2
@@ -139,6 +141,7 @@ def test_a_feed_forward_block_is_computed_once(outside, max_bytes):
     assert scratch(fn, *args) <= scratch(both(feed_forward), *args) + 4 * MIB
 
 
+@pytest.mark.slow
 def test_a_scan_over_batches_keeps_no_copy_of_the_weights_for_each():
     def loss(h, w, labels):
         return lax.scan(lambda total, x: (total + plain(x[0], w, x[1]), None), 0.0, (h, labels))[0]

@@ -106,6 +106,7 @@ def test_a_head(kind, layout):
             assert all(words and x.nbytes <= 2 * LABELS.nbytes for x in in_loops)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "layout", ["data-parallel", "FSDP by features", "FSDP by words", "two axes"]
 )
@@ -117,6 +118,7 @@ def test_a_head_that_says_nothing_of_the_mesh(loss, layout, logged):
     assert logged("tiled")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["automatic", "explicit"])
 def test_master_weights_travel_in_16_bits_and_once(kind, logged):
     mesh, loss, fast = MESHES[kind], head(ALL, None), partial(bx.fast, max_bytes=2**14)
@@ -168,6 +170,7 @@ def test_indexing_on_explicit_axes():
     assert scratch(ours) < scratch(stock) / 4
 
 
+@pytest.mark.slow
 def test_a_matrix_that_a_loop_reads(mesh):
     """Each step sends seven vectors. Stock JAX sends three or five, by its version."""
     args, fn = (put(X, mesh, ALL), put(Y, mesh)), both(loss_of(sinkhorn))
@@ -195,6 +198,7 @@ def test_a_sharded_batch_has_no_collective_in_a_loop(mesh):
         assert not any(x.in_loop for x in collectives_in(ours))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("parts", [("a", "b", None), (None, "a", "b")], ids=["heads", "keys"])
 def test_layers_of_attention_that_share_a_mask(parts, logged):
     batch, head, keys = parts
@@ -235,6 +239,7 @@ def test_a_reduction_along_a_sharded_axis(name, max_bytes, scores, logged):
     assert logged("tiled") or name in ("logsumexp of all", "argmax")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axis", [0, 1])
 @pytest.mark.optimised
 def test_an_element_still_cancels_its_maximum(mesh, axis, logged):
@@ -263,6 +268,7 @@ def test_random_programs_with_random_shardings(seed):
         compared(fast, with_gradient, *args, tolerance=1e-7, most=most)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("check_vma", [True, False])
 @pytest.mark.parametrize("manual", ALL)
 def test_a_shard_map_over_one_axis(mesh, manual, check_vma):
@@ -280,6 +286,7 @@ def test_a_shard_map_over_one_axis(mesh, manual, check_vma):
         assert scratch(ours) < scratch(stock) / 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["scan", "map", "cond", "vmap", "checkpoint"])
 def test_inside_and_outside_control_flow(mesh, name, logged):
     nest, args = NESTS[name], (put(X, mesh, ALL), put(Y, mesh))
@@ -331,6 +338,7 @@ def test_what_is_left_alone_says_why(reason):
     assert plan.scratch == plan.stock_scratch == scratch(ours) == scratch(stock)
 
 
+@pytest.mark.slow
 def test_shifted_logits_whose_operand_is_sharded_by_position():
     def loss(h, w, labels):
         logits = jnp.einsum("bsf,vf->bsv", h, w, out_sharding=P("a"))
@@ -341,6 +349,7 @@ def test_shifted_logits_whose_operand_is_sharded_by_position():
         compared(bx.fast(both(loss), max_bytes=2**14), both(loss), *args)
 
 
+@pytest.mark.slow
 def test_a_part_with_automatic_axes(logged):
     loss = jax.sharding.auto_axes(heads.plain, out_sharding=P())
     with jax.set_mesh(EXPLICIT):
@@ -359,6 +368,7 @@ def test_a_reduced_type_is_left_alone():
         assert any("unreduced" in x.reason for x in bx.plan(tiled(fn), *args).arrays)
 
 
+@pytest.mark.slow
 def test_a_plan_is_for_each_device(mesh):
     x, y = (
         jax.ShapeDtypeStruct((40_000, 3), jnp.float32, sharding=NamedSharding(mesh, P(name)))
@@ -371,6 +381,7 @@ def test_a_plan_is_for_each_device(mesh):
     assert plan.scratch < 2**26 < 2**30 < plan.stock_scratch < 40_000**2 * 3 * 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("platforms", [["cpu"], ["cpu", "cuda", "tpu"]], ids=str)
 def test_export(mesh, platforms, logged):
     args = put(X, mesh, ALL), put(Y, mesh)

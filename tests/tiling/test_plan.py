@@ -129,6 +129,7 @@ def test_the_bound_of_a_call_inside_counts_and_the_rest_is_outside():
     assert bx.plan(jax.jit(fn), *ARGS) == plan
 
 
+@pytest.mark.slow
 def test_planning_leaves_fast_switched_on():
     fn = jax.jit(bx.fast(jax.grad(PROGRAMS["Chamfer"])))
     plan = bx.plan(fn, *ARGS)

@@ -164,6 +164,7 @@ def test_folded_softmaxes_on_badly_scaled_data(scale, wrt):
     assert_same(swept(step, *args), jax.jit(step)(*args), 1e-4)
 
 
+@pytest.mark.slow
 def test_a_tiny_bandwidth_is_applied_before_the_sum():
     def loss(x, y, variance):
         return (logsumexp(-distances(x, y) / variance, 1) ** 2).sum() / 20

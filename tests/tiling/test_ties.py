@@ -80,6 +80,7 @@ def test_nothing_is_less_than_the_least(element, cost, logged):
     assert logged("tiled")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("temperature", [1e-6, 1e-9])
 @pytest.mark.parametrize("cost", COSTS)
 def test_a_cold_softmax_over_both_axes(cost, temperature, logged):
@@ -102,6 +103,7 @@ def own_logsumexp(d):
 own_logsumexp.defjvps(lambda tangent, result, d: (jnp.exp(d - result) * tangent).sum(0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cost", COSTS)
 def test_a_maximum_inside_a_custom_derivative(cost, logged):
     def loss(x, y):
@@ -181,6 +183,7 @@ def test_a_maximum_that_a_custom_derivative_keeps(logged):
     assert logged("tiled")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cost", COSTS)
 def test_ties_cost_no_memory(cost):
     def loss(x, y):

@@ -64,6 +64,7 @@ def test_inside_and_outside(name):
         assert scratch(build(bx.fast), *large) < 2**26, way
 
 
+@pytest.mark.slow
 def test_in_a_while_loop_and_a_linear_solve(logged):
     def fn(x):
         return jax.scipy.sparse.linalg.cg(lambda v: kernel(x, x) @ v + 5 * v, x[:, 0])[0].sum()
@@ -164,6 +165,7 @@ def test_debug_nans_finds_one():
         tiled(lambda x, y: jnp.log(x[:, None] - y).sum())(X, Y)
 
 
+@pytest.mark.slow
 def test_the_strictest_promotion_rules():
     def fn(x, y):
         d = jnp.abs(x[:, None] - y[None]).sum(-1)
@@ -174,6 +176,7 @@ def test_the_strictest_promotion_rules():
         assert_same(tiled(both)(X, Y), both(X, Y))
 
 
+@pytest.mark.slow
 def test_with_the_upgrade_flags_on(upgraded):
     fn = jax.checkpoint(lambda x, y: jax.nn.relu(kernel(x, y) - 0.1).sum())
     assert_same(jax.grad(tiled(fn))(X, Y), jax.grad(fn)(X, Y))

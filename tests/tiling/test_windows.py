@@ -26,6 +26,7 @@ def test_an_idiom_has_stock_values_and_little_scratch(name):
     assert most_scratch(fn, IMAGE) < 2**28
 
 
+@pytest.mark.slow
 @examples(10)
 @given(st.data())
 def test_windows_with_hops_dilation_and_flips(data):

@@ -74,6 +74,7 @@ def strided(draw):
     return layout, (stop // prod(trailing) + 1, *trailing)
 
 
+@pytest.mark.slow
 @examples(60)
 @given(windows() | strided(), st.sampled_from([jnp.float32, BF16]))
 @example((bx.Layout((3, 50, 4), (0, 3, 1)), (151,)), BF16)

@@ -89,6 +89,7 @@ def base_of(dtype):
 stored = st.tuples(st.sampled_from([*DTYPES, None]).map(base_of), st.sampled_from(LAYOUTS))
 
 
+@pytest.mark.slow
 @examples(150)
 @given(st.sampled_from(BINARY), stored, st.sampled_from(OTHERS), st.booleans())
 def test_with_anything_else(name, x, other, reflected):
