@@ -85,6 +85,19 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if item in kept]
 
 
+def pytest_deselected(items):
+    """Under pytest-xdist only the workers collect, and they do not say what they leave out."""
+    if items and hasattr(config := getattr(items[0], "config", None), "workeroutput"):
+        config.workeroutput.setdefault("deselected", []).extend(item.nodeid for item in items)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_testnodedown(node):
+    if node.gateway.id == "gw0":  # all leave out the same
+        names = getattr(node, "workeroutput", {}).get("deselected", [])
+        node.config.hook.pytest_deselected(items=names)
+
+
 @pytest.fixture(autouse=True)
 def _compile_quickly(request):
     """XLA makes the same program, and LLVM, which takes most of the time, does not optimise it."""

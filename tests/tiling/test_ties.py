@@ -116,7 +116,7 @@ def test_a_maximum_inside_a_custom_derivative(cost, logged):
     assert logged("tiled")
 
 
-@pytest.mark.parametrize("seed", [*range(12), 142])
+@pytest.mark.parametrize("seed", [142, *range(12)])
 @pytest.mark.slow
 def test_random_programs_on_badly_scaled_data(seed, logged):
     """Such a program can be ill-conditioned, so float64 shows how much stock JAX loses too."""
