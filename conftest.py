@@ -5,6 +5,7 @@ import chips  # noqa: F401  (before JAX, so that an installed libtpu stays off t
 # isort: split
 import gc
 from collections import Counter, defaultdict
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -95,7 +96,7 @@ def pytest_deselected(items):
 def pytest_testnodedown(node):
     if node.gateway.id == "gw0":  # all leave out the same
         names = getattr(node, "workeroutput", {}).get("deselected", [])
-        node.config.hook.pytest_deselected(items=names)
+        node.config.hook.pytest_deselected(items=[SimpleNamespace(nodeid=x) for x in names])
 
 
 @pytest.fixture(autouse=True)
