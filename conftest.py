@@ -14,7 +14,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import broadax as bx
-from chips.compilers import INSTALLED
+from chips.compilers import GPUS, INSTALLED
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -77,7 +77,8 @@ def pytest_collection_modifyitems(config, items):
         if chip not in (None, *INSTALLED) or (item.get_closest_marker("slow") and not takes_slow):
             continue
         if item.path.parent.name in COMPILING:
-            tests[item.nodeid.partition("[")[0], chip].append(item)
+            # Each case is wanted from both compilers, whose chips take turns.
+            tests[item.nodeid.partition("[")[0], chip in GPUS].append(item)
         else:
             kept.add(item)
     for test in tests.values():
