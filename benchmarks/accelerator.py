@@ -50,10 +50,9 @@ def draw(seed, *shape, dtype=np.float32):
     return jnp.asarray(x.astype(dtype))
 
 
-def in_chunks(fn, count, *arrays):
+def in_chunks(fn, count, x):
     """`fn` on `count` chunks of rows in turn. The backward pass computes each again."""
-    chunks = [x.reshape(count, -1, *x.shape[1:]) for x in arrays]
-    return lax.map(jax.checkpoint(lambda chunk: fn(*chunk)), chunks)
+    return lax.map(jax.checkpoint(fn), x.reshape(count, -1, *x.shape[1:]))
 
 
 def tiling(what, args, fn, by_hand, shrink, derive=None):
