@@ -42,9 +42,11 @@ the operand is constant along a summed axis and all axes before it, and the axes
 than half a tile: 16,384 float32 elements. XLA moves a reduce through reshapes first, so the shape
 that we are given does not rule that out.
 
-The matmul, in 0.10.2: a product such as `(3, 3) @ (40000, 3).T` is wrong when a sum is fused in.
+Matmuls can be wrong when a sum is fused in: up to 0.11.2 one of a broadcast, and in 0.10.2 also
+`(3, 3) @ (40000, 3).T` and some of the form `x @ (a @ b)`. No rule is known for which, so every
+matmul counts as at risk.
 
-Neither happens to an operand that lies in memory in full. So the library gets only an operand that
+None of this happens to an operand that lies in memory in full. So the library gets only one that
 passes `library_may_read`, the result of one of our loops, or the result of `written_out`.
 """
 

@@ -170,3 +170,33 @@ def test_fast_on_two_arguments_that_stretch_each_other(seed, max_bytes):
     args, axes = (positive(source), positive(other, seed=1)), bx.broadcast_axes(small, large)
     fn = bx.fast(lambda a, b: ((a - b) ** 2).sum(axes, keepdims=True), max_bytes=max_bytes)
     check(fn, args, exact_sum((wide(args[0]) - wide(args[1])) ** 2, small))
+
+
+@pytest.mark.parametrize("axes", [(0, 1), (0, 2)], ids=str)
+def test_fast_on_a_large_operand_that_is_left_alone(axes):
+    """Its 288 MiB are not tiled, and a sum that is not at risk gets no plan over 256 MiB."""
+    shape = 4, 4608, 4096
+    column, matrix = positive((4608, 1)), positive(shape[1:], seed=1)
+    fn = bx.fast(lambda column, matrix: (jnp.broadcast_to(column, shape) * matrix).sum(axes))
+    check(fn, [column, matrix], 4 * (wide(column) * wide(matrix)).sum(axes[1] - 1))
+
+
+# The shapes of the arguments, and what is made of them.
+MATMULS = {
+    "of a broadcast": (
+        [(8, 256, 32), (), (512,)],
+        lambda xp, a, b, c: a @ xp.broadcast_to(b, (32, 512)) + c,
+    ),
+    "of a matmul": (
+        [(8, 3, 40, 100), (100, 32), (32, 512), (8, 3, 40, 512)],
+        lambda xp, x, a, b, c: x @ (a @ b) + c,
+    ),
+}
+
+
+@pytest.mark.parametrize("matmul", MATMULS)
+def test_fast_on_matmuls_that_the_library_gets_wrong(matmul):
+    shapes, produce = MATMULS[matmul]
+    args = [positive(shape, seed=seed) for seed, shape in enumerate(shapes)]
+    fn = bx.fast(lambda *args: (produce(jnp, *args) ** 2).sum(0), max_bytes=2**40)
+    check(fn, args, (produce(np, *map(wide, args)) ** 2).sum(0))

@@ -308,6 +308,13 @@ def test_no_points_or_one(shape):
     assert_same(bx.fast(fn, max_bytes=1)(normal(shape), Y), fn(normal(shape), Y))
 
 
+def test_large_scores_are_not_stored_to_guard_their_sum():
+    """They take 512 MiB, which stock JAX fuses away. Before jaxlib 0.12 that can go wrong."""
+    x = jax.ShapeDtypeStruct((8, 4096, 64), jnp.float32)
+    attend = bx.fast(lambda q, k, v: jax.nn.softmax(q @ k.mT / 8) @ v)
+    assert jax.default_backend() != "cpu" or scratch(attend, x, x, x) < 2**26
+
+
 def test_a_remaining_sum_is_planned():
     x = normal((32, 32, 32, 4), BF16)
     got = bx.fast(lambda x: lax.reduce_sum(x, (0, 1, 2)))(x)

@@ -18,7 +18,7 @@ from .loops import Sizing, Step, as_loops, placed
 from .passes import Pass, Rules
 from .softmax import online_forms
 from .splits import Split
-from .stock import is_one_kernel, is_streamed, work_left_alone
+from .stock import is_one_kernel, is_stored_for_a_sum, is_streamed, work_left_alone
 from .sweeps import as_sweep, unrolled_in
 from .work import seconds_of, seconds_to_compile, work_in
 
@@ -151,7 +151,7 @@ class Tiler:
         if self._bounds.least == self._bounds.kept:  # the user's bound, or an accelerator's
             return False
         held = 0 if is_streamed(self.region) else share * bytes_of(self.region.largest)
-        if held > self._bounds.kept:
+        if held > (self._bounds.room if is_stored_for_a_sum(self.region) else self._bounds.kept):
             return False
         work = work_left_alone(self.region)
         is_large = held >= LARGE_BYTES and not is_one_kernel(self.region)

@@ -6,7 +6,8 @@ from itertools import accumulate
 import numpy as np
 from jax import lax
 
-from .._compat import LIBRARY_STREAMS
+from .._arrays.primitives import as_sum_to_shape
+from .._compat import LIBRARY_FUSES_WRONGLY, LIBRARY_STREAMS
 from .._cpu import tiles as cpu
 from .._cpu.sum_plan import MIN_RUN
 from .._jaxpr.graph import Op, Value, flood
@@ -110,4 +111,13 @@ def is_streamed(region: Region) -> bool:
         and all(map(is_plain, inner))
         and last.eqn.params.get("axes") == (len(last.operands[0].shape) - 1,)
         and not any(map(is_stored, region.values))
+    )
+
+
+def is_stored_for_a_sum(region: Region) -> bool:
+    """Whether it has a matmul and a sum, which an old library is not trusted to fuse."""
+    return (
+        LIBRARY_FUSES_WRONGLY
+        and any(map(depth_of, region.ops))
+        and any(as_sum_to_shape(op.eqn) is not None for op in region.ops)
     )

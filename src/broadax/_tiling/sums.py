@@ -77,31 +77,25 @@ def planned(
 ) -> Eqn:
     """The equation of `op`, or its replacement if it is a sum of floats.
 
-    A plan may store an operand that XLA would fuse away, so one of over `room` bytes gets none.
-    It would also break up what the library fuses well: a computed operand with long rows, and the
-    regions that are faster as they are, whose results are `left_alone`.
+    A sum that the library may get wrong always gets a plan. But a plan may store an operand that
+    XLA would fuse away, so any other of over `room` bytes gets none. It would also break up what
+    the library fuses well: a computed operand with long rows, and the regions that are faster as
+    they are, whose results are `left_alone`.
     """
     params, (x, *_) = as_sum_to_shape(op.eqn), op.operands or op.results
     if params is None or not jnp.issubdtype(x.dtype, jnp.floating):
         return op.eqn
     params |= {"dtype": op.results[0].dtype, "in_place": False}
-    if bytes_of(x) > MIN_BYTES and _reads_shifted_slices(x):
+    at_risk = LIBRARY_FUSES_WRONGLY and not _is_clear_of_the_faults(x, in_memory)
+    if at_risk or (bytes_of(x) > MIN_BYTES and _reads_shifted_slices(x)):
         return op.eqn.replace(primitive=lowered_sum_p, params=params)
-    if (
-        x.maker
-        and x.maker.primitive in ELEMENTWISE
-        and bytes_of(x) > room
-        and not is_narrow(x.dtype)
-    ):
+    is_elementwise = x.maker and x.maker.primitive in ELEMENTWISE
+    if is_elementwise and bytes_of(x) > room and not is_narrow(x.dtype):
         return op.eqn
-    # The library computes an operand row by row, and pays for each. A loop does not.
-    short_rows = (
-        x.maker and x.maker.primitive in ELEMENTWISE and min(x.shape[-1:], default=0) < MIN_RUN
-    )
-    safe = not LIBRARY_FUSES_WRONGLY or _is_clear_of_the_faults(x, in_memory)
     long_rows = x.maker and LONG_ROW <= min(x.shape[-1:], default=0) <= MAX_KEPT_RUN
-    is_plain = safe and op.primitive is lax.reduce_sum_p and not is_narrow(x.dtype)
+    is_plain = op.primitive is lax.reduce_sum_p and not is_narrow(x.dtype)
     if is_plain and (long_rows or op.eqn.outvars[0] in left_alone):
         return op.eqn
-    params |= {"in_place": safe and not short_rows}
-    return op.eqn.replace(primitive=lowered_sum_p, params=params)
+    # The library computes an operand row by row, and pays for each. A loop does not.
+    short_rows = is_elementwise and min(x.shape[-1:], default=0) < MIN_RUN
+    return op.eqn.replace(primitive=lowered_sum_p, params=params | {"in_place": not short_rows})
