@@ -93,7 +93,7 @@ def traced_as(like: Eqn, fn: Callable[..., Any], inputs: Sequence[Any]) -> list[
     return [eqn.replace(source_info=like.source_info) for eqn in written_as(like, closed, inputs)]
 
 
-def written_out(eqn: Eqn, fn: Callable[..., Any]) -> list[Eqn]:
+def called_as(eqn: Eqn, fn: Callable[..., Any]) -> list[Eqn]:
     """The equations of `fn`, to replace `eqn`. Their scopes are as if `eqn` had called `fn`."""
     with eqn.ctx.manager:
         closed = jax.make_jaxpr(jax.jit(fn))(*(x.aval for x in eqn.invars))

@@ -16,7 +16,7 @@ from jax.interpreters import ad
 
 from .._jaxpr.equations import with_equations
 from .._jaxpr.graph import Node, Op, Scope, Value, flood, top_of
-from .._jaxpr.inlining import traced_as, written_out
+from .._jaxpr.inlining import called_as, traced_as
 from .._jaxpr.parameters import Eqn
 from .._jaxpr.ports import Port, Ports
 from .._jaxpr.primitives import primitives
@@ -94,7 +94,7 @@ def _apart(scope: Scope, op: Op, setting: Setting, inside: Rewrite) -> list[Eqn]
         return _selected(arrays[0], recipes, inputs) if first else _made(recipes[0], inputs[0])
 
     after = op.eqn.replace(invars=operands, outvars=[op.results[i].var for i in places])
-    return [ports.equation(), *written_out(after, fn)]
+    return [ports.equation(), *called_as(after, fn)]
 
 
 def _from_zero(

@@ -13,7 +13,7 @@ from .._compat import open_jaxpr, scan_counts
 from .._internals import HIGH_LEVEL
 from .._jaxpr.equations import with_equations
 from .._jaxpr.graph import Op, top_of
-from .._jaxpr.inlining import inlined, is_plain_call, written_out
+from .._jaxpr.inlining import called_as, inlined, is_plain_call
 from .._jaxpr.parameters import Eqn, primitive_of
 from .._jaxpr.primitives import CUSTOM_CALLS, primitive, primitives
 from .bounds import Bounds
@@ -45,7 +45,7 @@ def with_short_loops_unrolled(jaxpr: Any, bounds: Bounds) -> Any:
 def _with_its_loop_shown(eqn: Eqn, least: int) -> list[Eqn]:
     """`searchsorted` may be a high-level primitive. It has no derivative that this could lose."""
     if primitive_of(eqn) is primitive("SearchSorted") and is_large(eqn.outvars[0], least):
-        return written_out(eqn, eqn.params[HIGH_LEVEL].expand)
+        return called_as(eqn, eqn.params[HIGH_LEVEL].expand)
     return [eqn]
 
 
@@ -80,4 +80,4 @@ def _unrolled(scan: Eqn) -> list[Eqn]:
             outputs.append(results[carries:])
         return [*carry, *map(jnp.stack, zip(*outputs[::order], strict=True))]
 
-    return written_out(scan, fn)
+    return called_as(scan, fn)
