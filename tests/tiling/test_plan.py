@@ -13,6 +13,7 @@ from flax import linen
 from jax import lax
 
 import broadax as bx
+from broadax._compat import LIBRARY_FUSES_WRONGLY
 from tests.oracles import scratch
 from tests.tiling import programs
 from tests.tiling.cases import PROGRAMS, density, kernel, loss_of, points
@@ -116,7 +117,8 @@ def test_what_a_backward_pass_keeps_is_not_called_returned():
     plan = bx.plan(jax.grad(bx.fast(lambda h, w: jax.nn.logsumexp(h @ w.T, 1).sum())), *args)
     assert plan.arrays[0].reason == "kept for the backward pass"
     assert "returned" not in [x.reason for x in plan.arrays]
-    assert plan.scratch <= plan.stock_scratch
+    partial_sums = 1 / 16 if LIBRARY_FUSES_WRONGLY else 0  # of the loop that guards the sum
+    assert plan.scratch <= (1 + partial_sums) * plan.stock_scratch
 
 
 def test_the_bound_of_a_call_inside_counts_and_the_rest_is_outside():
