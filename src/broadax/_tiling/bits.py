@@ -1,8 +1,9 @@
-"""Getting the same bits from a value in each pass that computes it.
+"""Making a value *repeatable*, so that it has the same bits wherever it is computed.
 
-How XLA rounds depends on what it fuses, and so on who reads each step, and on a tile's shape. Most
-arithmetic is made *repeatable* at almost no cost: each product is rounded before anything is added
-to it, and a short sum is added in order. The rest has to be *isolated*, where a tie needs it.
+How XLA rounds depends on what it fuses, and so on who reads each step, and on a tile's shape. But
+IEEE 754 leaves no choice for most arithmetic, once each product is rounded before anything is added
+to it, and a short sum is added in order. That costs almost nothing. Any other value in a tie is
+*isolated*: written out once in each tile, for all its readers. See NOTE [Ties].
 """
 
 from collections.abc import Collection, Iterable
@@ -13,15 +14,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend import core
-from jax.interpreters import ad
 
 from .._arrays.operands import is_narrow
 from .._arrays.rounding import round_p
-from .._cpu.tiles import MAX_FEATURES, MAX_SPLIT
+from .._compat import unfused
+from .._cpu.tiles import MAX_FEATURES
 from .._jaxpr.graph import Op, Value, flood
 from .._jaxpr.primitives import primitives
 from .growth import depth_of, made_from, maker_of
+from .markers import pin_p
 from .signatures import ACCUMULATIONS, ELEMENTWISE, PLACEMENTS, REDUCERS
 
 SHORT_SUM = 4
@@ -31,7 +32,7 @@ _PRODUCTS = primitives("mul div square integer_pow")
 _ROUNDED_ONE_WAY = (
     _PRODUCTS
     | PLACEMENTS
-    | {round_p}
+    | {round_p, pin_p}
     | primitives(
         "abs add add_any ceil clamp convert_element_type copy floor max min name neg pvary "
         "reduce_precision round select_n sign stop_gradient sub"
@@ -77,11 +78,7 @@ def _is_repeatable(op: Op, in_sweeps: bool) -> bool:
 def unrepeatable_behind(
     values: Iterable[Value], virtual: Collection[Value], in_sweeps: bool = False
 ) -> set[Value]:
-    """The last `virtual` value on each way to `values` whose bits could vary.
-
-    What leads to such a value is computed again with it. Deep matmuls are too costly for that, and
-    so are among them.
-    """
+    """The last `virtual` value on each way to `values` whose bits could vary."""
 
     def before(value: Value) -> list[Value]:
         return [
@@ -90,11 +87,18 @@ def unrepeatable_behind(
             if x in virtual and _is_repeatable(maker_of(value), in_sweeps)
         ]
 
-    last = {
-        value for value in flood(values, before) if not _is_repeatable(maker_of(value), in_sweeps)
+    return {x for x in flood(values, before) if not _is_repeatable(maker_of(x), in_sweeps)}
+
+
+def unordered_behind(values: Iterable[Value], virtual: Collection[Value]) -> set[Value]:
+    """The scatters that lead to `values`. A GPU adds their updates in a new order on each run."""
+    behind = flood(values, lambda value: [x for x in made_from(value) if x in virtual])
+    return {
+        x
+        for x in behind
+        if ACCUMULATIONS.get(maker_of(x).primitive) in ("sum", "prod")
+        if jnp.issubdtype(x.dtype, jnp.inexact) and not maker_of(x).eqn.params.get("unique_indices")
     }
-    behind = flood(last, lambda value: [x for x in made_from(value) if x in virtual])
-    return last | {x for x in behind if depth_of(maker_of(x)) > MAX_SPLIT}
 
 
 def hidden(number: Any) -> Any:
@@ -110,13 +114,12 @@ def hidden_zero() -> jax.Array:
     return lax.fori_loop(np.int32(0), hidden(np.int32(1)), lambda _, x: -x, np.float32(0))
 
 
-def isolated(closed: core.ClosedJaxpr, index: Any) -> list[jax.Array]:
-    """The results of `closed`, from a branch that is taken since `index` is not negative.
+def isolated(arrays: Any, on_cpu: bool) -> Any:
+    """A tree of arrays, in memory. XLA may not keep a narrow float in float32 instead."""
 
-    A branch is compiled by itself, and so alike wherever it stands.
-    """
-    return lax.cond(
-        hidden(index) >= 0,
-        core.jaxpr_as_fun(closed),
-        lambda: list(map(ad.zeros_like_aval, closed.out_avals)),
-    )
+    def rounded(x: jax.Array) -> jax.Array:
+        if not (jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize == 2):
+            return x
+        return lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, jnp.finfo(x.dtype).nmant)
+
+    return (unfused if on_cpu else lax.optimization_barrier)(jax.tree.map(rounded, arrays))

@@ -2,24 +2,26 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import cached_property
 from math import inf, prod
 from typing import NamedTuple
 
 from .._arrays.operands import is_narrow
 from .._cpu.tiles import LARGE_BYTES
-from .._jaxpr.graph import Value
+from .._jaxpr.graph import Op, Value, flood
 from .bounds import MATMUL_ROWS, MAX_PASSES, Bounds
 from .costs import cost_of, peak_of
 from .decisions import LAYER
 from .dims import Dim, Sizes, flat
 from .growth import Growth, bytes_of, is_table
 from .jobs import Graph, Job, Tensor, extent
-from .loops import Sizing, Step, as_loops, placed
+from .loops import Loop, Sizing, Step, as_loops, counted, placed
 from .passes import Pass, Rules
 from .softmax import online_forms
 from .splits import Split
 from .stock import is_one_kernel, is_stored_for_a_sum, is_streamed, work_left_alone
 from .sweeps import as_sweep, unrolled_in
+from .ties import Pair
 from .work import seconds_of, seconds_to_compile, work_in
 
 MAX_ORDERS = 4
@@ -36,7 +38,8 @@ MAX_COMPILING = 1.35
 """Sweeps that should take more seconds than this to compile are not used."""
 
 NO_AXIS = "has no axis that all its steps can be cut along"
-TIED = "is compared with its own elements along two axes, and tiles would round it in two ways"
+TIED = "meets one of its own elements, and no single loop over tiles can hold both"
+UNORDERED = "meets one of its own elements, and comes from a scatter that adds in no fixed order"
 FEEDER = "is needed whole by each tile of a larger array"
 ITERATED = f"is needed in over {MAX_PASSES} passes, and is faster stored"
 
@@ -44,8 +47,8 @@ ITERATED = f"is needed in over {MAX_PASSES} passes, and is faster stored"
 class Choice(NamedTuple):
     outermost: int = 0
     """Which of the region's dims is tried first."""
-    strict: bool = True
-    """Whether a tied value waits until all that it is computed from is stored."""
+    local: bool = False
+    """Whether ties are local even if they are repeatable, which may spare a pass."""
     sweeps: bool = False
 
 
@@ -55,40 +58,43 @@ class Candidate(NamedTuple):
     rank: tuple[int, float, float]
     """Whether it needs values stored, the bytes by which a tile is too large, and the cost."""
     loops: dict[Pass, tuple[Step, ...]]
-    isolated: dict[Value, int]
-    """In how many places each is computed."""
+    isolated: Collection[Value]
     to_store: dict[Value, str]
     """The values that must be stored after all, and why."""
     choice: Choice
-    single: Collection[Value] = ()
-    """The tied values that may be computed in one place only."""
 
     def seconds(self) -> float:
         """On the CPU."""
         return sum(seconds_of(work_in(steps, self.isolated)) for steps in self.loops.values())
 
 
-class Tiler:
-    """Makes the candidates for the region of `graph`. See `ties.py` for `tied` and `isolated`."""
+class Ties(NamedTuple):
+    """What a region's ties need. See NOTE [Ties]."""
 
-    def __init__(
-        self,
-        graph: Graph,
-        found: Growth,
-        bounds: Bounds,
-        tied: Collection[Value],
-        isolated: Collection[Value],
-        unrepeatable: bool,
-    ) -> None:
+    values: Collection[Value]
+    local: Collection[tuple[Op, Value]]
+    """As in `Rules`."""
+    pairs: Collection[Pair]
+    compared: Collection[Value]
+    """These are cheaper to compute once for each tile than in every reader."""
+    unrepeatable: Collection[Value]
+    unordered: Collection[Value]
+    repeat_in_sweeps: bool
+
+
+class Tiler:
+    """Makes the candidates for the region of `graph`."""
+
+    def __init__(self, graph: Graph, found: Growth, bounds: Bounds, ties: Ties) -> None:
         self.graph, self.region = graph, graph.region
-        self._found, self._bounds = found, bounds
+        self._found, self._bounds, self._ties = found, bounds, ties
         self._tile = self.region.tile_bytes(bounds)
-        self._isolated = graph.behind(isolated)
-        self.strict = graph.behind(tied) | self._isolated
+        self._isolated = graph.behind({*ties.compared, *ties.unrepeatable})
+        self.tied = graph.behind(ties.values) | self._isolated
         self._online = online_forms(graph.jobs, graph.sinks)
         self._dims = self._ranked_dims()
         self._unrolled = unrolled_in(graph) if bounds.on_cpu else None
-        self.may_sweep = self._unrolled is not None and not unrepeatable
+        self.may_sweep = self._unrolled is not None and ties.repeat_in_sweeps
         self.orders = min(len(self._dims), MAX_ORDERS)
 
     def _ranked_dims(self) -> list[Dim]:
@@ -102,48 +108,51 @@ class Tiler:
     def rules(self, choice: Choice) -> Rules:
         if choice.sweeps and self.may_sweep:
             order = sorted(self._dims, key=lambda dim: -dim.size)
-            return Rules(order, self._may_hold, self.strict, {}, self._unrolled)
+            return Rules(order, self._may_hold, self.tied, {}, self._unrolled)
         first = self._dims[choice.outermost :][:1]
         order = list(dict.fromkeys((*first, *self._dims)))
-        return Rules(order, self._may_hold, self.strict if choice.strict else (), self._online)
+        if self._is_local(choice):
+            return Rules(order, self._may_hold, (), self._online, local=self._ties.local)
+        return Rules(order, self._may_hold, self.tied, self._online)
+
+    def _is_local(self, choice: Choice) -> bool:
+        return choice.local or bool(self._ties.unrepeatable)
 
     def _may_hold(self, x: Tensor) -> bool:
         return x.value not in self.region.values or x.nbytes({}) <= self._tile
 
     def best(
-        self, choice: Choice, passes: Sequence[Pass], blockers: Sequence[Value], delayed: set[Value]
+        self, choice: Choice, passes: Sequence[Pass], blockers: Mapping[Value, bool]
     ) -> Candidate:
-        """Of the ways to size `passes`. `delayed` has the values that a strict choice delays."""
+        """Of the ways to size `passes`. `blockers` is as in `Staging`."""
         if blockers:
-            to_store = dict.fromkeys(self._feeders(), FEEDER) or dict.fromkeys(blockers, NO_AXIS)
-            return Candidate((2, 0, 0), {}, {}, to_store, choice)
-        single = set() if choice.strict else delayed & self.strict
-        return self._sized(passes, self.rules(choice), choice, single)
+            reasons = {x: TIED if is_tied else NO_AXIS for x, is_tied in blockers.items()}
+            to_store = dict.fromkeys(self._feeders(), FEEDER) or reasons
+            return Candidate((2, 0, 0), {}, (), to_store, choice)
+        return self._sized(passes, self.rules(choice), choice)
 
     def for_shards(self, chosen: Candidate, passes: Sequence[Pass], split: Split) -> Candidate:
         """Some `passes` of `chosen`, sized for what one device has of them."""
-        order, may_hold, _, online, unrolled = self.rules(chosen.choice)
-        online = {split.job(job): split.job(form) for job, form in online.items()}
-        rules = Rules(
-            split.dims(order), may_hold, (), online, unrolled and frozenset(split.dims(unrolled))
+        rules = self.rules(chosen.choice)
+        rules = rules._replace(
+            order=split.dims(rules.order),
+            online={split.job(job): split.job(form) for job, form in rules.online.items()},
+            unrolled=rules.unrolled and frozenset(split.dims(rules.unrolled)),
         )
-        return self._sized(list(map(split.of_pass, passes)), rules, chosen.choice, chosen.single)
+        return self._sized(list(map(split.of_pass, passes)), rules, chosen.choice)
 
-    def _sized(
-        self, passes: Sequence[Pass], rules: Rules, choice: Choice, single: Collection[Value]
-    ) -> Candidate:
+    def _sized(self, passes: Sequence[Pass], rules: Rules, choice: Choice) -> Candidate:
         if rules.unrolled is not None:
             budget = MAX_OPERATIONS // max(len(passes), 2)
             loops = {each: as_sweep(each, rules.unrolled, self._tile, budget) for each in passes}
             to_store = dict.fromkeys(self._iterated(loops), ITERATED)
             to_store |= dict.fromkeys(self._found.layers & self.region.values, LAYER)
             excess = inf if sum(map(seconds_to_compile, loops.values())) > MAX_COMPILING else 0
-            return Candidate((bool(to_store), excess, 0), loops, {}, to_store, choice)
-        rules = rules._replace(strict=self.strict)
+            return Candidate((bool(to_store), excess, 0), loops, (), to_store, choice)
         candidates: list[Candidate] = []
         for sizing in self._sizings():
             if sizing.matmul_rows > 1 or min(x.rank[:2] for x in candidates) > (0, 0):
-                candidates.append(self._judged(as_loops(passes, rules, sizing, {}), choice, single))
+                candidates.append(self._judged(as_loops(passes, rules, sizing, {}), choice))
         return min(candidates, key=lambda candidate: candidate.rank)
 
     def is_slower(self, candidate: Candidate, share: float = 1) -> bool:
@@ -177,25 +186,51 @@ class Tiler:
         yield Sizing(tile, tile, MATMUL_ROWS, SQUARE_FROM, *platform)
         yield Sizing(tile, tile, 1, 1, *platform)  # only for a bound too tight for the others
 
-    def _judged(
-        self, loops: dict[Pass, tuple[Step, ...]], choice: Choice, single: Collection[Value]
-    ) -> Candidate:
+    def _judged(self, loops: dict[Pass, tuple[Step, ...]], choice: Choice) -> Candidate:
         places: defaultdict[Value, list[tuple[Job, Sizes]]] = defaultdict(list)
+        repeats = defaultdict[Value, float](float)
+        """How often each element of a value is computed."""
         for steps in loops.values():
             for job, sizes in placed(steps, {}):
                 for x in job.results:
                     places[x.value].append((job, sizes))
-        isolated = {x: len(places[x]) for x in self._isolated.union(single) if x in places}
-        to_store = {x: TIED for x in isolated if not _is_alike(places[x], x in single)}
-        layers = self._found.layers & places.keys()
-        to_store |= {x: LAYER for x in layers if sum(map(_repeats, places[x])) > 1}
+            for step, sizes, times in counted(steps):
+                if isinstance(step, Job):
+                    tiles = prod(dim.tiles(sizes[dim]) for dim in step.dims if dim in sizes)
+                    repeats[step.results[0].value] += times / tiles
+        is_local = self._is_local(choice)
+        isolated = self._isolated | (self._tile_inputs if is_local else set())
+        to_store = self._broken_ties(loops) if is_local else {}
+        to_store |= {x: LAYER for x in self._found.layers & places.keys() if repeats[x] > 1.5}
         to_store |= dict.fromkeys(self._iterated(loops), ITERATED)
         peak = max((peak_of(steps, {}) for steps in loops.values()), default=0)
         cost = sum(cost_of(steps, self._bounds, {}) for steps in loops.values())
         excess = max(peak - self._bounds.room, 0)
         if not self._bounds.on_cpu:  # where nothing else weighs tiles against leaving it alone
             excess += _shortfall(places, self.region.largest)
-        return Candidate((bool(to_store), excess, cost), loops, isolated, to_store, choice, single)
+        return Candidate((bool(to_store), excess, cost), loops, isolated, to_store, choice)
+
+    @cached_property
+    def _tile_inputs(self) -> set[Value]:
+        """The small values behind the tied ones. A tile may compute these too, as a row's mean."""
+        makers = {x: job for job in self.graph.jobs for x in job.results if x.computed}
+        tied = (x for x in makers if x.value in self.tied)
+        behind = flood(tied, lambda x: makers[x].operands if x in makers else ())
+        return {x.value for x in behind if not x.computed}
+
+    def _broken_ties(self, loops: dict[Pass, tuple[Step, ...]]) -> dict[Value, str]:
+        """The values whose local ties these `loops` cannot hold, each with the reason."""
+        every = [x for steps in loops.values() for x, _, _ in counted(steps) if isinstance(x, Loop)]
+        bodies = [{job.op for job in loop.body if isinstance(job, Job)} for loop in every]
+        broken = {
+            value: TIED
+            for value, picks in self._ties.pairs
+            if picks <= set().union(*bodies) and not any(picks <= body for body in bodies)
+        }
+        for loop in () if self._bounds.on_cpu else every:
+            repeated = (job.results[0].value for job, _ in placed([loop], {}) if loop.lagged)
+            broken |= {x: UNORDERED for x in repeated if x in self._ties.unordered}
+        return broken
 
     def _iterated(self, passes: Collection[Pass]) -> list[Value]:
         """A kernel matrix that an unrolled solver reads in each step is faster stored.
@@ -214,12 +249,6 @@ class Tiler:
         ]
 
 
-def _repeats(place: tuple[Job, Sizes]) -> int:
-    """How often each element of a job's result is computed there."""
-    job, sizes = place
-    return prod(dim.tiles(block) for dim, block in sizes.items() if dim not in job.dims)
-
-
 def _shortfall(places: Mapping[Value, Sequence[tuple[Job, Sizes]]], largest: Value) -> int:
     """By how many bytes the tiles fail to save memory.
 
@@ -233,13 +262,3 @@ def _shortfall(places: Mapping[Value, Sequence[tuple[Job, Sizes]]], largest: Val
     )
     made = ((job.results[0], sizes) for job, sizes in places.get(largest, ()))
     return max([0, *(max(totals, 1) - x.nbytes({}) + x.nbytes(sizes) for x, sizes in made)])
-
-
-def _is_alike(places: Sequence[tuple[Job, Sizes]], once: bool) -> bool:
-    """Whether a value is computed in one place, or else in the same tiles wherever it is."""
-    tiles = {
-        tuple(tuple(sizes.get(dim) for dim in axis) for axis in job.results[0].axes)
-        for job, sizes in places
-    }
-    merged = any(not sizes.keys().isdisjoint(job.reduced) for job, sizes in places)
-    return len(places) == 1 or not (once or merged or len(tiles) > 1)

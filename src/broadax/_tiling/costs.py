@@ -6,8 +6,8 @@ from math import inf
 from .bounds import Bounds
 from .dims import Sizes
 from .growth import depth_of
-from .jobs import Job, Tensor, extent, picked_by
-from .loops import Loop, Step, parts_of, row_bytes
+from .jobs import Job, Tensor, extent, parts_of, picked_by
+from .loops import Loop, Step, row_bytes
 
 STEP = 2**16
 """What a step of a loop costs by itself."""
@@ -20,25 +20,34 @@ def _moved(x: Tensor, sizes: Sizes) -> float:
     return x.nbytes(sizes) * (1 + ROW / last if last else 1)
 
 
-def cost_of(steps: Iterable[Step], bounds: Bounds, sizes: Sizes) -> float:
+def cost_of(
+    steps: Iterable[Step], bounds: Bounds, sizes: Sizes, around: Loop | None = None
+) -> float:
     """A tile writes each result, reads what it has not made, and updates its totals."""
-    cost, known = 0.0, set[Tensor]()
+    total, known = 0.0, set[Tensor]()
     for step in steps:
         if isinstance(step, Loop):
-            cost += step.count * (
-                STEP + cost_of(step.body, bounds, {**sizes, step.dim: step.block})
-            )
-            continue
-        for job in parts_of(step):
-            new = {*job.operands, *job.results} - known
-            known |= new
-            picked = picked_by(job)
-            most = _moved(picked, sizes) if picked else inf
-            cost += sum(min(_moved(x, sizes), most) for x in new)
-            if most == inf and not sizes.keys().isdisjoint(job.reduced):
-                cost += (6 if step.softmax else 2) * sum(_moved(x, sizes) for x in job.results)
-            if depth_of(job.op):
-                cost += extent(job.dims, sizes) * bounds.multiply_add
+            body = cost_of(step.body, bounds, {**sizes, step.dim: step.block}, step)
+            cost = step.count * (len(step.lagged) + 1) * (STEP + body)
+        else:
+            cost = _cost_of_job(step, bounds, sizes, known)
+        total += cost * (around.share_of(step) if around else 1)
+    return total
+
+
+def _cost_of_job(step: Job, bounds: Bounds, sizes: Sizes, known: set[Tensor]) -> float:
+    """Its arrays join those that are `known`, which cost nothing more."""
+    cost = 0.0
+    for job in parts_of(step):
+        new = {*job.operands, *job.results} - known
+        known |= new
+        picked = picked_by(job)
+        most = _moved(picked, sizes) if picked else inf
+        cost += sum(min(_moved(x, sizes), most) for x in new)
+        if most == inf and not sizes.keys().isdisjoint(job.reduced):
+            cost += (6 if step.softmax else 2) * sum(_moved(x, sizes) for x in job.results)
+        if depth_of(job.op):
+            cost += extent(job.dims, sizes) * bounds.multiply_add
     return cost
 
 

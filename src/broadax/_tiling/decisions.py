@@ -16,6 +16,7 @@ from .dims import Axes
 from .growth import GROWTH, bytes_of, depth_of, made_from, maker_of, readers_of, size_of
 from .jobs import extent
 from .loops import Step, placed
+from .markers import stored_p
 from .signatures import is_move, signature_of
 from .terms import Terms
 
@@ -24,6 +25,7 @@ UNREDUCED = "meets an array whose type is reduced or unreduced over a mesh axis"
 SYMBOLIC = "has a symbolic size"
 LAYER = "is a layer's result, which costs too much to compute twice"
 SAVED = "is kept for the backward pass"
+CROSSED = "meets one of its own elements after control flow or a collective, so it is computed once"
 
 
 class Decision(NamedTuple):
@@ -69,6 +71,8 @@ def reason_of(decision: Decision, terms: Terms) -> str | None:
         where = f", made by {at(cause.maker.eqn)}" if isinstance(cause.maker, Op) else ""
         return f"is not much larger than {named(cause)}{where}, which is stored anyway"
     op = maker_of(value)
+    if op.primitive is stored_p:
+        return CROSSED
     if signature_of(op) is None:
         return f"is made whole by {at(op.eqn)}"
     if all(GROWTH * size_of(x) <= size_of(value) for x in op.operands) and depth_of(op):
@@ -80,6 +84,8 @@ def reason_of(decision: Decision, terms: Terms) -> str | None:
 
 def _why_whole(value: Value, terms: Terms) -> str | None:
     for reader in readers_of(value):
+        if reader.primitive is stored_p:
+            return CROSSED
         if signature_of(reader) is None:
             return f"is read whole by {at(reader.eqn)}"
     if len(readers_of(value)) < len(value.readers):

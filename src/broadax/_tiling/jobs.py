@@ -75,6 +75,10 @@ class Job:
         return tuple(x for x in self.dims if x not in self.results[0].dims and x not in self.whole)
 
 
+def parts_of(job: Job) -> Sequence[Job]:
+    return job.softmax.chain if job.softmax else (job,)
+
+
 def picked_by(job: Job) -> Tensor | None:
     """The elements that a strided read, a gather or a scatter moves, if it is not sparse."""
     kind = job.op.primitive
@@ -105,7 +109,8 @@ def _regrouped(dims: Sequence[Dim], shape: Sequence[int]) -> list[tuple[Dim, ...
 class Graph:
     """The `jobs` that a tile of a region may run, in program order, and which are its `sinks`.
 
-    Besides the `computed` values, a tile may make the `nearby` ones, which follow from sinks.
+    Besides the `computed` values, a tile may make the `nearby` ones, which follow from sinks. It
+    may make the `local` ones, of local ties, with whichever dims their readers ask for.
     """
 
     def __init__(
@@ -115,15 +120,17 @@ class Graph:
         computed: Collection[Value],
         nearby: Callable[[Value], bool],
         all_sinks: Collection[Op],
+        local: Collection[Value] = (),
     ) -> None:
         self.region, self._signatures, self._computed = region, signatures, computed
-        self._nearby, self._all_sinks = nearby, all_sinks
+        self._nearby, self._all_sinks, self._local = nearby, all_sinks, local
         self._names = Names(region, signatures)
         self._twins: dict[Dim, Dim] = {}
         self._tensors: dict[tuple[Value, Axes], Tensor] = {}
         jobs = map(self._job, reversed(self._namings()))
         self.jobs = [job for job in jobs if job]
-        self.sinks = [job for job in self.jobs if job.op in region.sinks]
+        ends = (job for job in self.jobs if job.op in region.sinks)
+        self.sinks = [x for x in ends if x.results[0].axes == self.usual_axes(x.results[0].value)]
 
     def behind(self, values: Collection[Value]) -> set[Value]:
         """The values that jobs make for `values`: `k` for `k.T`."""
@@ -157,14 +164,16 @@ class Graph:
 
     def _may_open(self, value: Value) -> bool:
         op = maker_of(value)
+        if value in self._local:
+            return op in self.region.sinks or op not in self._all_sinks
         if op not in self._signatures or op in self._all_sinks:
             return False
         moves = self._signatures[op].moves or op.primitive in RESHAPES
         return moves or value in self._computed or self._nearby(value)
 
     def _is_job(self, value: Value, axes: Axes) -> bool:
-        is_sink = value.maker in self.region.sinks
-        return is_sink or value in self._computed or (self._nearby(value) and any(axes))
+        always = value.maker in self.region.sinks or value in self._local
+        return always or value in self._computed or (self._nearby(value) and any(axes))
 
     def _named(self, op: Op, result: Value, axes: Axes) -> _Naming:
         """All axes of `op`, given those of one result."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from math import isqrt
+from types import MappingProxyType
 from typing import NamedTuple, TypeAlias
 
 from jax import lax
@@ -13,8 +14,9 @@ from .._cpu.tiles import MAX_SPLIT, UNSHARED
 from .bounds import MINOR
 from .dims import Dim, Sizes, flat
 from .growth import depth_of
-from .jobs import Job, Tensor, extent
+from .jobs import Job, Tensor, extent, parts_of
 from .passes import Pass, Rules, Staging
+from .rounds import lagged_in, rounds_of, with_forms
 from .signatures import ELEMENTWISE
 
 PIECES = 8
@@ -42,10 +44,18 @@ class Loop(NamedTuple):
     body: tuple[Step, ...]
     sinks: tuple[Job, ...]
     sweep: Sweep | None = None
+    lagged: tuple[tuple[Job, ...], ...] = ()
+    """If set, the whole loop runs in rounds, one more than this has entries. See `Rounds`."""
+    only: tuple[frozenset[Job], ...] = ()
+    """For each round of this loop, or of one around it, the jobs that the others skip."""
 
     @property
     def count(self) -> int:  # type: ignore[override]
         return self.dim.tiles(self.block)
+
+    def share_of(self, step: Step) -> float:
+        """In which part of the rounds a step of its body runs."""
+        return 1 / len(self.only) if any(job_of(step) in jobs for jobs in self.only) else 1
 
 
 Step: TypeAlias = Job | Loop
@@ -66,8 +76,23 @@ def placed(
             yield step, around
 
 
-def parts_of(job: Job) -> Sequence[Job]:
-    return job.softmax.chain if job.softmax else (job,)
+def job_of(step: Step) -> Job:
+    """Itself, or the job that a loop runs in pieces."""
+    return step.sinks[0] if isinstance(step, Loop) else step
+
+
+def counted(
+    steps: Iterable[Step], sizes: Sizes = MappingProxyType({}), times: float = 1
+) -> Iterator[tuple[Step, Sizes, float]]:
+    """Each job and each loop, with the blocks that it runs on, and how often it runs."""
+    for step in steps:
+        if isinstance(step, Loop):
+            inner, runs = {**sizes, step.dim: step.block}, times * step.count * (len(step.lagged) + 1)
+            yield step, inner, runs
+            for each in step.body:
+                yield from counted([each], inner, runs * step.share_of(each))
+        else:
+            yield from ((part, sizes, times) for part in parts_of(step))
 
 
 def row_bytes(jobs: Sequence[Job], dim: Dim, sizes: Sizes) -> int:
@@ -132,35 +157,78 @@ def _least_block(job: Job, dim: Dim, sizes: Sizes, sizing: Sizing) -> int:
     return sizing.rows
 
 
+def _blocks(
+    passes: Sequence[Sequence[Job]], dim: Dim, rules: Rules, sizing: Sizing, sizes: Sizes
+) -> tuple[int, int | None]:
+    """The block for `dim`. If that is too large, also one for a tile that is cut again."""
+    row = max(row_bytes(jobs, dim, sizes) for jobs in passes)
+    jobs = {job for each in passes for job in each if dim in job.dims}
+    least = min(max(_least_block(job, dim, sizes, sizing) for job in jobs), dim.size)
+    block = even_block(dim.size, max(sizing.tile // row, least), least)
+    block -= sizing.on_cpu and block in UNSHARED and least < block < dim.size
+    if least * row <= (sizing.room if least > 1 else sizing.tile):
+        return block, None
+    others = (x.size for x in rules.order if x is not dim and x not in sizes)
+    side = isqrt(sizing.tile * max(others, default=1) // row) if sizing.rows > 1 else 1
+    return block, even_block(dim.size, max(least, side), least)
+
+
 def as_loops(
     passes: Sequence[Pass], rules: Rules, sizing: Sizing, sizes: Sizes
 ) -> dict[Pass, tuple[Step, ...]]:
-    """For each pass of one region, its loop, after the jobs that are the same in all its tiles.
-
-    All passes along one dim get the same tiles, in which a value can have the same bits.
-    """
-    groups = defaultdict(list)
+    """For each pass of one region, its loop, after the jobs that are the same in all its tiles."""
+    groups, loops = defaultdict(list), {}
     for each in passes:
-        groups[each.dim].append(each)
-    loops = {}
+        if lagged_in(each.jobs, [each.dim]):
+            loops[each] = _in_rounds(each, rules, sizing, sizes)
+        else:
+            groups[each.dim].append(each)
     for dim, group in groups.items():
-        row = max(row_bytes(each.jobs, dim, sizes) for each in group)
-        jobs = {job for each in group for job in each.jobs if dim in job.dims}
-        least = min(max(_least_block(job, dim, sizes, sizing) for job in jobs), dim.size)
-        block, bodies = least, None
-        if least * row > (sizing.room if least > 1 else sizing.tile):
-            others = (x.size for x in rules.order if x is not dim and x not in sizes)
-            side = isqrt(sizing.tile * max(others, default=1) // row) if sizing.rows > 1 else 1
-            block = even_block(dim.size, max(least, side), least)
-            bodies = _nested(group, rules, sizing, {**sizes, dim: block})
-        if bodies is None:
-            block = even_block(dim.size, max(sizing.tile // row, least), least)
-            block -= sizing.on_cpu and block in UNSHARED and least < block < dim.size
+        block, outer = _blocks([each.jobs for each in group], dim, rules, sizing, sizes)
+        if outer and (bodies := _nested(group, rules, sizing, {**sizes, dim: outer})):
+            block = outer
+        else:
             inner = {**sizes, dim: block}
             bodies = [[_in_pieces(job, sizing, inner) for job in each.jobs] for each in group]
         for each, body in zip(group, bodies, strict=True):
             loops[each] = hoisted(Loop(dim, block, tuple(body), each.sinks))
-    return loops
+    return {each: loops[each] for each in passes}
+
+
+def _in_rounds(each: Pass, rules: Rules, sizing: Sizing, sizes: Sizes) -> tuple[Step, ...]:
+    """However many dims are cut, all jobs share the innermost body, which is their one place."""
+    (dim, jobs, sinks), cut, tile = each, dict[Dim, int](), sizes
+    while dim not in cut:
+        block, outer = _blocks([jobs], dim, rules, sizing, tile)
+        others = (x for x in rules.order if _may_cut(jobs, x, [*cut, dim], sizes))
+        inner = next(others, None) if outer else None
+        cut[dim] = outer if inner and outer else block
+        tile, dim = {**sizes, **cut}, inner or dim
+        online = {job: form for job, form in rules.online.items() if inner in job.reduced}
+        whole = {job: form for job, form in online.items() if not sizes.keys() & job.reduced}
+        jobs, sinks = with_forms(jobs, sinks, whole)
+    lagged, only = rounds_of(jobs, sinks, cut)
+    # An accelerator would wait for the choice of a branch. That pays only to skip a matmul.
+    skips = sizing.on_cpu or any(depth_of(job.op) > MAX_SPLIT for own in only for job in own)
+    ends = tuple(dict.fromkeys((*sinks, *(job for own in lagged for job in own))))
+    body = tuple(_in_pieces(job, sizing, tile) for job in jobs)
+    loop = Loop(dim, cut.pop(dim), body, ends, only=only if skips else ())
+    for dim, block in reversed(cut.items()):
+        loop = Loop(dim, block, (loop,), ends)
+    return hoisted(loop._replace(lagged=lagged))
+
+
+def _may_cut(jobs: Sequence[Job], dim: Dim, cut: Sequence[Dim], around: Sizes) -> bool:
+    """Whether one body can run `jobs` with `dim` cut too. No total may get a share twice."""
+    if dim in cut or dim in around or not any(dim in job.dims for job in jobs):
+        return False
+    for job in jobs:
+        is_total = any(x is dim or x in cut or x in around for x in job.reduced)
+        if dim in job.whole or (dim in job.reduced and job.results[0].computed):
+            return False
+        if is_total and not {dim, *cut}.issubset(job.dims):
+            return False
+    return True
 
 
 def _in_pieces(job: Job, sizing: Sizing, sizes: Sizes) -> Step:

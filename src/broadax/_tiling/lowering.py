@@ -23,6 +23,7 @@ from .._jaxpr.parameters import Eqn
 from .._jaxpr.primitives import CUSTOM_CALLS
 from . import log
 from .bounds import Bounds, bounds_for
+from .crossings import without_idle_pins
 from .decisions import Decision, other_chains
 from .emit.styles import style_for
 from .emit.tiles import run_nest
@@ -142,7 +143,7 @@ class _Run(NamedTuple):
         flat, outputs = inlined(self.jaxpr, is_call), [True] * len(self.jaxpr.outvars)
         if flat is self.jaxpr and glance_at(flat).is_straight and not log.is_on():
             return flat  # JAX has dropped its dead code already
-        return partial_eval.dce_jaxpr(flat, outputs, instantiate=True)[0]
+        return without_idle_pins(partial_eval.dce_jaxpr(flat, outputs, instantiate=True)[0])
 
     def _scheduled(self, flat: core.Jaxpr, on_mesh: bool) -> tuple[Scope, Schedule]:
         least = self.bounds.least

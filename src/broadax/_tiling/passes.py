@@ -3,6 +3,9 @@
 A *pass* runs once along a dim, and serves each sink whose operands are stored by then or are made
 in the same tile. The other sinks wait for a later pass, which computes the virtual values again.
 Passes are numbered, and one sweep gives each value the first number at which it can be had.
+
+The element of a local tie is never read from storage: each pass that needs it *pulls in* the jobs
+that make it, also those that reduce the pass's own dim. See NOTE [Ties].
 """
 
 from collections import defaultdict
@@ -12,7 +15,7 @@ from typing import NamedTuple
 
 from .._jaxpr.graph import Op, Value, flood
 from .dims import Dim, Sizes, flat
-from .jobs import Job, Tensor
+from .jobs import Job, Tensor, parts_of
 from .regions import Region
 
 
@@ -35,6 +38,8 @@ class Rules(NamedTuple):
     online: Mapping[Job, Job]
     unrolled: frozenset[Dim] | None = None
     """If set, the passes are sweeps, which cut none of these. A sink is cut where it reduces."""
+    local: Collection[tuple[Op, Value]] = ()
+    """Each of these operations needs this operand from its own pass."""
 
 
 class _Reach(NamedTuple):
@@ -50,7 +55,8 @@ class Staging:
     """Stages `steps`, which are in program order, inside a tile of these `sizes` or outside any.
 
     Attributes:
-        blockers: For each sink or virtual value that no dim suits, a value that stands in the way.
+        blockers: For each sink or virtual value that no dim suits, a value that stands in the way,
+            and whether that is for a local tie.
         delayed: The strict values that could be had sooner if they were not strict.
     """
 
@@ -63,7 +69,8 @@ class Staging:
         sizes: Sizes,
     ) -> None:
         self._is_computed, self._rules, self._sizes = is_computed, rules, sizes
-        self.blockers: defaultdict[Region, list[Value]] = defaultdict(list)
+        self._sinks = sinks
+        self.blockers: defaultdict[Region, dict[Value, bool]] = defaultdict(dict)
         self.delayed: set[Value] = set()
         self._stored: defaultdict[Value, float] = defaultdict(int)
         """From which pass on a value is stored."""
@@ -71,7 +78,10 @@ class Staging:
         """From which pass on a tile along each dim can make a tensor."""
         self._reach: dict[Tensor, _Reach] = {}
         self._makers: dict[Tensor, Job] = {}
-        self._places: dict[Job, int] = {}
+        self._pullable = {x: job for job in steps if isinstance(job, Job) for x in job.results}
+        self._pulled: dict[tuple[Tensor, Dim], float] = {}
+        """From which pass on a pass along a dim can pull a tensor in."""
+        self._places = {x: place for place, x in enumerate(self._pullable)}
         self._plain: defaultdict[float, list[Op | Job]] = defaultdict(list)
         self._passes: defaultdict[float, dict[tuple[Dim, bool], list[Job]]] = defaultdict(dict)
         for step in steps:
@@ -91,13 +101,35 @@ class Staging:
         reach = self._reach[x]
         return reach.settled if reach.may_hold and dim not in reach.dims else inside
 
-    def _ready(self, job: Job, dim: Dim) -> float:
+    def _local(self, job: Job) -> set[Tensor]:
+        """The operands that it has to pull in."""
+        if not (reads := self._rules[job.region].local):
+            return set()
+        parts = ((part.op, x) for part in parts_of(job) for x in part.operands)
+        return {x for op, x in parts if (op, x.value) in reads and not self._is_computed(x)}
+
+    def _ready(self, job: Job, dim: Dim, pulls: bool = True) -> float:
         if dim in job.whole or dim in self._sizes:
             return inf
-        return max((self._when(x, dim) for x in job.operands), default=0)
+        local = self._local(job) if pulls else ()
+        times = (self._when_pulled if x in local else self._when for x in job.operands)
+        return max((when(x, dim) for when, x in zip(times, job.operands, strict=True)), default=0)
+
+    def _when_pulled(self, x: Tensor, dim: Dim) -> float:
+        if (x, dim) not in self._pulled:
+            job = self._pullable.get(x)
+            self._pulled[x, dim] = self._ready(self._form(job, dim), dim) if job else inf
+        return self._pulled[x, dim]
+
+    def _form(self, job: Job, dim: Dim) -> Job:
+        """A sum's online form, if that spares it a pass or a round."""
+        rules = self._rules[job.region]
+        online = rules.online.get(job)
+        if not (online and dim in job.reduced and self._sizes.keys().isdisjoint(job.reduced)):
+            return job
+        return online if rules.local else min(job, online, key=lambda x: self._ready(x, dim))
 
     def _register(self, job: Job, inside: dict[Dim, float]) -> None:
-        self._places[job] = len(self._places)
         for x in job.results:
             self._makers[x], self._inside[x] = job, inside
 
@@ -109,14 +141,16 @@ class Staging:
 
     def _add_inner(self, job: Job) -> None:
         rules, result = self._rules[job.region], job.results[0]
-        inside = {dim: self._ready(job, dim) for dim in result.dims}
+        inside = {dim: self._ready(job, dim, self._is_computed(result)) for dim in result.dims}
         if self._is_computed(result):
             behind = [self._reach[x] for x in job.operands if self._is_computed(x)]
             stored = (self._stored[x.value] for x in job.operands if not self._is_computed(x))
             reach = _Reach(
                 max((0, *stored, *(x.settled for x in behind))),
                 frozenset(job.dims).union(*(x.dims for x in behind)),
-                all(map(rules.may_hold, job.results)) and all(x.may_hold for x in behind),
+                all(map(rules.may_hold, job.results))
+                and all(x.may_hold for x in behind)
+                and not self._local(job),
             )
             self._reach |= dict.fromkeys(job.results, reach)
             if not reach.may_hold and min(inside.values(), default=inf) == inf:
@@ -138,9 +172,7 @@ class Staging:
         if dim is None:
             self._block(job)
             return
-        online = rules.online.get(job)
-        if online and dim in job.reduced and self._sizes.keys().isdisjoint(job.reduced):
-            job = min(job, online, key=lambda form: self._ready(form, dim))
+        job = self._form(job, dim)
         number = self._ready(job, dim)
         is_swept = rules.unrolled is not None and dim in job.reduced
         self._passes[number].setdefault((dim, is_swept), []).append(job)
@@ -150,7 +182,8 @@ class Staging:
 
     def _block(self, job: Job) -> None:
         virtual = [x for x in job.op.operands if x in job.region.values] or job.op.results
-        self.blockers[job.region].append(min(virtual, key=lambda x: x.var.aval.size))
+        smallest = min(virtual, key=lambda x: x.var.aval.size)
+        self.blockers[job.region][smallest] = bool(self._local(job))
 
     def steps(self, outputs: Iterable[Value]) -> list[Op | Job | Pass]:
         """Those that `outputs` need, in order."""
@@ -168,14 +201,20 @@ class Staging:
     def _pass(self, dim: Dim, number: float, sinks: list[Job], wanted: set[Value]) -> Pass:
         """The stored values that it reads join `wanted`."""
 
-        def makers(job: Job) -> Iterable[Job]:
+        def makers(step: tuple[Job, bool]) -> Iterable[tuple[Job, bool]]:
+            """Each with whether it pulls its local operands in."""
+            job, pulls = step
+            local = self._local(job) if pulls else ()
             for x in job.operands:
-                if self._is_computed(x) or self._stored[x.value] > number:
-                    yield self._makers[x]
+                if x in local:
+                    yield self._form(self._pullable[x], dim), True
+                elif self._is_computed(x) or self._stored[x.value] > number:
+                    yield self._makers[x], self._is_computed(x) or self._makers[x] in self._sinks
                 else:
                     wanted.add(x.value)
 
-        jobs = sorted(flood(sinks, makers), key=self._places.__getitem__)
+        found = {job for job, _ in flood(((job, True) for job in sinks), makers)}
+        jobs = sorted(found, key=lambda job: self._places[job.results[0]])
         return Pass(dim, tuple(jobs), tuple(sinks))
 
 

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 from jax import lax
 
 from .._jaxpr.graph import Op, Scope, Value
-from .bits import products_behind, unrepeatable_behind
+from .bits import products_behind, unordered_behind, unrepeatable_behind
 from .bounds import Bounds
-from .candidates import ITERATED, Candidate, Choice, Tiler
+from .candidates import ITERATED, Candidate, Choice, Ties, Tiler
 from .decisions import LAYER, Decision, tiled
 from .growth import Growth, bytes_of
 from .jobs import Graph, Job
@@ -21,7 +21,7 @@ from .loops import Loop, Step, Sweep
 from .passes import Pass, Staging
 from .regions import Region, may_be_fused_away, needed_whole, regions_of
 from .signatures import Signature, signature_of
-from .ties import possibly_tied, ties_of
+from .ties import local_reads, pairs_of, possibly_tied, ties_of
 
 MAX_ROUNDS = 4
 """After so many tries to store only what is in the way, a region is left alone."""
@@ -58,8 +58,8 @@ class Schedule(NamedTuple):
     """One for each region, and for each value that had to be stored."""
     rounded: frozenset[Value]
     """The products that are rounded before anything is added to them."""
-    isolated: Mapping[Value, int]
-    """The values that are computed apart from their readers, and in how many places."""
+    isolated: Collection[Value]
+    """The values that a tile writes out once, for all their readers."""
     tilings: Mapping[Region, tuple[Tiler, Candidate]]
     """How the nests of each region came about. On a mesh they are sized again, for a shard."""
 
@@ -171,11 +171,9 @@ class _Round:
         virtual = {x for region in regions for x in region.values}
         computed = virtual | found.views | found.lazy
         ties = ties_of(scope.ops, virtual, signatures.__contains__)
-        tied = {tie.value for tie in ties}
+        pairs = list(pairs_of(scope.ops, virtual))
+        tied = {x.value for x in ties} | {x.value for x in pairs}
         self._rounded = products_behind(tied | possibly_tied(scope.ops, virtual), computed)
-        # One that is compared is cheaper to compute once for each tile than in every reader.
-        isolated = unrepeatable_behind(tied, computed) | {x.value for x in ties if x.compares}
-        in_sweeps = unrepeatable_behind(tied, computed, in_sweeps=True)
         sinks = {op for region in regions for op in region.sinks}
         nearby = _nearby(scope.ops, regions)
         for region in regions:
@@ -183,9 +181,19 @@ class _Round:
             def is_nearby(value: Value, region: Region = region) -> bool:
                 return region in nearby.get(value, ())
 
-            graph = Graph(region, signatures, computed, is_nearby, sinks)
-            unrepeatable = not region.values.isdisjoint(in_sweeps)
-            self.tilers[region] = Tiler(graph, found, bounds, tied, isolated, unrepeatable)
+            own, values = [tie for tie in ties if tie.value in region.values], tied & region.values
+            needs = Ties(
+                values,
+                {x for tie in own for x in local_reads(tie, virtual, signatures.__contains__)},
+                [pair for pair in pairs if pair.value in values],
+                {tie.value for tie in own if tie.compares},
+                unrepeatable_behind(values, computed),
+                unordered_behind(values, computed),
+                not unrepeatable_behind(values, computed, in_sweeps=True),
+            )
+            local = {x for _, x in needs.local if needs.unrepeatable}
+            graph = Graph(region, signatures, computed, is_nearby, sinks, local)
+            self.tilers[region] = Tiler(graph, found, bounds, needs)
         graphs = [tiler.graph for tiler in self.tilers.values()]
         plain = (op for op in scope.ops if op not in sinks and virtual.isdisjoint(op.results))
         self._program: list[Op | Job] = [*plain, *(job for graph in graphs for job in graph.jobs)]
@@ -197,8 +205,8 @@ class _Round:
     def _choose(self) -> None:
         tried: dict[Choice, tuple[list[Op | Job | Pass], dict[Region, Candidate]]] = {}
         orders = range(max(max(tiler.orders for tiler in self.tilers.values()), 1))
-        for strict in True, False:
-            for choice in (Choice(i, strict) for i in orders if strict or self._delayed):
+        for local in False, True:
+            for choice in (Choice(i, local) for i in orders if self._delayed or not local):
                 tried[choice] = self._tried(dict.fromkeys(self.tilers, choice))
         best = {x: min(tried, key=lambda choice: tried[choice][1][x].rank) for x in self.tilers}
         if able := [region for region, tiler in self.tilers.items() if tiler.may_sweep]:
@@ -222,7 +230,7 @@ class _Round:
             if isinstance(step, Pass):
                 passes[step.sinks[0].region].append(step)
         return steps, {
-            x: self.tilers[x].best(choice, passes[x], staging.blockers[x], self._delayed)
+            x: self.tilers[x].best(choice, passes[x], staging.blockers[x])
             for x, choice in choices.items()
         }
 
@@ -237,6 +245,6 @@ class _Round:
             tiled(x.largest, tiler.graph.usual_axes(x.largest), list(candidate.loops.values()))
             for x, (tiler, candidate) in tilings.items()
         ]
-        isolated = {x: n for each in self.chosen.values() for x, n in each.isolated.items()}
+        isolated = {x for each in self.chosen.values() for x in each.isolated}
         rounded = frozenset(self._rounded)
         return Schedule(steps, (*made, *decisions), rounded, isolated, tilings)  # type: ignore[arg-type]

@@ -31,7 +31,7 @@ def _overruled(policy: Callable[..., Any], jaxpr: core.Jaxpr, bounds: Bounds) ->
         return policy
     remat = rematerialised_in(top_of(jaxpr), bounds)
     large = (value for value in remat.again if bytes_of(value) > bounds.kept)
-    ops = makers_of([*large, *(x for tie in remat.ties for x in tie.way)]).values()
+    ops = makers_of([*large, *(x for way in remat.ways for x in way.values)]).values()
     unsaved = {(op.eqn.primitive, *(x.var.aval for x in op.operands)) for op in ops}
 
     def overruled(*equation: Any, **params: Any) -> Any:

@@ -16,10 +16,11 @@ from .glance import fits_a_run
 from .growth import Growth, bytes_of, depth_of, made_from, maker_of
 from .regions import needed_whole, regions_of
 from .signatures import is_move, signature_of
-from .ties import Tie, ties_of
+from .ties import ties_of, way_of
 
 MAX_DEPTH = 256
 """A matmul that sums over more features is computed again only if it is too large to keep."""
+_BACKWARD_RULE = primitive("custom_lin")
 
 
 def _may_repeat(op: Op) -> bool:
@@ -27,7 +28,7 @@ def _may_repeat(op: Op) -> bool:
     if is_call or op.primitive in (*CUSTOM_CALLS, run_p):
         return not op.eqn.effects and all(map(_may_repeat, top_of(bodies_of(op.eqn)[-1].jaxpr).ops))
     is_constant = not (op.operands or op.eqn.effects)
-    return is_constant or op.primitive is primitive("custom_lin") or signature_of(op) is not None
+    return is_constant or op.primitive is _BACKWARD_RULE or signature_of(op) is not None
 
 
 def may_repeat(op: Op) -> bool:
@@ -44,15 +45,21 @@ def makers_of(values: Iterable[Value]) -> dict[Value, Op]:
     return {x: op for op in ops if isinstance(op, Op) for x in op.results}
 
 
+class Way(NamedTuple):
+    """Whoever runs one of these operations of a tie computes the `values` too, and so has it whole."""
+
+    ops: set[Op]
+    values: set[Value]
+
+
 class Rematerialised(NamedTuple):
     again: dict[Value, Op]
     """The virtual values, the views and what is as cheap, with their makers."""
-    ties: list[Tie]
-    """Whoever computes a tied value again must do so with its way too."""
+    ways: list[Way]
 
     def makers(self) -> dict[Value, Op]:
         """`again`, and all ways."""
-        return self.again | makers_of(x for tie in self.ties for x in tie.way)
+        return self.again | makers_of(x for way in self.ways for x in way.values)
 
 
 def rematerialised_in(
@@ -74,19 +81,24 @@ def rematerialised_in(
 
     constants = [x for i, x in enumerate(scope.inputs) if i in fixed]
     found = Growth(scope.ops, known, bounds, is_stored, with_layers=False, fixed=constants)
-    regions = (
-        x for x in regions_of(found, bounds.least) if x.is_worth_repeating(bounds) and not x.rival
-    )
-    virtual = {value for region in regions for value in region.values}
+    regions = [x for x in regions_of(found, bounds.least) if not x.rival]
+    ties = ties_of(scope.ops, {value for region in regions for value in region.values}, known)
+    # The backward rule of a `custom_vjp` may compute the array again, whatever its size.
+    wanted = {x.value for x in ties if any(op.primitive is _BACKWARD_RULE for op in x.meetings)}
+    repeated = (x for x in regions if x.is_worth_repeating(bounds) or x.values & wanted)
+    virtual = {value for region in repeated for value in region.values}
+    ways = [
+        Way({maker_of(tie.value), *tie.meetings}, way_of(tie, virtual, known))
+        for tie in ties
+        if tie.value in virtual
+    ]
 
     def cheap(value: Value) -> list[Value]:
         """Passed on, `w.T` or `w / 8` would be a copy of `w`."""
         made = (x for x in made_from(value) if x.maker and known(maker_of(x)))
         return [x for x in made if x in found.lazy or x in found.views or is_move(maker_of(x))]
 
-    return Rematerialised(
-        makers_of(flood(virtual, cheap) | found.views), ties_of(scope.ops, virtual, known)
-    )
+    return Rematerialised(makers_of(flood(virtual, cheap) | found.views), ways)
 
 
 class Recipe(NamedTuple):

@@ -24,9 +24,9 @@ from .._jaxpr.primitives import primitives, run_p
 from .._jaxpr.wiring import bodies_of
 from . import log
 from .bounds import Bounds, bounds_for
+from .crossings import with_crossing_ties_secured
 from .decisions import RETURNED, SAVED, at
 from .glance import fits_a_run, glance_at, is_large, obstacle
-from .growth import maker_of
 from .opening import to_expand_for
 from .passing import Setting, fixed_in, repeats_of
 from .rematerialisation import makers_of, rematerialised_in
@@ -61,8 +61,8 @@ class _Again(NamedTuple):
     """`Rematerialised`, in variables and the numbers of equations."""
 
     makers: Mapping[core.Var, int]
-    ways: Sequence[tuple[int, Mapping[core.Var, int]]]
-    """For each tie, the maker of its value, and the makers on its way."""
+    ways: Sequence[tuple[Collection[int], Mapping[core.Var, int]]]
+    """For each `Way`, its operations, and the makers of its values."""
 
 
 def _again(flat: Any, bounds: Bounds, dead: Collection[int], fixed: Collection[int]) -> _Again:
@@ -74,7 +74,7 @@ def _again(flat: Any, bounds: Bounds, dead: Collection[int], fixed: Collection[i
     def numbered(makers: Mapping[Value, Op]) -> dict[core.Var, int]:
         return {value.var: op.number for value, op in makers.items()}
 
-    ways = [(maker_of(tie.value).number, numbered(makers_of(tie.way))) for tie in found.ties]
+    ways = [({op.number for op in x.ops}, numbered(makers_of(x.values))) for x in found.ways]
     return _Again(numbered(found.again), ways)
 
 
@@ -101,6 +101,8 @@ def wrapped(
         maybe_closed = flattened(maybe_closed)
     if may_tile:
         maybe_closed = with_short_loops_unrolled(with_triangles(maybe_closed, bounds.least), bounds)
+        if owner is None:
+            maybe_closed = with_crossing_ties_secured(maybe_closed, bounds.least)
         maybe_closed = without_large_residuals(
             maybe_closed, Setting(flattened, bounds, terms.fixed)
         )
@@ -188,8 +190,8 @@ def _needed(
 
     while True:
         needed, count = flood(ends, before), len(makers)
-        for maker, way in again.ways:
-            makers |= way if maker in needed else {}
+        for ops, way in again.ways:
+            makers |= {} if needed.isdisjoint(ops) else way
         if len(makers) == count:
             return [eqns[number] for number in sorted(needed)]
 

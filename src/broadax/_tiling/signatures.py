@@ -18,6 +18,7 @@ from .._integers.read_plan import plan_read
 from .._jaxpr.graph import Op, Value
 from .._jaxpr.primitives import primitive, primitives
 from .._views.primitives import add_p, read_p
+from .markers import pin_p
 
 Labels: TypeAlias = tuple[int | None, ...]
 """One for each axis. `None` marks an axis that cannot be cut, or that has one element."""
@@ -34,7 +35,7 @@ stop_gradient sub tan tanh tanpi xor zeta
 """
 PLACEMENTS = primitives("sharding_constraint reshard")
 """These only say where on a mesh an array lies."""
-ELEMENTWISE = primitives(_ELEMENTWISE) | PLACEMENTS | {round_p}
+ELEMENTWISE = primitives(_ELEMENTWISE) | PLACEMENTS | {round_p, pin_p}
 REDUCERS = {
     **dict.fromkeys((lax.reduce_sum_p, sum_p, lax.dot_general_p), "sum"),
     **{primitive(f"reduce_{name}"): name for name in ("max", "min", "prod", "and", "or")},

@@ -69,4 +69,6 @@ class Split:
             folds = sweep.folds if block % sweep.folds == 0 else 1
             unrolled = frozenset(self.dims(sweep.unrolled))
             sweep = Sweep(folds, self.dims(sweep.lanes), unrolled, self._all(sweep.shared))
-        return Loop(dim, block, body, self._all(step.sinks), sweep)
+        lagged = tuple(map(self._all, step.lagged))
+        only = tuple(frozenset(self._all(jobs)) for jobs in step.only)
+        return Loop(dim, block, body, self._all(step.sinks), sweep, lagged, only)

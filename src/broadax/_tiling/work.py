@@ -1,7 +1,7 @@
 """Counting the work in a region's tiles or sweeps on the CPU. `_cpu/prices.py` prices it."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from math import prod
 from typing import TypeAlias
 
@@ -15,7 +15,8 @@ from .._jaxpr.primitives import primitives
 from .dims import Sizes
 from .growth import depth_of, readers_of
 from .jobs import Job, extent, picked_by
-from .loops import Loop, Step, Sweep, parts_of
+from .loops import Loop, Step, Sweep, counted
+from .markers import pin_p
 from .signatures import ELEMENTWISE, PLACEMENTS, REDUCERS, is_move
 from .sweeps import parts_in, steps_in, totals_in
 
@@ -27,6 +28,7 @@ _KINDS = {
     **dict.fromkeys(REDUCERS, "reduction"),
     **dict.fromkeys(
         PLACEMENTS
+        | {pin_p}
         | primitives(
             "abs add add_any and ceil clamp convert_element_type copy eq floor ge gt integer_pow "
             "is_finite le lt max min mul name ne neg not or pvary round select_n sign square "
@@ -56,19 +58,8 @@ def words_of(op: Op) -> float:
     return max(1, *(x.dtype.itemsize / 4 for x in (*op.operands, *op.results)))
 
 
-def _placed(steps: Sequence[Step], sizes: Sizes, times: int) -> Iterator[tuple[Step, Sizes, int]]:
-    """Each job and each loop, with the blocks that it runs on, and how often it runs."""
-    for step in steps:
-        if isinstance(step, Loop):
-            inner = {**sizes, step.dim: step.block}, times * step.count
-            yield step, *inner
-            yield from _placed(step.body, *inner)
-        else:
-            yield from ((part, sizes, times) for part in parts_of(step))
-
-
 def work_in(nest: Sequence[Step], isolated: Collection[Value]) -> Work:
-    work, places = Work(float), list(_placed(nest, {}, 1))
+    work, places = Work(float), list(counted(nest))
     sweeps = [(x, x.sweep, at, n) for x, at, n in places if isinstance(x, Loop) and x.sweep]
     way = "sweep" if sweeps else "tile"
     made = {x for job, _, _ in places if isinstance(job, Job) for x in job.results}
@@ -109,7 +100,7 @@ def work_in(nest: Sequence[Step], isolated: Collection[Value]) -> Work:
     return work
 
 
-def _count_lanes(work: Work, loop: Loop, sweep: Sweep, sizes: Sizes, times: int) -> float:
+def _count_lanes(work: Work, loop: Loop, sweep: Sweep, sizes: Sizes, times: float) -> float:
     """Gives the `tail_cost` of its loops."""
     jobs = [job for job in loop.body if isinstance(job, Job)]
     totals, scale = totals_in(loop.sinks, sweep.unrolled), times * words_of(jobs[-1].op)
@@ -128,7 +119,7 @@ def _count_lanes(work: Work, loop: Loop, sweep: Sweep, sizes: Sizes, times: int)
 
 def seconds_to_compile(nest: Sequence[Step]) -> float:
     """Roughly, for a sweep. Each total and each part of an operand has a small loop of its own."""
-    *_, loop = (x for x, _, _ in _placed(nest, {}, 1) if isinstance(x, Loop))
+    *_, loop = (x for x, _, _ in counted(nest) if isinstance(x, Loop))
     assert loop.sweep
     jobs, unrolled = [job for job in loop.body if isinstance(job, Job)], loop.sweep.unrolled
     shared = steps_in(loop.sweep.shared, unrolled)

@@ -19,12 +19,12 @@ from ..._arrays.operands import accumulator
 from ..._arrays.rounding import cast
 from ..._compat import unfused
 from ..._cpu import tiles as cpu
-from ..._jaxpr.equations import in_place_of, traced_flat
+from ..._jaxpr.equations import in_place_of
 from ..._jaxpr.graph import flood
 from .. import bits
 from ..dims import Dim, Sizes, mesh_axes_of
 from ..jobs import Job, Tensor
-from ..loops import Loop, Step, placed
+from ..loops import Loop, Step, counted, job_of, placed
 from ..planner import Nest, Schedule
 from ..signatures import neutral
 from .blocks import Block, Style, as_array, block_of, pinned, reduced, styled
@@ -89,10 +89,10 @@ class _Tile:
     parent: _Tile | None = None
     blocks: dict[tuple[Tensor, bool], Block] = field(default_factory=dict)
     """Of each tensor as it was made, and styled. A tile never adds to its parent's."""
-    jobs: dict[Tensor, Job] = field(default_factory=dict)
-    """The makers of the computed tensors in `blocks`."""
     peaks: dict[tuple[Tensor, frozenset[Dim]], Block] = field(default_factory=dict)
     shared: Shared = field(default_factory=dict)
+    round: Any = None
+    """Inside a loop that runs in rounds, the number of this one."""
 
     def block(self, x: Tensor, is_styled: bool) -> Block:
         if (x, is_styled) not in self.blocks:
@@ -133,13 +133,15 @@ class _Tile:
             self.blocks.pop((x, True), None)
 
     def _child(self, windows: Windows | None = None) -> _Tile:
-        return _Tile(self.setting, {**self.windows, **(windows or {})}, self)
+        return _Tile(self.setting, {**self.windows, **(windows or {})}, self, round=self.round)
 
     def run(self, steps: Iterable[Step], totals: Totals) -> None:
         """Adds to `totals` this tile's share of each."""
         for step in steps:
             if isinstance(step, Loop) and step.sweep and step.dim in step.sinks[0].reduced:
                 self._sweep(step, totals)
+            elif isinstance(step, Loop) and step.lagged:
+                self._rounds(step, totals)
             elif isinstance(step, Loop):
                 self._loop(step, totals)
             elif (total := totals.get(x := step.results[0])) and total.reducer.in_place:
@@ -152,11 +154,12 @@ class _Tile:
                     share = self._share(step)
                 self._take(step, share, totals)
             else:
-                isolated = self.setting.schedule.isolated
-                places = max(isolated.get(x.value, 0) for x in step.results)
-                blocks = self._apart(step, places) if places else self.made(step)
-                self.keep(step.results, unfused(blocks) if x in self.setting.unfused else blocks)
-                self.jobs.update((x, step) for x in step.results if x.computed)
+                blocks = self.made(step)
+                if any(x.value in self.setting.schedule.isolated for x in step.results):
+                    blocks = bits.isolated(blocks, self.setting.style.on_cpu)
+                elif x in self.setting.unfused:
+                    blocks = unfused(blocks)
+                self.keep(step.results, blocks)
 
     def _take(self, job: Job, share: Arrays, totals: Totals) -> None:
         """Adds `share` to a running total, or else makes the result of it."""
@@ -176,27 +179,6 @@ class _Tile:
     def made(self, job: Job) -> list[Block]:
         with _in_place_of(job):
             return self.operation(job).run()
-
-    def _apart(self, job: Job, places: int) -> list[Block]:
-        """The results of `job`, with the same bits for each reader, in each of so many `places`."""
-        if places == 1 and not self.setting.style.on_cpu:  # a GPU waits for a branch's predicate
-            return lax.optimization_barrier(self.made(job))
-        isolated = self.setting.schedule.isolated
-
-        def before(job: Job) -> Iterable[Job]:
-            return (
-                self.jobs[x] for x in job.operands if x in self.jobs and x.value not in isolated
-            )
-
-        def compute() -> list[Block]:
-            tile = self._child()
-            for each in sorted(flood([job], before), key=lambda each: each.op.number):
-                tile.keep(each.results, tile.made(each))
-            return [tile.block(x, False) for x in job.results]
-
-        closed, structured = traced_flat(compute)
-        starts = (window.start for window in self.windows.values())
-        return structured(bits.isolated(closed, next(starts, np.int32(0))))
 
     def _share(self, job: Job) -> Arrays:
         extents = extents_of(job.results[0].dims, self.windows)
@@ -277,21 +259,60 @@ class _Tile:
         written = [x for job in own if job not in merged for x in job.results]
         self._style_invariants(loop)
 
-        def step(window: Windows, carry: tuple[list[Arrays], Arrays]) -> Any:
-            tile, states = self._child(window), zip(running.items(), carry[0], strict=True)
+        def advanced(tile: _Tile, steps: Sequence[Step], window: Windows, carry: Any) -> Any:
+            states = zip(running.items(), carry[0], strict=True)
             inner = {x: total._replace(state=state) for (x, total), state in states}
-            tile.run(loop.body, inner)
-            pairs = zip(carry[1], written, strict=True)
-            arrays = [updated(array, tile.array(x), x.dims, window) for array, x in pairs]
-            return [total.state for total in inner.values()], arrays
+            tile.run(steps, inner)
+            made = {x for job, _ in placed(steps, {}) for x in job.results}
+            arrays = [
+                updated(array, tile.array(x), x.dims, window) if x in made else array
+                for array, x in zip(carry[1], written, strict=True)
+            ]
+            return [list(total.state) for total in inner.values()], arrays
+
+        def step(window: Windows, carry: tuple[list[Arrays], Arrays]) -> Any:
+            tile, common = self._child(window), [x for x in loop.body if loop.share_of(x) == 1]
+            carry = advanced(tile, common, window, carry)
+            own = ([x for x in loop.body if job_of(x) in jobs] for jobs in loop.only)
+            branches = [partial(advanced, tile._child(), steps, window) for steps in own]
+            return lax.switch(self.round, branches, carry) if branches else carry
 
         first = [self._filled(x, np.zeros((), x.value.dtype), loop=loop) for x in written]
-        states, arrays = self._repeated(loop, step, ([x.state for x in running.values()], first))
+        states, arrays = self._repeated(loop, step, ([list(x.state) for x in running.values()], first))
         last = dict(zip(running, states, strict=True))
         totals.update({x: total._replace(state=last[x]) for x, total in passed.items()})
         for job in merged:
             self._finish(job, running[job.results[0]].reducer, last[job.results[0]])
         self._keep_arrays(written, arrays)
+
+    def _rounds(self, loop: Loop, totals: Totals) -> None:
+        """A lagged result is kept from its own round. All others are those of the last."""
+        passed = {x: totals[x] for job in loop.sinks if (x := job.results[0]) in totals}
+        own = [x for job in loop.sinks if job.results[0] not in passed for x in job.results]
+        lagged = {x: i for i, jobs in enumerate(loop.lagged) for job in jobs for x in job.results}
+        skips = any(isinstance(x, Loop) and x.only for x, _, _ in counted([loop]))
+
+        def step(number: jax.Array, carry: tuple[list[Arrays], Arrays]) -> Any:
+            states, before = carry[0], dict(zip(own, carry[1], strict=True))
+            earlier = self._child()
+            earlier._keep_arrays(list(lagged), [before[x] for x in lagged])
+            tile, inner = earlier._child(), zip(passed.items(), states, strict=True)
+            tile.round, now = number, {x: total._replace(state=old) for (x, total), old in inner}
+            tile._loop(loop, now)
+            new = [list(total.state) for total in now.values()]
+            if not skips:
+                new = jax.tree.map(partial(jnp.where, number == len(loop.lagged)), new, states)
+            arrays = {x: tile.array(x) for x in own}
+            arrays |= {x: jnp.where(number == i, arrays[x], before[x]) for x, i in lagged.items()}
+            return new, list(arrays.values())
+
+        first = [self._filled(x, np.zeros((), x.value.dtype), loop=loop) for x in own]
+        start = [list(total.state) for total in passed.values()], first
+        count = np.int32(len(loop.lagged) + 1)
+        states, arrays = lax.fori_loop(np.int32(0), count, step, start)
+        for (x, total), state in zip(passed.items(), states, strict=True):
+            totals[x] = total._replace(state=state)
+        self._keep_arrays(own, arrays)
 
     def _finish(self, job: Job, reducer: Reducer, state: Arrays) -> None:
         with _in_place_of(job):

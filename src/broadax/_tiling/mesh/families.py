@@ -6,7 +6,7 @@ each is shown the shardings of the same few virtual values, its *witnesses*.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import takewhile
 from typing import Any, NamedTuple, TypeAlias
 
@@ -20,8 +20,7 @@ from ..decisions import Decision, at, named, tiled
 from ..dims import Dim, MeshAxes, flat, mesh_axes_of
 from ..emit.collectives import has_collective
 from ..growth import GROWTH, bytes_of
-from ..jobs import Job, Tensor, extent
-from ..loops import parts_of
+from ..jobs import Job, Tensor, extent, parts_of
 from ..passes import Pass
 from ..planner import FASTER, Nest
 from ..splits import MeshSizes, Split, shards_of
@@ -39,7 +38,7 @@ class Sharded(NamedTuple):
     """A nest as each device runs it."""
 
     nest: Nest
-    isolated: Mapping[Value, int]
+    isolated: Collection[Value]
     shards: Mapping[Tensor, Tensor]
     """What it has of each stored operand and each result."""
 
@@ -99,7 +98,7 @@ def families_of(
     for each in chosen.loops:
         virtual = _virtual_in(each)
         keys[each] = {x.value for x in virtual if GROWTH * x.nbytes({}) > virtual[0].nbytes({})}
-        keys[each] |= tiler.strict.intersection(x.value for job in each.jobs for x in job.results)
+        keys[each] |= tiler.tied.intersection(x.value for job in each.jobs for x in job.results)
         for value in keys[each]:
             members[value].append(each)
     families: dict[Pass, Family] = {}

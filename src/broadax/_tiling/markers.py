@@ -1,0 +1,49 @@
+"""Two primitives that change no value, and tell each later run how to treat an array.
+
+They are part of the program, so they outlast JAX's transforms. `crossings.py` puts them in.
+"""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir, xla
+
+from .._arrays.wide import lowering_of
+
+stored_p = core.Primitive("broadax_stored")
+"""Its operand. It is in no table of ours, so it is computed once, and passed on whole."""
+
+pin_p = core.Primitive("broadax_pin")
+"""Its first operand, which was computed again, with the extreme that it had the first time.
+
+The second is its `own` extreme, and the third the one that was `kept`. They differ by rounding.
+"""
+
+
+def _pinned(x: jax.Array, own: jax.Array, kept: jax.Array, *, largest: bool) -> jax.Array:
+    return jnp.where((x == own) | (x > kept if largest else x < kept), kept, x)
+
+
+def _jvp(marker: core.Primitive, primals: Any, tangents: Any, **params: Any) -> Any:
+    return marker.bind(*primals, **params), tangents[0]
+
+
+def _batch(marker: core.Primitive, axis: Any, operands: Any, dims: Any, /, **params: Any) -> Any:
+    if all(dim is None for dim in dims):
+        return marker.bind(*operands, **params), None
+    in_front = jax.vmap(lambda *xs: xs, tuple(dims), spmd_axis_name=axis.spmd_name)(*operands)
+    return marker.bind(*in_front, **params), 0
+
+
+for _marker in stored_p, pin_p:
+    _marker.def_impl(partial(xla.apply_primitive, _marker))
+    _marker.def_abstract_eval(lambda x, *_, **__: x)
+    ad.primitive_jvps[_marker] = partial(_jvp, _marker)
+    batching.fancy_primitive_batchers[_marker] = partial(_batch, _marker)
+ad.primitive_transposes[stored_p] = lambda ct, _: [ct]
+ad.primitive_transposes[pin_p] = lambda ct, *_, **__: [ct, None, None]
+mlir.register_lowering(stored_p, lambda _, x: [x])
+mlir.register_lowering(pin_p, lowering_of(_pinned))
