@@ -49,6 +49,8 @@ class Choice(NamedTuple):
     """Which of the region's dims is tried first."""
     local: bool = False
     """Whether ties are local even if they are repeatable, which may spare a pass."""
+    merges: bool = False
+    """As in `Rules`."""
     sweeps: bool = False
 
 
@@ -62,6 +64,11 @@ class Candidate(NamedTuple):
     to_store: dict[Value, str]
     """The values that must be stored after all, and why."""
     choice: Choice
+
+    @property
+    def has_rounds(self) -> bool:
+        steps = (x for nest in self.loops.values() for x, _, _ in counted(nest))
+        return any(isinstance(x, Loop) and x.lagged for x in steps)
 
     def seconds(self) -> float:
         """On the CPU."""
@@ -111,9 +118,10 @@ class Tiler:
             return Rules(order, self._may_hold, self.tied, {}, self._unrolled)
         first = self._dims[choice.outermost :][:1]
         order = list(dict.fromkeys((*first, *self._dims)))
-        if self._is_local(choice):
-            return Rules(order, self._may_hold, (), self._online, local=self._ties.local)
-        return Rules(order, self._may_hold, self.tied, self._online)
+        if not self._is_local(choice):
+            return Rules(order, self._may_hold, self.tied, self._online, isolated=self._isolated)
+        needs = self._ties.local, self._isolated | self._tile_inputs, choice.merges
+        return Rules(order, self._may_hold, (), self._online, None, *needs)
 
     def _is_local(self, choice: Choice) -> bool:
         return choice.local or bool(self._ties.unrepeatable)
@@ -198,9 +206,8 @@ class Tiler:
                 if isinstance(step, Job):
                     tiles = prod(dim.tiles(sizes[dim]) for dim in step.dims if dim in sizes)
                     repeats[step.results[0].value] += times / tiles
-        is_local = self._is_local(choice)
-        isolated = self._isolated | (self._tile_inputs if is_local else set())
-        to_store = self._broken_ties(loops) if is_local else {}
+        isolated = self.rules(choice).isolated
+        to_store = self._broken_ties(loops) if self._is_local(choice) else {}
         to_store |= {x: LAYER for x in self._found.layers & places.keys() if repeats[x] > 1.5}
         to_store |= dict.fromkeys(self._iterated(loops), ITERATED)
         peak = max((peak_of(steps, {}) for steps in loops.values()), default=0)

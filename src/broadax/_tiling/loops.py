@@ -46,16 +46,20 @@ class Loop(NamedTuple):
     sweep: Sweep | None = None
     lagged: tuple[tuple[Job, ...], ...] = ()
     """If set, the whole loop runs in rounds, one more than this has entries. See `Rounds`."""
+    shared: frozenset[Job] = frozenset()
     only: tuple[frozenset[Job], ...] = ()
-    """For each round of this loop, or of one around it, the jobs that the others skip."""
+    """If set, each round of this loop, or of one around it, skips all other jobs of the body."""
 
     @property
     def count(self) -> int:  # type: ignore[override]
         return self.dim.tiles(self.block)
 
     def share_of(self, step: Step) -> float:
-        """In which part of the rounds a step of its body runs."""
-        return 1 / len(self.only) if any(job_of(step) in jobs for jobs in self.only) else 1
+        """How often a step of its body runs for each tile, on average over the rounds."""
+        if not self.only:
+            return 1
+        job = job_of(step)
+        return (job in self.shared) + sum(job in jobs for jobs in self.only) / len(self.only)
 
 
 Step: TypeAlias = Job | Loop
@@ -207,12 +211,12 @@ def _in_rounds(each: Pass, rules: Rules, sizing: Sizing, sizes: Sizes) -> tuple[
         online = {job: form for job, form in rules.online.items() if inner in job.reduced}
         whole = {job: form for job, form in online.items() if not sizes.keys() & job.reduced}
         jobs, sinks = with_forms(jobs, sinks, whole)
-    lagged, only = rounds_of(jobs, sinks, cut)
+    lagged, shared, only = rounds_of(jobs, sinks, cut, rules.isolated)
     # An accelerator would wait for the choice of a branch. That pays only to skip a matmul.
     skips = sizing.on_cpu or any(depth_of(job.op) > MAX_SPLIT for own in only for job in own)
     ends = tuple(dict.fromkeys((*sinks, *(job for own in lagged for job in own))))
     body = tuple(_in_pieces(job, sizing, tile) for job in jobs)
-    loop = Loop(dim, cut.pop(dim), body, ends, only=only if skips else ())
+    loop = Loop(dim, cut.pop(dim), body, ends, shared=shared, only=only if skips else ())
     for dim, block in reversed(cut.items()):
         loop = Loop(dim, block, (loop,), ends)
     return hoisted(loop._replace(lagged=lagged))

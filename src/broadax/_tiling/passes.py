@@ -40,6 +40,10 @@ class Rules(NamedTuple):
     """If set, the passes are sweeps, which cut none of these. A sink is cut where it reduces."""
     local: Collection[tuple[Op, Value]] = ()
     """Each of these operations needs this operand from its own pass."""
+    isolated: Collection[Value] = ()
+    """The values that a tile writes out once, for all their readers."""
+    merges: bool = False
+    """Whether a pass pulls in whatever it would otherwise wait for, and not only what it must."""
 
 
 class _Reach(NamedTuple):
@@ -112,8 +116,14 @@ class Staging:
         if dim in job.whole or dim in self._sizes:
             return inf
         local = self._local(job) if pulls else ()
-        times = (self._when_pulled if x in local else self._when for x in job.operands)
-        return max((when(x, dim) for when, x in zip(times, job.operands, strict=True)), default=0)
+
+        def when(x: Tensor) -> float:
+            if x in local:
+                return self._when_pulled(x, dim)
+            may_pull = pulls and self._rules[job.region].merges and not self._is_computed(x)
+            return min(self._when(x, dim), self._when_pulled(x, dim) if may_pull else inf)
+
+        return max(map(when, job.operands), default=0)
 
     def _when_pulled(self, x: Tensor, dim: Dim) -> float:
         if (x, dim) not in self._pulled:
@@ -206,7 +216,7 @@ class Staging:
             job, pulls = step
             local = self._local(job) if pulls else ()
             for x in job.operands:
-                if x in local:
+                if x in self._pullable and (x in local or self._when(x, dim) > number):
                     yield self._form(self._pullable[x], dim), True
                 elif self._is_computed(x) or self._stored[x.value] > number:
                     yield self._makers[x], self._is_computed(x) or self._makers[x] in self._sinks

@@ -208,6 +208,10 @@ class _Round:
         for local in False, True:
             for choice in (Choice(i, local) for i in orders if self._delayed or not local):
                 tried[choice] = self._tried(dict.fromkeys(self.tilers, choice))
+        for choice, (_, candidates) in list(tried.items()):
+            if any(x.has_rounds for x in candidates.values()):  # which may serve other passes too
+                merged = choice._replace(merges=True)
+                tried[merged] = self._tried(dict.fromkeys(self.tilers, merged))
         best = {x: min(tried, key=lambda choice: tried[choice][1][x].rank) for x in self.tilers}
         if able := [region for region, tiler in self.tilers.items() if tiler.may_sweep]:
             sweeps = Choice(sweeps=True)

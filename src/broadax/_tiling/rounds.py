@@ -9,16 +9,20 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from .._jaxpr.graph import flood
+from .._cpu.tiles import MAX_SPLIT
+from .._jaxpr.graph import Value, flood
 from .dims import Dim
+from .growth import depth_of
 from .jobs import Job, Tensor
 
 
 class Rounds(NamedTuple):
     lagged: tuple[tuple[Job, ...], ...]
     """For each round but the last, the jobs whose results it leaves for the later ones."""
+    shared: frozenset[Job]
+    """The jobs that make the tied values, in one place for all rounds."""
     only: tuple[frozenset[Job], ...]
-    """For each round, the jobs that no other needs."""
+    """For each round, the jobs that it runs after the shared ones."""
 
 
 def lagged_in(jobs: Sequence[Job], cut: Collection[Dim]) -> list[Job]:
@@ -28,7 +32,10 @@ def lagged_in(jobs: Sequence[Job], cut: Collection[Dim]) -> list[Job]:
     return [job for job in reducing if not read.isdisjoint(job.results)]
 
 
-def rounds_of(jobs: Sequence[Job], sinks: Iterable[Job], cut: Collection[Dim]) -> Rounds:
+def rounds_of(
+    jobs: Sequence[Job], sinks: Iterable[Job], cut: Collection[Dim], isolated: Collection[Value]
+) -> Rounds:
+    """The rounds share the `isolated` values. Other work is cheaper repeated than passed on."""
     lagged, ready, makers = lagged_in(jobs, cut), Counter[Tensor](), _makers(jobs)
     first = {}
     for job in jobs:
@@ -40,10 +47,14 @@ def rounds_of(jobs: Sequence[Job], sinks: Iterable[Job], cut: Collection[Dim]) -
     def before(job: Job) -> Iterable[Job]:
         return (makers[x] for x in job.operands if x in makers and makers[x] not in lagged)
 
-    needed = [flood(each, before) for each in (*ends, set(sinks).difference(lagged))]
-    uses = Counter(job for each in needed for job in each)
-    only = (frozenset(job for job in each if uses[job] == 1) for each in needed)
-    return Rounds(tuple(ends), tuple(only))
+    goals = *ends, set(sinks).difference(lagged)
+    uses = Counter(job for each in goals for job in flood(each, before))
+    twice = (job for job, count in uses.items() if count > 1)
+    passed = {job for job in twice if any(x.value in isolated for x in job.results)}
+    shared = flood(passed, before)
+    passed.update(job for job in shared if depth_of(job.op) > MAX_SPLIT)
+    own = (flood(each, lambda job: () if job in passed else before(job)) for each in goals)
+    return Rounds(tuple(ends), frozenset(shared), tuple(frozenset(each - passed) for each in own))
 
 
 def with_forms(

@@ -271,11 +271,15 @@ class _Tile:
             return [list(total.state) for total in inner.values()], arrays
 
         def step(window: Windows, carry: tuple[list[Arrays], Arrays]) -> Any:
-            tile, common = self._child(window), [x for x in loop.body if loop.share_of(x) == 1]
-            carry = advanced(tile, common, window, carry)
-            own = ([x for x in loop.body if job_of(x) in jobs] for jobs in loop.only)
+            tile = self._child(window)
+            if not loop.only:
+                return advanced(tile, loop.body, window, carry)
+            shared, *own = (
+                [x for x in loop.body if job_of(x) in jobs] for jobs in (loop.shared, *loop.only)
+            )
+            carry = advanced(tile, shared, window, carry)
             branches = [partial(advanced, tile._child(), steps, window) for steps in own]
-            return lax.switch(self.round, branches, carry) if branches else carry
+            return lax.switch(self.round, branches, carry)
 
         first = [self._filled(x, np.zeros((), x.value.dtype), loop=loop) for x in written]
         states, arrays = self._repeated(loop, step, ([list(x.state) for x in running.values()], first))
