@@ -1,15 +1,17 @@
 """Letting a `logsumexp` and its gradient share one pass, and one exponential.
 
-`sum(g * e / sum(e) * x)` needs a pass for `sum(e)` first. `g / sum(e) * sum(e * x)` does not. That
-is safe only since the largest `e` of a row is 1: other terms could underflow without their factor.
+`sum(g * e / sum(e) * x)` needs a pass for `sum(e)` first. `g / sum(e) * sum(e * x)` does not. But
+without their factor the terms could overflow, and scaled down they could underflow. So they are
+scaled up, and only if a sum overflows is it taken again, scaled down. See `emit/attempts.py`.
 """
 
 from collections.abc import Callable, Sequence
 from functools import partial
 from math import prod
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import core
@@ -22,12 +24,17 @@ from .._jaxpr.graph import Op, Value, flood, top_of
 from .._jaxpr.inlining import traced_as
 from .._jaxpr.parameters import Eqn
 from .._jaxpr.primitives import primitives
+from .emit.attempts import retried_p, scale_p
+from .exponents import joined, split
 from .growth import bytes_of, depth_of, made_from, maker_of, readers_of, unstretched
 from .signatures import SIGNATURES, signature_of
 
 _ADDS = primitives("add add_any sub")
 _LINEAR = _ADDS | primitives("mul div neg broadcast_in_dim transpose reduce_sum dot_general")
 _KEEP_ORDER = primitives("broadcast_in_dim stop_gradient")
+
+_HEADROOM = 24
+"""For so many bits of `g`, in either direction, the terms are as safe as they are with it."""
 
 Changes: TypeAlias = dict[Op, list[Eqn]]
 """What takes the place of some operations."""
@@ -58,14 +65,24 @@ class _Powers(NamedTuple):
     """Whether the shift is 0 where the maximum is not finite."""
 
 
-def with_softmaxes_folded(flat: core.Jaxpr, least: int) -> core.Jaxpr:
+def _rewritten(
+    rewrite: Callable[[Sequence[_Powers]], Changes], flat: core.Jaxpr, least: int
+) -> core.Jaxpr:
     """`flat`, which has no duplicates, changed where exponentials take over `least` bytes."""
-    for rewrite in _shared_powers, _late_factors:
-        if any(eqn.primitive is lax.exp_p for eqn in flat.eqns):
-            ops = top_of(flat).ops
-            exps = (x for x in ops if x.primitive is lax.exp_p and bytes_of(x.results[0]) > least)
-            flat = _changed(flat, ops, rewrite([x for x in map(_as_powers, exps) if x]))
-    return flat
+    if not any(eqn.primitive is lax.exp_p for eqn in flat.eqns):
+        return flat
+    ops = top_of(flat).ops
+    exps = (x for x in ops if x.primitive is lax.exp_p and bytes_of(x.results[0]) > least)
+    return _changed(flat, ops, rewrite([x for x in map(_as_powers, exps) if x]))
+
+
+def with_shared_powers(flat: core.Jaxpr, least: int) -> core.Jaxpr:
+    return _rewritten(_shared_powers, flat, least)
+
+
+def with_late_factors(flat: core.Jaxpr, least: int) -> core.Jaxpr:
+    """The result may run only if `has_its_attempts` holds for its schedule."""
+    return _rewritten(_late_factors, flat, least)
 
 
 def _is_number(x: Value, number: float) -> bool:
@@ -153,8 +170,8 @@ def _without_factors(powers: Value, peak: Op) -> Changes:
     terms = {powers: _Terms({i: i for i, n in enumerate(powers.shape) if n != 1}, ())}
     waiting, changes = set(readers_of(powers)), Changes()
     summed = terms[powers].axes.keys() & peak.eqn.params["axes"]
-    # Weights that add up to 1 at most cannot overflow where the softmax's would not.
-    unit = 0.5 ** prod(powers.shape[axis] for axis in summed).bit_length()
+    count = prod(powers.shape[axis] for axis in summed)
+    shifts = _HEADROOM, -_HEADROOM - count.bit_length()
     while waiting and summed:
         waiting.remove(op := min(waiting, key=lambda op: op.number))
         x, new = next(x for x in op.operands if x in terms), _after(op, terms, peak)
@@ -164,8 +181,8 @@ def _without_factors(powers: Value, peak: Op) -> Changes:
             continue
         (result,) = op.results
         if new.factors != terms[x].factors:
-            scale = None if terms[x].factors else unit
-            changes[op] = traced_as(op.eqn, partial(_scaled, scale), [x.var])
+            scaled = partial(_scaled, None if terms[x].factors else shifts)
+            changes[op] = traced_as(op.eqn, scaled, [x.var])
         if not summed.isdisjoint(new.axes):
             if new.factors and len(readers_of(result)) < len(result.readers):
                 return {}
@@ -173,7 +190,7 @@ def _without_factors(powers: Value, peak: Op) -> Changes:
             waiting.update(readers_of(result))
         elif new.factors:
             arrays = [factor.array for factor in new.factors]
-            changes[op] = _followed_by(op, partial(_with_factors, new, 1 / unit), arrays)
+            changes[op] = _followed_by(op, partial(_with_factors, new, shifts), arrays)
     return changes
 
 
@@ -214,15 +231,21 @@ def _waits_for(x: Value, peak: Op) -> bool:
     return peak.results[0] in flood([x], later_sources)
 
 
-def _scaled(scale: float | None, x: jax.Array) -> jax.Array:
-    return x * scale if scale else x
+def _scaled(shifts: Sequence[int] | None, x: jax.Array) -> jax.Array:
+    return x * scale_p.bind(shifts=shifts, dtype=x.dtype) if shifts else x
 
 
-def _with_factors(terms: _Terms, scale: float, total: jax.Array, *arrays: jax.Array) -> jax.Array:
-    product: Any = scale
+def _with_factors(
+    terms: _Terms, shifts: Sequence[int], first: jax.Array, *arrays: jax.Array
+) -> jax.Array:
+    """The exponents are kept apart, so that nothing overflows or underflows before the end."""
+    fits = lax.is_finite(first)
+    total, exponent = split(lax.select(fits, first, retried_p.bind(first)))
+    exponent -= jnp.where(fits, *map(np.int32, shifts))
     for factor, array in zip(terms.factors, arrays, strict=True):
         places = [terms.axes[axis] for axis in factor.rows]
         ordered = array.squeeze().transpose(np.argsort(places))
-        spread = lax.broadcast_in_dim(ordered, total.shape, sorted(places))
-        product = product / spread if factor.divides else product * spread
-    return total * product
+        mantissa, bits = split(lax.broadcast_in_dim(ordered, total.shape, sorted(places)))
+        total = total / mantissa if factor.divides else total * mantissa
+        exponent = exponent - bits if factor.divides else exponent + bits
+    return joined(total, exponent)

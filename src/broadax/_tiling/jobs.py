@@ -17,7 +17,7 @@ from .._views.primitives import add_p, read_p
 from .dims import Axes, Dim, Names, Sizes, flat
 from .growth import maker_of
 from .regions import Region
-from .signatures import ELEMENTWISE, INDEXINGS, REDUCERS, RESHAPES, Signature, is_sparse, order_of
+from .signatures import ELEMENTWISE, INDEXINGS, REDUCERS, RESHAPES, Signature, is_sparse, keeps_its_order, order_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -223,6 +223,8 @@ class Graph:
         if op.primitive is lax.top_k_p:  # equal elements are ranked in the order of the tiles
             ranked = operands[0][op.eqn.params["axis"]]
             whole.update(ranked[1:])
+        if keeps_its_order(op) and len(operands[1]) > 1 and operands[1][0] not in operands[0]:
+            whole.update(operands[1][0][1:])
         return _Naming(op, operands, results, frozenset(whole), signature.moves)
 
     def _job(self, naming: _Naming) -> Job | None:

@@ -1,7 +1,7 @@
 """Running a straight-line program as its platform is best served: in tiles, with planned sums."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -25,14 +25,16 @@ from . import log
 from .bounds import Bounds, bounds_for
 from .crossings import without_idle_pins
 from .decisions import Decision, other_chains
+from .emit.attempts import attempted, has_its_attempts, retried_p, scale_p
 from .emit.styles import style_for
 from .emit.tiles import run_nest
-from .factors import with_softmaxes_folded
+from .factors import with_late_factors, with_shared_powers
 from .glance import glance_at
+from .jobs import Tensor
 from .masks import with_masks
 from .mesh.nests import OnMesh
 from .opening import with_expansions
-from .planner import FASTER, Schedule, scheduled
+from .planner import FASTER, Nest, Schedule, scheduled
 from .products import with_matmuls
 from .rankings import with_top_k
 from .runs import opens, wrapped
@@ -151,7 +153,14 @@ class _Run(NamedTuple):
         flat = with_neutral_tables(with_top_k(flat, least) if one_cpu else flat, least)
         flat = without_duplicates(with_early_slices(flat, least), SIGNATURES)
         if one_cpu:
-            flat = with_softmaxes_folded(flat, least)
+            flat = with_shared_powers(flat, least)
+            if (late := with_late_factors(flat, least)) is not flat:
+                scope, schedule = self._planned(late, on_mesh)
+                if has_its_attempts(scope, schedule):
+                    return scope, schedule
+        return self._planned(flat, on_mesh)
+
+    def _planned(self, flat: core.Jaxpr, on_mesh: bool) -> tuple[Scope, Schedule]:
         scope = top_of(flat)
         inputs = zip(scope.inputs, self.operands, strict=True)
         unstored = {x for x, operand in inputs if not _is_stored(operand)}
@@ -178,14 +187,21 @@ def _in_tiles(
     def read(value: Value) -> Any:
         return jnp.asarray(value.var.val, value.dtype) if value.is_literal else values[value]
 
+    def run(nest: Nest, given: Mapping[Value, Any], unit: Any) -> dict[Tensor, jax.Array]:
+        def stored(x: Tensor) -> Any:
+            return given[x.value] if x.value in given else read(x.value)
+
+        return run_nest(nest, schedule, style_for(nest.region, on_cpu), stored, unit)
+
     for is_plain, group in itertools.groupby(schedule.steps, lambda x: isinstance(x, Op)):
         steps: list[Any] = list(group)
         if is_plain:
+            steps = [op for op in steps if op.primitive not in (scale_p, retried_p)]
             values |= _plainly(steps, list(map(equation, steps)), values)
             continue
         for nest in steps:
-            made = run_nest(nest, schedule, style_for(nest.region, on_cpu), lambda x: read(x.value))
-            values |= {x.value: array.reshape(x.value.shape) for x, array in made.items()}
+            made = attempted(nest, partial(run, nest))
+            values |= {x: array.reshape(x.shape) for x, array in made.items()}
     return list(map(read, scope.outputs))
 
 

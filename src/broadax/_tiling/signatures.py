@@ -18,7 +18,7 @@ from .._integers.read_plan import plan_read
 from .._jaxpr.graph import Op, Value
 from .._jaxpr.primitives import primitive, primitives
 from .._views.primitives import add_p, read_p
-from .markers import pin_p
+from .markers import pin_p, stored_p
 
 Labels: TypeAlias = tuple[int | None, ...]
 """One for each axis. `None` marks an axis that cannot be cut, or that has one element."""
@@ -163,7 +163,9 @@ def _stacking(op: Op) -> Signature:
     return Signature(*(sides if stack in op.results else sides[::-1]))
 
 
-def _reduce(op: Op) -> Signature:
+def _reduce(op: Op) -> Signature | None:
+    if op.primitive is lax.reduce_prod_p and op.results[0].dtype.kind == "c":
+        return None  # in another order it could overflow, and it has no one exponent to keep apart
     labels, params = _own(op.operands[0]), op.eqn.params
     kept = params.get(
         "positions", [i for i in range(len(labels)) if i not in params.get("axes", ())]
@@ -215,13 +217,28 @@ def is_sparse(op: Op) -> bool:
     return is_smaller and prod(indices.shape[:-1]) <= batches * MAX_PLACES
 
 
-def starts_neutral(scatter: Op) -> bool:
+def _starts_neutral(scatter: Op) -> bool:
     """Whether its table is filled with the number that changes nothing."""
     value = scatter.operands[0]
     while isinstance(op := value.maker, Op) and op.primitive in _KEEP_A_NUMBER:
         value = op.operands[0]
     start = neutral(reducer_name(scatter), scatter.results[0].dtype)
     return value.is_literal and bool(np.all(value.var.val == start))
+
+
+def keeps_its_order(op: Op) -> bool:
+    """Whether it is a scatter that multiplies floats. In another order it could overflow.
+
+    So its tiles are stretches of the first axis of its updates, which go straight into the table.
+    """
+    return op.primitive is lax.scatter_mul_p and jnp.issubdtype(op.results[0].dtype, jnp.inexact)
+
+
+def may_reduce(scatter: Op) -> bool:
+    """Whether its table allows its updates to be cut. `scatters.py` sees to that."""
+    table = scatter.operands[0].maker
+    is_stored = keeps_its_order(scatter) and table is not None and table.primitive is stored_p
+    return is_stored or (not keeps_its_order(scatter) and _starts_neutral(scatter))
 
 
 _KEEP_A_NUMBER = PLACEMENTS | primitives("broadcast_in_dim copy pvary")
@@ -241,8 +258,9 @@ def _indexing(op: Op) -> Signature | None:
     labels |= {axis: at for axis, at in windows.items() if picked.shape[at] == table.shape[axis]}
     labels = {axis: label for axis, label in labels.items() if axis not in indexed}
     labels |= {axis: len(picked.shape) + axis for axis in indexed if single and sparse}
-    reduces = op.primitive in SCATTERS and not sparse and starts_neutral(op)
-    shared = set(labels.values()).union(places if reduces or not updates else ())
+    reduces = op.primitive in SCATTERS and not sparse and may_reduce(op)
+    cut = places[:1] if keeps_its_order(op) else places
+    shared = set(labels.values()).union(cut if reduces or not updates else ())
     first = _labelled(table, map(labels.get, range(len(table.shape))))
     second = _labelled(indices, [*(at if at in shared else None for at in places), None])
     last = _labelled(picked, (at if at in shared else None for at in range(len(picked.shape))))

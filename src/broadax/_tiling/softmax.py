@@ -2,6 +2,10 @@
 
 Such a sum can run along with the maximum: each tile shifts by its own, and is rescaled when it is
 merged. That is the online softmax of Milakov and Gimelshein (2018), on which flash attention rests.
+
+A tile that is all masked gives each of its terms a weight of 1, where the whole row gives it none.
+So a sum is taken this way only if that cannot overflow: the sum of the exponentials themselves, or
+a mean of one other array.
 """
 
 from collections.abc import Iterator, Sequence
@@ -28,13 +32,6 @@ def _is_literal(tensor: Tensor, number: float) -> bool:
 def _is_float(tensor: Tensor) -> bool:
     dtype = tensor.value.dtype
     return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize > 1
-
-
-def is_total(online: Job) -> bool:
-    """Whether it adds up the exponentials as they are."""
-    assert online.softmax
-    _, _, *between, last = online.softmax.chain
-    return len(last.operands) == 1 and all(job.op.primitive in _KEEP for job in between)
 
 
 def online_forms(jobs: Sequence[Job], sinks: Sequence[Job]) -> dict[Job, Job]:
@@ -92,7 +89,7 @@ def online_forms(jobs: Sequence[Job], sinks: Sequence[Job]) -> dict[Job, Job]:
         for x in (*(job.results[0] for job in chain[:-1]), *([total] if total else [])):
             others.remove(x)
         own = {shift, total, *(job.results[0] for job in (sub, *chain))}
-        if not own.isdisjoint(others):
+        if not own.isdisjoint(others) or len(others) != (total is not None):
             return None
         softmax = Softmax(scores, shift, found[1], total, (sub, *chain))
         return replace(sink, operands=(scores, *others), softmax=softmax)

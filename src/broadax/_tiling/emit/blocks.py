@@ -17,6 +17,7 @@ from jax import lax
 from ..._compat import unfused
 from ..bits import SHORT_SUM
 from ..dims import Dim
+from ..exponents import product
 from ..loops import Sweep
 from ..signatures import JOINS
 
@@ -201,6 +202,18 @@ def reduced(name: str, block: Block, over: Sequence[Dim], extents: Extents, styl
         return style.reduce(name, x, inner, steps).reshape(shape) if inner else x
 
     return replace(_built(split, dims, extents, make), steps=0 if inner else steps)
+
+
+def product_of(
+    block: Block, over: Sequence[Dim], extents: Extents, style: Style, exponents: Block | None = None
+) -> list[Block]:
+    """The mantissas and exponents of the product along `over`, which no order can overflow."""
+    own = *block.split, *block.dims
+    kept = {dim: n for dim, n in extents.items() if dim not in over and dim in own}
+    ordered = {dim: extents[dim] for dim in over} | kept
+    mantissas = as_array(block, ordered, style).reshape(-1, *kept.values())
+    bits = exponents.array(ordered) if exponents else jnp.zeros_like(mantissas, np.int32)
+    return [block_of(x, kept) for x in product(mantissas, bits.reshape(mantissas.shape))]
 
 
 def beats(name: str, new: jax.Array, old: jax.Array) -> jax.Array:

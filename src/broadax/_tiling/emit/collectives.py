@@ -15,9 +15,8 @@ from ..._arrays.rounding import cast
 from ..dims import Dim, MeshAxes, mesh_axes_of
 from ..jobs import Job, Tensor
 from ..signatures import reducer_name
-from ..softmax import is_total
 from .blocks import Block, block_of
-from .reducers import Arrays, Reducer, filler_of, rescaled, weight_unit
+from .reducers import Arrays, Reducer, as_shift, filler_of, rescaled, unit_for
 from .windows import Windows, extents_of
 
 Shared: TypeAlias = dict[tuple[Any, Tensor, frozenset[Dim]], Block]
@@ -54,12 +53,13 @@ class Collectives:
             return [_peak(job, job.operands[0], state[0], windows, shared)]
         if job.softmax:
             scores = job.softmax.scores
-            state = rescaled(state, _peak(job, scores, state[0], windows, shared))
-            if job.softmax.total:  # each device's share of the mean is divided by the whole weight
-                weight, unit = len(state) // 2, weight_unit(job)
-                state[weight] = _total(job, state[weight] / unit, windows, shared) * unit
-            elif scores in self._weights and is_total(job):
-                return reducer.finish([*state[:-1], _total(job, state[-1], windows, shared)])
+            peak = _peak(job, scores, state[0], windows, shared)
+            if job.softmax.total:
+                state = _with_whole_weight(job, state, peak, windows, shared)
+            else:
+                state = rescaled(state, peak)
+                if scores in self._weights:
+                    return reducer.finish([*state[:-1], _total(job, state[-1], windows, shared)])
         (x,), (share,) = job.results, reducer.finish(state)
         share = cast(share, dtype=x.value.dtype)
         if x in self._read:
@@ -69,6 +69,18 @@ class Collectives:
 
     def after_loops(self, sink: Job, array: jax.Array) -> jax.Array:
         return _merged(sink, array) if sink.results[0] in self._late else array
+
+
+def _with_whole_weight(
+    job: Job, state: Arrays, peak: jax.Array, windows: Windows, shared: Shared
+) -> Arrays:
+    """The state of a mean with the weight of all devices, so that their shares add up to it."""
+    middle = len(state) // 2
+    own = rescaled(state[: middle + 1], peak)
+    weight = _total(job, own[-1], windows, shared)
+    scale = jnp.exp(state[0] - as_shift(peak)).astype(weight.dtype)
+    scale *= unit_for(weight) / unit_for(state[middle])
+    return [*own[:-1], weight, *(x * scale for x in state[middle + 1 :])]
 
 
 def _merged(job: Job, x: jax.Array) -> jax.Array:

@@ -8,23 +8,30 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..._arrays.rounding import cast
 from ..dims import Dim
+from ..exponents import multiplied, split
 from ..jobs import Job
 from ..signatures import JOINS, reducer_name
-from .blocks import Block, Extents, Style, elementwise, first_of, positions, reduced
+from .blocks import Block, Extents, Style, elementwise, first_of, positions, product_of, reduced
 from .operations import Operation
-from .reducers import Arrays, reducer_for
+from .reducers import Arrays, reducer_for, total_type
 
 State: TypeAlias = list[Arrays]
 
 
 class Lanes:
-    """Those of the sink `job`, over so many `steps`. `extents` has the dims of one fold."""
+    """Those of the sink `job`, over so many `steps`. `extents` has the dims of one fold.
 
-    def __init__(self, job: Job, steps: int, extents: Extents, style: Style) -> None:
+    A sum of floats is kept in this `unit`, if one is given.
+    """
+
+    def __init__(self, job: Job, steps: int, extents: Extents, style: Style, unit: Any) -> None:
         assert style.sweep
         self.job, self._extents, self._style = job, extents, style
         self._name, self._reducer = reducer_name(job.op), reducer_for(job, steps)
+        is_scaled = self._name == "sum" and jnp.issubdtype(job.results[0].value.dtype, jnp.floating)
+        self._unit = cast(unit, dtype=total_type(job)) if is_scaled and unit is not None else None
         self._dims = tuple(dim for dim in style.sweep.lanes if extents.get(dim, 1) != 1)
         self._split = tuple(dim for dim in job.results[0].dims if dim in style.sweep.unrolled)
         self._short = [dim for dim in job.reduced if dim in style.sweep.unrolled]
@@ -48,7 +55,10 @@ class Lanes:
             ]
             if finds:
                 return first_of(self._name, terms)
-            return [functools.reduce(JOINS[self._name], (term for (term,) in terms))]
+            if self._name == "prod" and len(state[0]) > 1:
+                return functools.reduce(multiplied, (split(term) for (term,) in terms))
+            total = functools.reduce(JOINS[self._name], (term for (term,) in terms))
+            return [total if self._unit is None else total * self._unit]
 
         pairs = zip(state, self._positions, strict=True)
         return [list(self._reducer.merge(old, share(at), {})) for old, at in pairs]
@@ -56,19 +66,23 @@ class Lanes:
     def total(self, state: State) -> list[Block]:
         """The share that the job's reducer takes."""
 
+        over = [dim for dim in self.job.reduced if dim in self._dims]
+
         def block(i: int) -> Block:
             pairs = zip(self._positions, state, strict=True)
             return Block(self._split, self._dims, {tuple(at.values()): x[i] for at, x in pairs})
 
         def joined(name: str, lanes: Block) -> Block:
-            over = [dim for dim in self.job.reduced if dim in self._dims]
             return reduced(name, lanes, over, self._extents, self._style)
 
         def place_of_best(x: jax.Array, best: jax.Array, place: jax.Array) -> jax.Array:
             return jnp.where((x == best) | (x != x), place, self._reducer.start[1])
 
+        if self._name == "prod" and len(state[0]) > 1:
+            return product_of(block(0), over, self._extents, self._style, block(1))
         if self._name in JOINS:
-            return [joined(self._name, block(-1))]
+            total = joined(self._name, block(-1))
+            return [total if self._unit is None else total.map(lambda x: x / self._unit)]
         best = joined(self._name.removeprefix("arg"), block(0))
         places = elementwise(place_of_best, [block(0), best, block(1)], self._extents, self._style)
         return [best, joined("min", places)]

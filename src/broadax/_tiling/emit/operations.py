@@ -17,6 +17,7 @@ from ..._cpu.tiles import VECTOR
 from ..._jaxpr.primitives import primitive
 from ..._views.primitives import add_p, read_p
 from ..dims import Axes, Dim, flat
+from ..exponents import joined
 from ..jobs import Job, Tensor
 from ..signatures import (
     ACCUMULATIONS,
@@ -34,8 +35,8 @@ from ..signatures import (
     strides_of,
 )
 from ..sweeps import is_thin
-from .blocks import Block, Style, as_array, block_of, elementwise, first_extreme, reduced
-from .reducers import reducer_for
+from .blocks import Block, Style, as_array, block_of, elementwise, first_extreme, product_of, reduced
+from .reducers import has_exponents, reducer_for
 from .strided import in_reading_order, patch_for
 from .windows import Windows, extents_of, in_array, in_tile, index_type, is_cut
 
@@ -76,6 +77,8 @@ class Operation:
             return [self._matmul()]
         if kind in (lax.argmax_p, lax.argmin_p):
             return self._first_extreme()
+        if kind is lax.reduce_prod_p and has_exponents(self.job):
+            return self._product()
         if REDUCERS.get(kind) in JOINS:
             return [self._reduce()]
         if kind is read_p:
@@ -128,6 +131,13 @@ class Operation:
         name, dtype = reducer_name(self.op), self.op.results[0].dtype
         result = reduced(name, self.terms(), self.job.reduced, self.extents, self.style)
         return result if self.partial else result.map(lambda x: cast(x, dtype=dtype))
+
+    def _product(self) -> list[Block]:
+        parts = product_of(self.terms(), self.job.reduced, self.extents, self.style)
+        if self.partial:
+            return parts
+        whole = replace(parts[0], parts={(): joined(*(x.parts[()] for x in parts))})
+        return [whole.map(lambda x: cast(x, dtype=self.op.results[0].dtype))]
 
     def _first_extreme(self) -> list[Block]:
         name, dtype, over = REDUCERS[self.op.primitive], self.op.results[0].dtype, self.job.reduced
@@ -279,7 +289,9 @@ class Operation:
             if updates:
                 return [self._scatter(table, indices, updates[0], params["mode"])]
             return [kind.bind(*arrays, **params)]
-        drops = params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
+        # Where the indices were promised to be in bounds, XLA clamps a gather and drops a scatter.
+        mode, modes = params["mode"], lax.GatherScatterMode
+        drops = mode != modes.CLIP if updates else mode == modes.FILL_OR_DROP
         places, inside = [], jnp.bool_(True)
         for i, axis in enumerate(indexing.indexed):
             size = self.op.operands[0].shape[axis]

@@ -16,6 +16,7 @@ from ..._arrays.operands import accumulator
 from ..._cpu.tiles import MAX_SPLIT
 from ..bounds import MINOR
 from ..dims import flat, mesh_axes_of
+from ..exponents import joined, multiplied, normalised, power_of_two, split
 from ..growth import depth_of, size_of
 from ..jobs import Job
 from ..signatures import ACCUMULATIONS, JOINS, SCATTERS, neutral, reducer_name
@@ -56,10 +57,21 @@ def reducer_for(job: Job, shares: int) -> Reducer:
         # A deep matmul's total is often as large as a weight matrix, and is not doubled.
         rows = depth_of(op) and min(prod(x.shape) for x in op.operands) > MAX_SPLIT * depth_of(op)
         return _sum(total_type(job), shares > MAX_PLAIN_STEPS * (MAX_PLAIN_STEPS if rows else 1))
+    if op.primitive is lax.reduce_prod_p and has_exponents(job):
+        return Reducer(
+            [np.ones((), total_type(job)), np.zeros((), np.int32)],
+            lambda old, new, _: normalised(*multiplied(old, new)),
+            lambda state: [joined(*state)],
+        )
     if name in JOINS:
         dtype = total_type(job) if name == "prod" else op.results[0].dtype
         return Reducer([neutral(name, dtype)], lambda old, new, _: [JOINS[name](*old, *new)])
     return {"top_k": _top_k, "pick": _pick}.get(name, _first_extreme)(job)
+
+
+def has_exponents(product: Job) -> bool:
+    """Whether it is held as a mantissa and an exponent. In another order it could overflow."""
+    return jnp.issubdtype(product.op.results[0].dtype, jnp.floating)
 
 
 def total_type(job: Job) -> np.dtype:
@@ -153,41 +165,42 @@ def as_shift(peak: jax.Array) -> jax.Array:
 
 
 def rescaled(state: Arrays, peak: jax.Array) -> list[jax.Array]:
-    """The state of an online softmax, relative to a `peak` that is no lower than its own."""
+    """The state of an online total, relative to a `peak` that is no lower than its own."""
     scale = jnp.exp(state[0] - as_shift(peak)).astype(state[-1].dtype)
     return [peak, *(jnp.where(x == 0, x, x * scale) for x in state[1:])]
 
 
-def weight_unit(job: Job) -> float:
-    """With weights that add up to 1 at most, the sum cannot overflow where the mean would not."""
-    return 0.5 ** prod(dim.size for dim in job.reduced).bit_length()
+def unit_for(weight: jax.Array) -> jax.Array:
+    """The power of two that brings `weight` to between a half and 1."""
+    return power_of_two(-1 - split(weight)[1], weight.dtype)
 
 
 def _online_softmax(job: Job, total: Reducer) -> Reducer:
-    """The state has the largest score so far, and sums that are relative to it.
+    """The state has the largest score so far, and the sum of the exponentials relative to it.
 
-    A share has the tile's largest score and its result. If the terms are divided by the sum of the
-    exponentials, that sum comes between them, and the result is a mean with these weights.
+    A share has the tile's largest score and its own such sum, its weight. For a weighted mean it
+    also has what the tile has divided by, which is about its weight, and the result. The state then
+    has the weighted sum too, times `unit_for` the weight. That is about as large as the mean, so
+    it overflows and underflows no sooner, and a power of two rounds nothing.
     """
     assert job.softmax
     guarded, is_mean, parts = job.softmax.guarded, job.softmax.total is not None, len(total.start)
-    dtype, unit = total_type(job), weight_unit(job)
+    dtype = total_type(job)
 
     def merge(state: Arrays, share: Arrays, windows: Windows) -> Arrays:
         peak = lax.max(state[0], own := share[0].astype(state[0].dtype))
-        _, *sums = rescaled(state, peak)
         new = jnp.exp(own - as_shift(peak)).astype(dtype)
+        _, *weights = rescaled(state[: 1 + parts], peak)
+        merged = total.merge(weights, [share[1].astype(dtype) * new], windows)
         if not is_mean:
-            return peak, *total.merge(sums, [share[1] * new], windows)
-        weight = share[1].astype(dtype) * unit * new
-        return (
-            peak,
-            *total.merge(sums[:parts], [weight], windows),
-            *total.merge(sums[parts:], [share[2] * weight], windows),
-        )
+            return peak, *merged
+        unit, old = unit_for(merged[-1]), jnp.exp(state[0] - as_shift(peak)).astype(dtype)
+        sums = [x * (old * unit / unit_for(state[parts])) for x in state[1 + parts :]]
+        term = share[3] * (share[2].astype(dtype) * new * unit)
+        return peak, *merged, *total.merge(sums, [term], windows)
 
     def finish(state: Arrays) -> Arrays:
-        result = state[-1] / state[parts] if is_mean else state[-1]
+        result = state[-1] / (state[parts] * unit_for(state[parts])) if is_mean else state[-1]
         return [result if guarded else jnp.where(jnp.isfinite(state[0]), result, np.nan)]
 
     lowest = neutral("max", np.dtype(accumulator(job.softmax.scores.value.dtype, dtype)))

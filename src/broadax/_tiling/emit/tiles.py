@@ -26,7 +26,7 @@ from ..dims import Dim, Sizes, mesh_axes_of
 from ..jobs import Job, Tensor
 from ..loops import Loop, Step, counted, job_of, placed
 from ..planner import Nest, Schedule
-from ..signatures import neutral
+from ..signatures import keeps_its_order, neutral
 from .blocks import Block, Style, as_array, block_of, pinned, reduced, styled
 from .collectives import Collectives, Shared
 from .lanes import Lanes, State
@@ -38,9 +38,12 @@ from .windows import Windows, extents_of, index_type, sliced, updated, window_at
 
 
 def run_nest(
-    nest: Nest, schedule: Schedule, style: Style, read: Callable[[Tensor], Any]
+    nest: Nest, schedule: Schedule, style: Style, read: Callable[[Tensor], Any], unit: Any = None
 ) -> dict[Tensor, jax.Array]:
-    """The results of its sinks, with an axis for each dim. `read` gives a stored array."""
+    """The results of its sinks, with an axis for each dim. `read` gives a stored array.
+
+    A sweep's lanes add up their terms in this `unit`, a power of two.
+    """
     places = list(placed(nest.steps, {}))
     looped = {dim for _, sizes in places for dim in sizes}
     rounds = any(x.value in schedule.rounded for job, _ in places for x in job.results)
@@ -51,7 +54,8 @@ def run_nest(
     stored = (
         worth_storing([job for job, _ in places]) if style.on_cpu and not style.sweep else set()
     )
-    tile = _Tile(_Setting(schedule, style, read, looped, zero, dtype, collectives, stored), {})
+    setting = _Setting(schedule, style, read, looped, zero, dtype, collectives, stored, unit)
+    tile = _Tile(setting, {})
     tile.run(nest.steps, {})
     results = ((job, x) for job in nest.sinks for x in job.results)
     return {x: collectives.after_loops(job, tile.array(x)) for job, x in results}
@@ -68,6 +72,7 @@ class _Setting(NamedTuple):
     index_type: np.dtype
     collectives: Collectives
     unfused: set[Tensor]
+    unit: Any
 
 
 class _Total(NamedTuple):
@@ -215,10 +220,11 @@ class _Tile:
             powers = tile.block(exp.results[0], True)
             powers = powers.map(lambda x: cast(x, dtype=accumulator(x.dtype, dtype)))
             weight = reduced("sum", powers, job.reduced, operation.extents, operation.style)
-            divisor = weight.map(lambda x: cast(jnp.where(x == 0, 1, x), dtype=dtype))
+            # With weights that add up to under 1 after rounding, the tile's mean cannot overflow.
+            most = float(jnp.finfo(dtype).max)
+            divisor = weight.map(lambda x: cast(jnp.clip(x * (1 + 2**-6), 1, most), dtype=dtype))
             tile.keep([total], [divisor])
-            # What the terms are divided by is rounded. The true total is still their weight.
-            weights = [weight]
+            weights = [weight, divisor]
         for each in rest:
             tile.keep(each.results, tile.made(each))
         return [peak, *weights, *tile.operation(last).run()]
@@ -247,6 +253,9 @@ class _Tile:
     def _begun(self, job: Job, loop: Loop) -> _Total:
         sizes = next(sizes for each, sizes in placed([loop], {}) if each.results == job.results)
         reducer = reducer_for(job, _count(job.reduced, sizes))
+        if keeps_its_order(job.op):
+            table = cast(self.array(job.operands[0]), dtype=reducer.start[0].dtype)
+            return _Total(reducer._replace(in_place=True), frozenset(self.windows), [table])
         state = [self._filled(job.results[0], number, loop=loop) for number in reducer.start]
         return _Total(reducer, frozenset(self.windows), state)
 
@@ -333,9 +342,10 @@ class _Tile:
     def _sweep(self, loop: Loop, totals: Totals) -> None:
         assert loop.sweep
         size, shared, style = loop.block // loop.sweep.folds, loop.sweep.shared, self.setting.style
+        folds = ({**extents_of(job.dims, self.windows), loop.dim: size} for job in loop.sinks)
         sinks = [
-            Lanes(job, loop.count, {**extents_of(job.dims, self.windows), loop.dim: size}, style)
-            for job in loop.sinks
+            Lanes(job, loop.count, extents, style, self.setting.unit)
+            for job, extents in zip(loop.sinks, folds, strict=True)
         ]
         first, nesting = jax.tree.flatten(
             [x.start(partial(self._filled, x.job.results[0], loop=loop)) for x in sinks]
