@@ -120,6 +120,16 @@ HIGH_LEVEL_PRIMITIVE: type = vars(hijax).get("HiPrim") or vars(hijax)["VJPHiPrim
 """The base class of high-level primitives."""
 
 
+def derives_from_its_jvp(high: type) -> bool:
+    """Whether a high-level primitive has no reverse rule but those that follow from its `jvp`."""
+    names = "vjp_from_jvp", "vjp_from_lin", "linearize_from_jvp"  # which jax 0.10 lacks
+    derived = [rule for name in names for rule in vars(hijax).get(name, ())]
+    return all(
+        getattr(high, name, None) in (getattr(HIGH_LEVEL_PRIMITIVE, name, None), *derived)
+        for name in ("vjp_fwd", "lin")
+    )
+
+
 def primitive_name(primitive: core.Primitive) -> str:
     """In jax 0.10, the names of the primitives behind `lax.pcast` end in "_p"."""
     return primitive.name.removesuffix("_p")

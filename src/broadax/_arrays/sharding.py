@@ -1,6 +1,7 @@
 """Reading and building the shardings and varying axes that JAX keeps in an array's type."""
 
 from collections.abc import Callable, Sequence
+from math import prod
 from typing import Any
 
 import jax
@@ -142,6 +143,14 @@ def may_be_sharded(aval: Any) -> bool:
     """Whether its type has a mesh axis, of several devices, that no `shard_map` is over."""
     mesh = aval.sharding.mesh
     return any(n > 1 and name not in mesh.manual_axes for name, n in mesh.shape.items())
+
+
+def device_count(context: mlir.LoweringRuleContext) -> int:
+    """Over how many devices an array can be split here."""
+    devices = context.module_context.axis_context
+    if isinstance(devices, mlir.SPMDAxisContext):
+        return prod(n for name, n in devices.mesh.shape.items() if name not in devices.manual_axes)
+    return getattr(devices, "num_devices", 1)
 
 
 def is_whole(context: mlir.LoweringRuleContext, aval: Any) -> bool:

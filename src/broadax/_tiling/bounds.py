@@ -1,5 +1,6 @@
 """From which size on a broadcast is tiled, and how large the tiles are."""
 
+from math import inf
 from typing import NamedTuple
 
 from .._cpu import tiles as cpu
@@ -33,6 +34,10 @@ class Bounds(NamedTuple):
     """The most that they may take, if that keeps `MATMUL_ROWS` whole rows in a tile."""
     kept: int
     """The largest value that is stored where that is faster."""
+    layer: int
+    """In place of `kept`, for the result of a layer."""
+    together: float
+    """The most that the values under those bounds may take at one time. See `crowding.py`."""
     taller: tuple[tuple[int, int], ...]
     """More rows to try in the tile of a matmul, each with the bytes that they may take."""
     multiply_add: float
@@ -43,6 +48,19 @@ class Bounds(NamedTuple):
     steps: int = 1
     """How many copies of a residual the `scan`s around it would stack."""
 
+    def lowered_to(self, most: int) -> "Bounds":
+        """With no array of over `most` bytes left alone, but for layers. A tile is no larger."""
+        few_rows, product = (min(x, most) for x in self.repeated)
+        new = self._replace(
+            least=min(self.least, most),
+            least_product=min(self.least_product, most),
+            repeated=(few_rows, product),
+            kept=min(self.kept, most),
+        )
+        if self.on_cpu:  # whose tiles are small anyway
+            return new
+        return new._replace(tile=most, product_tile=most, room=4 * most, taller=())
+
 
 def bounds_for(max_bytes: int | None, on_cpu: bool) -> Bounds:
     matmuls = (
@@ -51,6 +69,7 @@ def bounds_for(max_bytes: int | None, on_cpu: bool) -> Bounds:
     if max_bytes is None and on_cpu:
         least = cpu.MIN_BYTES, cpu.MIN_PRODUCT_BYTES, (cpu.FRESH_BYTES, cpu.LARGE_BYTES - 1)
         tiles = cpu.TILE_BYTES, cpu.PRODUCT_TILE_BYTES, cpu.ROOM_BYTES
-        return Bounds(*least, *tiles, 2**30, ((256, cpu.ROOM_BYTES // 2),), *matmuls)
+        return Bounds(*least, *tiles, 2**30, 2**30, 2**30, ((256, cpu.ROOM_BYTES // 2),), *matmuls)
     bound, rows = (2**30, _ACCELERATOR_ROWS) if max_bytes is None else (max_bytes, ())
-    return Bounds(bound, bound, (bound, bound), bound, bound, 4 * bound, bound, rows, *matmuls)
+    kept = bound, bound, 4 * bound if max_bytes is None else inf
+    return Bounds(bound, bound, (bound, bound), bound, bound, 4 * bound, *kept, rows, *matmuls)

@@ -13,7 +13,7 @@ from .bounds import MATMUL_ROWS, MAX_PASSES, Bounds
 from .costs import cost_of, peak_of
 from .decisions import LAYER
 from .dims import Dim, Sizes, flat
-from .growth import Growth, bytes_of, is_table
+from .growth import Growth, bytes_of, is_table, made_from
 from .jobs import Graph, Job, Tensor, extent
 from .loops import Loop, Sizing, Step, as_loops, counted, placed
 from .passes import Pass, Rules
@@ -248,12 +248,12 @@ class Tiler:
         often = {op for op, count in uses.items() if count > MAX_PASSES}
         made = (x for job in self.graph.jobs if job.op in often for x in job.results)
         full = (x.value for x in made if x.dims == flat(x.axes) and x.value in self.region.values)
-        return [
-            x
-            for x in full
-            if x.dtype != bool and bytes_of(x) <= self._bounds.kept
-            if not often.issuperset(x.readers)
-        ]
+        small = [x for x in full if x.dtype != bool and bytes_of(x) <= self._bounds.kept]
+        read = [x for x in small if not often.issuperset(x.readers)]
+        # Once the matrix is stored, what it is made of is not needed so often any more.
+        sources = (y for x in read for y in made_from(x))
+        behind = flood(sources, lambda x: self.region.values.intersection(made_from(x)))
+        return [x for x in read if x not in behind]
 
 
 def _shortfall(places: Mapping[Value, Sequence[tuple[Job, Sizes]]], largest: Value) -> int:

@@ -25,6 +25,7 @@ UNREDUCED = "meets an array whose type is reduced or unreduced over a mesh axis"
 SYMBOLIC = "has a symbolic size"
 LAYER = "is a layer's result, which costs too much to compute twice"
 SAVED = "is kept for the backward pass"
+UNSEEN = "grows too little at each step to be looked at; pass a smaller `max_bytes`"
 CROSSED = "meets one of its own elements after control flow or a collective, so it is computed once"
 
 

@@ -18,7 +18,7 @@ from .._cpu.sum_plan import SMALL
 from .._cpu.tiles import MAX_SPLIT
 from .._internals import HIGH_LEVEL
 from .._jaxpr.equations import variables_in
-from .._jaxpr.expansions import expansion_of, hides_a_program, is_foreign
+from .._jaxpr.expansions import expansion_of, hides_a_program, is_foreign, is_function
 from .._jaxpr.inlining import is_plain_call
 from .._jaxpr.parameters import Eqn, jaxprs_in, primitive_of
 from .._jaxpr.primitives import CUSTOM_CALLS
@@ -67,6 +67,8 @@ def _is_plain(eqn: Eqn) -> bool:
         or (is_foreign(eqn) and kind not in partial_eval.custom_partial_eval_rules)
     ):
         return not eqn.effects
+    if is_function(eqn):
+        return (closed := expansion_of(eqn)) is not None and glance_at(closed).is_straight
     holds = bodies_of(eqn) if primitive_of(eqn) in WIRINGS else any(jaxprs_in(eqn.params))
     return not (holds or eqn.effects or HIGH_LEVEL in eqn.params)
 
@@ -90,16 +92,24 @@ class Glance(NamedTuple):
     """Whether it has a sum that is worth planning for the CPU."""
     has_solvers: bool
     """Whether it has a loop, or a primitive of another library, which may hide one."""
+    has_functions: bool
+    """Whether it has a high-level primitive to expand."""
     largest: Mapping[str, int]
     """The bytes of the largest value of each kind: one that is "ranked"; or one that may have grown
     as a "layer", as the "product" of another deep matmul, or as a "broadcast" in any other way."""
+    total: int
+    """The bytes of all that may have grown, but for layers, in all steps of its loops."""
 
     def may_tile(self, bounds: Bounds) -> bool:
         layer, ranked = self.largest["layer"], self.largest["ranked"]
         product = max(self.largest["product"], min(layer, GROWTH**2 * ranked))
-        limits = bounds.least, bounds.least_product, bounds.kept
+        limits = bounds.least, bounds.least_product, bounds.layer
         sizes = self.largest["broadcast"], product, layer
-        return any(GROWTH * size > limit for size, limit in zip(sizes, limits, strict=True))
+        is_large = any(GROWTH * size > limit for size, limit in zip(sizes, limits, strict=True))
+        return is_large or self.may_be_crowded(bounds)
+
+    def may_be_crowded(self, bounds: Bounds) -> bool:
+        return self.total * bounds.steps > bounds.together
 
 
 _GLANCES: WeakKeyDictionary[core.Jaxpr, Glance] = WeakKeyDictionary()
@@ -121,11 +131,18 @@ def _kind_of_matmul(eqn: Eqn, size: int, source: int) -> str:
     return "product" if depth > MAX_SPLIT else "broadcast"
 
 
+def _steps_of(eqn: Eqn) -> int:
+    steps = eqn.params["length"] if eqn.primitive is lax.scan_p else 1
+    return steps if type(steps) is int else 1
+
+
 def _glance(jaxpr: core.Jaxpr) -> Glance:
     types = {var: _type(var.aval) for var in (*jaxpr.constvars, *jaxpr.invars)}
     sources = {var: each.size for var, each in types.items()}
     """The size of each value, or for a view that of the array behind it."""
-    straight, wide, sums, solvers = True, False, False, False
+    kinds: dict[core.Var, str] = {}
+    """The values that may have grown, or that follow from one."""
+    straight, wide, sums, solvers, functions, total = True, False, False, False, False, 0
     largest = dict.fromkeys(("ranked", "layer", "product", "broadcast"), 0)
 
     def note(kind: str, nbytes: int) -> None:
@@ -141,20 +158,29 @@ def _glance(jaxpr: core.Jaxpr) -> Glance:
             if kind in BROADCASTS or (kind in KEEP_VIEWS and len(operands) == 1):
                 sources[var] = source
             elif kind is lax.dot_general_p and own.size >= GROWTH * min(sizes, default=1):
-                note(_kind_of_matmul(eqn, own.size, source), own.nbytes)
+                note(kinds.setdefault(var, _kind_of_matmul(eqn, own.size, source)), own.nbytes)
             elif own.size >= GROWTH * source:
-                note("broadcast", own.nbytes)
+                note(kinds.setdefault(var, "broadcast"), own.nbytes)
+            for x in (x for x in operands if x in kinds and var not in kinds):
+                if own.size > types[x].size:  # it goes on growing, as by a pad and then windows
+                    note(kinds[x], own.nbytes)
+                if GROWTH * own.size > types[x].size:
+                    kinds[var] = kinds[x]
+            total += own.nbytes * (kinds.get(var, "layer") != "layer" or kind is lax.exp_p)
         if kind not in SIGNATURES or eqn.effects:
             straight &= (_is_plain(eqn) or is_plain_call(eqn)) and not eqn.effects
             solvers |= is_foreign(eqn) or kind in (lax.scan_p, lax.while_p)
             hides = hides_a_program(eqn)
-            hidden = expansion_of(eqn) if hides else None
+            hidden = expansion_of(eqn) if hides or is_function(eqn) else None
             straight &= not hides
+            functions |= is_function(eqn)
             for _, maybe_closed in jaxprs_in(eqn.params if hidden is None else hidden):
                 inner = glance_at(maybe_closed)
                 straight &= inner.is_straight
                 wide, sums = wide or inner.is_wide, sums or inner.has_sums
                 solvers |= inner.has_solvers
+                functions |= inner.has_functions
+                total += inner.total * _steps_of(eqn)
                 for item in inner.largest.items():
                     note(*item)
             for x in operands:  # its body may multiply two views, and reduce that
@@ -168,4 +194,4 @@ def _glance(jaxpr: core.Jaxpr) -> Glance:
     distinct = set(types.values())
     straight &= all(each.fits for each in distinct)
     wide |= any(each.is_wide for each in distinct)
-    return Glance(straight, wide, sums, solvers, largest)
+    return Glance(straight, wide, sums, solvers, functions, largest, total)

@@ -18,7 +18,7 @@ from .._jaxpr.primitives import primitives
 from .._jaxpr.wiring import bodies_of
 from .._views.primitives import read_p
 from .bounds import MINOR, Bounds
-from .signatures import ACCUMULATIONS, ELEMENTWISE, REDUCERS, RESHAPES
+from .signatures import ACCUMULATIONS, ELEMENTWISE, REDUCERS, RESHAPES, is_move
 
 GROWTH = 2
 """How many times larger than its sources a value has grown."""
@@ -34,6 +34,8 @@ BROADCASTS = frozenset({lax.broadcast_in_dim_p, broadcast_p, lax.iota_p})
 KEEP_VIEWS = ELEMENTWISE | {lax.transpose_p, lax.squeeze_p}
 JOINS_ARRAYS = primitives("concatenate stack")
 """Their result has grown only as far as all their operands together have."""
+_PAIRINGS = ELEMENTWISE | JOINS_ARRAYS
+"""If such an operation grows, each of its elements or rows is for one pair."""
 _CHEAP = KEEP_VIEWS | BROADCASTS | REDUCERS.keys() - primitives("dot_general gather top_k")
 
 
@@ -137,6 +139,8 @@ class Growth:
         """For each view and virtual value, the size of the largest stored array behind it."""
         self._pairs: set[Value] = set()
         """The virtual values that come from a broadcast of one array against another."""
+        self._repeats: set[Value] = set()
+        """The virtual values that only rearrange a view, as the result of `jnp.repeat` does."""
         self._ops, self._fixed = ops, set(fixed)
         for op in filter(known, ops):
             self._visit(op)
@@ -149,18 +153,19 @@ class Growth:
     def _multiplied(self) -> set[Value]:
         return _multiplied(self._ops)
 
-    def _source(self, value: Value) -> int:
+    def source(self, value: Value) -> int:
+        """The size of the largest stored array behind it."""
         return self._sources.get(value) or size_of(value)
 
     def _visit(self, op: Op) -> None:
         arrays = [value for value in op.operands if value.shape]
-        source = max(map(self._source, arrays), default=1)
+        source = max(map(self.source, arrays), default=1)
         if self._fixed and all(x in self._fixed or x.is_literal for x in op.operands):
             self._fixed.update(op.results)
         elif self._fixed and op.primitive in ELEMENTWISE:
-            source = max((self._source(x) for x in arrays if x not in self._fixed), default=1)
+            source = max((self.source(x) for x in arrays if x not in self._fixed), default=1)
         if op.primitive in JOINS_ARRAYS and self.virtual.isdisjoint(arrays):
-            source = sum(map(self._source, arrays))
+            source = sum(map(self.source, arrays))
         size = max(map(size_of, op.results), default=0)
         inherited = max((size_of(x) for x in arrays if x in self.virtual), default=0)
         repeats = op.primitive in KEEP_VIEWS and len(arrays) == 1 and arrays[0] in self.views
@@ -181,17 +186,16 @@ class Growth:
             if not inherited and nbytes > self._bounds.tile and self._is_lazy(op):
                 self.lazy.update(op.results)
             return
-        pairs = not self._pairs.isdisjoint(arrays) or (
-            op.primitive in ELEMENTWISE and not inherited
-        )
+        of_views = self._repeats.issuperset(self.virtual.intersection(arrays))
+        pairs = not self._pairs.isdisjoint(arrays) or (op.primitive in _PAIRINGS and of_views)
         narrow = not pairs and size <= LAYER_WIDTH * source
         layer = depth_of(op) >= LAYER_WIDTH and narrow and self._ranked.isdisjoint(op.results)
         if any(map(self._stored, op.results)):
             self.kept += op.results
-        elif not layer or (self._with_layers and nbytes > self._bounds.kept):
+        elif not layer or (self._with_layers and nbytes > self._bounds.layer):
             self._sources.update(dict.fromkeys(op.results, source))
             marks = (self.virtual, True), (self.grown, grows), (self.layers, layer)
-            for values, holds in (*marks, (self._pairs, pairs)):
+            for values, holds in (*marks, (self._pairs, pairs), (self._repeats, of_views and is_move(op))):
                 values.update(op.results if holds else ())
 
     def _makes_scores(self, op: Op, size: int) -> bool:
@@ -201,7 +205,7 @@ class Growth:
         """
         return (
             op.primitive is lax.dot_general_p
-            and size >= GROWTH * min(map(self._source, op.operands))
+            and size >= GROWTH * min(map(self.source, op.operands))
             and (op.results[0] in self._ranked or op.results[0] not in self._multiplied)
         )
 

@@ -12,7 +12,7 @@ from jax.extend import core
 from jax.extend.mlir import ir
 from jax.interpreters import mlir, partial_eval
 
-from .._arrays.sharding import is_whole
+from .._arrays.sharding import device_count, is_whole
 from .._arrays.wide import wide_if
 from .._compat import library_may_read, lowered_as_it_is
 from .._jaxpr.duplicates import without_duplicates
@@ -24,12 +24,13 @@ from .._jaxpr.primitives import CUSTOM_CALLS
 from . import log
 from .bounds import Bounds, bounds_for
 from .crossings import without_idle_pins
-from .decisions import Decision, other_chains
+from .decisions import UNSEEN, Decision, other_chains
 from .emit.attempts import attempted, has_its_attempts, retried_p, scale_p
 from .emit.styles import style_for
 from .emit.tiles import run_nest
 from .factors import with_late_factors, with_shared_powers
 from .glance import glance_at
+from .highlevel import without_functions
 from .jobs import Tensor
 from .masks import with_masks
 from .mesh.nests import OnMesh
@@ -61,6 +62,7 @@ def lower(
     platforms = set(context.platforms or context.module_context.platforms)
     kinds = [True] * ("cpu" in platforms) + [False] * (platforms != {"cpu"})
     with wide_if(glance_at(jaxpr).is_wide):
+        jaxpr = without_functions(jaxpr)
         rules = [_Run(context, operands, jaxpr, terms, on_cpu).rule() for on_cpu in kinds]
         if len(rules) == 1:
             return rules[0](context, *operands)
@@ -111,7 +113,7 @@ class _Run(NamedTuple):
         alone: set[core.Var] = set()
         if may_tile or log.is_on():
             scope, schedule = self._scheduled(flat, on_mesh=False)
-            self._tell(schedule, schedule.decisions)
+            self._tell(schedule, schedule.decisions, may_tile)
             stock = (op for x in schedule.decisions if x.cause == FASTER for op in x.ops)
             alone = {op.eqn.outvars[0] for op in stock}
             if may_tile and schedule.tilings:
@@ -129,8 +131,8 @@ class _Run(NamedTuple):
         if not (may_tile or log.is_on()):
             return self._plain(self.jaxpr)
         scope, schedule = self._scheduled(self._flat(), on_mesh=True)
-        mesh = OnMesh(self.context, scope, schedule, self.bounds, self.terms, self.on_cpu)
-        self._tell(schedule, [*mesh.decisions, *(x for x in schedule.decisions if x.cause)])
+        mesh = OnMesh(self.context, scope, schedule, schedule.bounds, self.terms, self.on_cpu)
+        self._tell(schedule, [*mesh.decisions, *(x for x in schedule.decisions if x.cause)], may_tile)
         return mesh.lower if may_tile and mesh.may_tile else self._plain(self.jaxpr)
 
     def _plain(self, jaxpr: core.Jaxpr) -> Rule:
@@ -163,11 +165,14 @@ class _Run(NamedTuple):
     def _planned(self, flat: core.Jaxpr, on_mesh: bool) -> tuple[Scope, Schedule]:
         scope = top_of(flat)
         inputs = zip(scope.inputs, self.operands, strict=True)
+        devices = device_count(self.context) if on_mesh else None
         unstored = {x for x, operand in inputs if not _is_stored(operand)}
-        return scope, scheduled(scope, self.bounds, unstored, on_mesh)
+        return scope, scheduled(scope, self.bounds, unstored, devices)
 
-    def _tell(self, schedule: Schedule, decisions: Sequence[Decision]) -> None:
+    def _tell(self, schedule: Schedule, decisions: Sequence[Decision], may_tile: bool) -> None:
+        """Unless it `may_tile`, the schedule was made only for its reasons, and does not run."""
         if log.is_on():
+            decisions = [x if may_tile or x.cause else Decision(*x[:2], UNSEEN) for x in decisions]
             stored = schedule.stored_by()
             others = other_chains(stored, schedule.decisions, self.bounds.tile, self.terms)
             log.tell([*decisions, *others], self.terms)

@@ -12,8 +12,9 @@ from jax import lax
 
 from .._jaxpr.graph import Op, Scope, Value
 from .bits import products_behind, unordered_behind, unrepeatable_behind
-from .bounds import Bounds
+from .bounds import MINOR, Bounds
 from .candidates import ITERATED, Candidate, Choice, Ties, Tiler
+from .crowding import uncrowded
 from .decisions import LAYER, Decision, tiled
 from .growth import Growth, bytes_of
 from .jobs import Graph, Job
@@ -23,8 +24,9 @@ from .regions import Region, may_be_fused_away, needed_whole, regions_of
 from .signatures import Signature, signature_of
 from .ties import local_reads, pairs_of, possibly_tied, ties_of
 
-MAX_ROUNDS = 4
-"""After so many tries to store only what is in the way, a region is left alone."""
+MAX_TRIES = 4
+"""After so many tries to store only what is in the way, a region is left alone. If that is minor
+beside the region, it gets so many times more."""
 NEARBY = 64
 """A tile may compute what follows from its sinks within so many operations."""
 
@@ -62,6 +64,8 @@ class Schedule(NamedTuple):
     """The values that a tile writes out once, for all their readers."""
     tilings: Mapping[Region, tuple[Tiler, Candidate]]
     """How the nests of each region came about. On a mesh they are sized again, for a shard."""
+    bounds: Bounds
+    """Those that it keeps to."""
 
     def stored_by(self) -> Iterator[Op]:
         """The operations whose results lie in memory, unless XLA fuses them away."""
@@ -70,14 +74,16 @@ class Schedule(NamedTuple):
 
 
 def scheduled(
-    scope: Scope, bounds: Bounds, unstored: Collection[Value] = (), on_mesh: bool = False
+    scope: Scope, bounds: Bounds, unstored: Collection[Value] = (), devices: int | None = None
 ) -> Schedule:
-    """Each round plans all regions, and stores the values that turn out to be in the way.
+    """Each try plans all regions, and stores the values that turn out to be in the way.
 
-    `unstored` has the inputs that XLA may compute where they are read.
+    `unstored` has the inputs that XLA may compute where they are read. On a mesh, `devices` is their
+    number.
     """
     signatures = {op: signature for op in scope.ops if (signature := signature_of(op))}
     whole = needed_whole(scope.ops, signatures.__contains__)
+    bounds = uncrowded(bounds, scope.ops, signatures.__contains__, whole, devices=devices or 1)
     stored: dict[Value, str] = {}
     dropped: set[Value] = set()
     decisions: list[Decision] = []
@@ -89,9 +95,9 @@ def scheduled(
         dropped.update(region.values)
         decisions.append(Decision(region.largest, region.ops, cause))
 
-    for attempt in itertools.count(1):
+    for number in itertools.count(1):
         found = Growth(scope.ops, signatures.__contains__, bounds, is_stored, unstored)
-        if on_mesh:  # which the types need not show
+        if devices:  # which the types need not show
             found.lazy.clear()
         regions, kept = [], set(found.kept)
         for region in regions_of(found, bounds.least):
@@ -99,10 +105,11 @@ def scheduled(
                 drop(region, cause)
             else:
                 regions.append(region)
-        plan = _Round(scope, signatures, found, regions, bounds)
+        plan = _Try(scope, signatures, found, regions, bounds)
         before = len(stored), len(dropped)
         for region, candidate in plan.chosen.items():
-            if candidate.to_store and attempt >= MAX_ROUNDS:
+            is_minor = MINOR * sum(map(bytes_of, candidate.to_store)) <= bytes_of(region.largest)
+            if candidate.to_store and number >= MAX_TRIES * (MAX_TRIES if is_minor else 1):
                 drop(region, next(iter(candidate.to_store.values())))
             elif candidate.to_store:
                 # Once its layers are stored, the rest of a region may be free of all trouble.
@@ -115,7 +122,7 @@ def scheduled(
     for value in dict.fromkeys((*stored, *(x for x in found.kept if x in whole))):
         if bytes_of(value) > bounds.least and value not in blamed:
             decisions.append(Decision(value, (), stored.get(value, value)))
-    return plan.schedule(decisions)
+    return plan.schedule(decisions, bounds)
 
 
 def _obstacle(
@@ -145,7 +152,7 @@ def _nearby(ops: Sequence[Op], regions: Sequence[Region]) -> dict[Value, dict[Re
     return distances
 
 
-class _Round:
+class _Try:
     """Chooses a candidate for each of `regions`.
 
     Passes are numbered over the whole program, so each choice is tried on all regions at once.
@@ -238,7 +245,7 @@ class _Round:
             for x, choice in choices.items()
         }
 
-    def schedule(self, decisions: Sequence[Decision]) -> Schedule:
+    def schedule(self, decisions: Sequence[Decision], bounds: Bounds) -> Schedule:
         loops = {each: steps for x in self.chosen.values() for each, steps in x.loops.items()}
         steps = tuple(
             Nest(step.sinks[0].region, loops[step]) if isinstance(step, Pass) else step
@@ -251,4 +258,4 @@ class _Round:
         ]
         isolated = {x for each in self.chosen.values() for x in each.isolated}
         rounded = frozenset(self._rounded)
-        return Schedule(steps, (*made, *decisions), rounded, isolated, tilings)  # type: ignore[arg-type]
+        return Schedule(steps, (*made, *decisions), rounded, isolated, tilings, bounds)  # type: ignore[arg-type]

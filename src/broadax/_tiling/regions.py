@@ -139,8 +139,13 @@ def regions_of(found: Growth, least: int) -> list[Region]:
 def _rivals(ops: Sequence[Op], largest: Value, found: Growth) -> Iterator[Value]:
     """A loop's operands and results lie in memory, whereas XLA could have fused them away.
 
-    Those of a matmul lie in memory anyway, as do those of control flow.
+    Those of a matmul lie in memory anyway, as do those of control flow. But where a matmul's result
+    has grown too, the chain goes on untiled, and needs all that it needs in stock JAX.
     """
+    for x in (op.results[0] for op in ops if depth_of(op) and op.results[0] not in found.virtual):
+        has_grown = size_of(x) >= GROWTH * found.source(largest)
+        if has_grown and readers_of(x) and stored_bytes(x) >= stored_bytes(largest):
+            yield x
     for op in (op for op in filter(found.known, ops) if op.primitive is not lax.dot_general_p):
         for x in op.results:
             if x not in found.virtual and GROWTH * stored_bytes(x) > stored_bytes(largest):

@@ -7,11 +7,13 @@ import jax
 from jax.extend import core
 
 from .._jaxpr.equations import assembled
+from .._jaxpr.expansions import expansion_of, is_function
 from .._jaxpr.graph import Node, Op, Scope, Value, flood, top_of
 from .._jaxpr.inlining import is_choice_for_kernels, is_plain_call
 from .._jaxpr.primitives import CUSTOM_CALLS, primitive, run_p
 from .._jaxpr.wiring import bodies_of
 from .bounds import Bounds
+from .crowding import uncrowded
 from .glance import fits_a_run
 from .growth import Growth, bytes_of, depth_of, made_from, maker_of
 from .regions import needed_whole, regions_of
@@ -24,6 +26,8 @@ _BACKWARD_RULE = primitive("custom_lin")
 
 
 def _may_repeat(op: Op) -> bool:
+    if is_function(op.eqn):
+        return all(map(_may_repeat, top_of(expansion_of(op.eqn)).ops))
     is_call = is_plain_call(op.eqn) or is_choice_for_kernels(op.eqn)
     if is_call or op.primitive in (*CUSTOM_CALLS, run_p):
         return not op.eqn.effects and all(map(_may_repeat, top_of(bodies_of(op.eqn)[-1].jaxpr).ops))
@@ -68,13 +72,16 @@ def rematerialised_in(
     spared: Collection[tuple[Value, Node]] = (),
     unrolled: Collection[Op] = (),
     fixed: Collection[int] = (),
+    late: Collection[Op] = (),
 ) -> Rematerialised:
     """The values to compute again. The readers in `spared` can do so too.
 
-    The loops in `unrolled` count as elementwise operations. `fixed` is as in `Terms`.
+    The loops in `unrolled` count as elementwise operations. `fixed` is as in `Terms`. The `late`
+    operations are those of a derivative, which run after all others.
     """
     known = {op for op in scope.ops if may_repeat(op)}.union(unrolled).__contains__
     whole = needed_whole(scope.ops, known, spared)
+    bounds = uncrowded(bounds, scope.ops, known, whole, late)
 
     def is_stored(x: Value) -> bool:
         return x in whole or (depth_of(maker_of(x)) > MAX_DEPTH and bytes_of(x) <= bounds.kept)

@@ -27,6 +27,7 @@ from .bounds import Bounds, bounds_for
 from .crossings import with_crossing_ties_secured
 from .decisions import RETURNED, SAVED, at
 from .glance import fits_a_run, glance_at, is_large, obstacle
+from .highlevel import with_einsums_expanded
 from .opening import to_expand_for
 from .passing import Setting, fixed_in, repeats_of
 from .rematerialisation import makers_of, rematerialised_in
@@ -65,11 +66,15 @@ class _Again(NamedTuple):
     """For each `Way`, its operations, and the makers of its values."""
 
 
-def _again(flat: Any, bounds: Bounds, dead: Collection[int], fixed: Collection[int]) -> _Again:
+def _again(
+    flat: Any, bounds: Bounds, dead: Collection[int], fixed: Collection[int], after: Collection[Any]
+) -> _Again:
+    """`after` has the variables that follow from a late input."""
     scope = top_of(flat)
+    late = {op for op in scope.ops if any(x.var in after for x in op.results)}
     spared = {(x, scope.ops[number]) for number in dead for x in scope.ops[number].operands}
     spared |= {(x, op) for op in scope.ops for x in to_expand_for(op, bounds)}
-    found = rematerialised_in(scope, bounds, spared, fixed=fixed)
+    found = rematerialised_in(scope, bounds, spared, fixed=fixed, late=late)
 
     def numbered(makers: Mapping[Value, Op]) -> dict[core.Var, int]:
         return {value.var: op.number for value, op in makers.items()}
@@ -100,6 +105,7 @@ def wrapped(
     if may_tile or any(late) or not is_one_run:
         maybe_closed = flattened(maybe_closed)
     if may_tile:
+        maybe_closed = with_einsums_expanded(maybe_closed)
         maybe_closed = with_short_loops_unrolled(with_triangles(maybe_closed, bounds.least), bounds)
         if owner is None:
             maybe_closed = with_crossing_ties_secured(maybe_closed, bounds.least)
@@ -108,7 +114,7 @@ def wrapped(
         )
     jaxpr = open_jaxpr(maybe_closed)
     eqns, after, dead = jaxpr.eqns, depending_on(jaxpr, late), _dead_in(jaxpr)
-    again = _again(maybe_closed, bounds, dead, terms.fixed) if may_tile else _Again({}, ())
+    again = _again(maybe_closed, bounds, dead, terms.fixed, after) if may_tile else _Again({}, ())
     is_fixed = fixed_in(jaxpr, terms.fixed)
 
     def stands_alone(eqn: Eqn) -> bool:

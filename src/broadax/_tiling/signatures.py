@@ -317,6 +317,13 @@ def _along(key: str) -> Callable[[Op], Signature]:
     return lambda op: _except(op, [op.eqn.params[key] % len(op.operands[0].shape)])
 
 
+def _split(op: Op) -> Signature:
+    """`jacfwd` and `jacrev` split their results into one piece."""
+    if len(op.results) == 1:
+        return _from_result(op, range(len(op.results[0].shape)))
+    return _along("axis")(op)
+
+
 def _update(op: Op) -> Signature:
     pairs = enumerate(zip(op.operands[0].shape, op.operands[1].shape, strict=True))
     return _except(op, (axis for axis, (whole, part) in pairs if whole != part))
@@ -350,7 +357,7 @@ SIGNATURES: dict[Any, Callable[[Op], Signature | None]] = {
     lax.iota_p: _elementwise,
     lax.pad_p: _pad,
     lax.rev_p: lambda op: _except(op, op.eqn.params["dimensions"]),
-    lax.split_p: _along("axis"),
+    lax.split_p: _split,
     primitive("tile"): _tile,
     lax.top_k_p: _top_k,
     lax.transpose_p: _transpose,
