@@ -5,13 +5,16 @@ from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import jax
+import numpy as np
 from jax.extend import core
 
+from .._compat import open_jaxpr
 from .._integers.arguments import check_callable
 from .._jaxpr.graph import Program
 from .._jaxpr.wrappers import transformed
+from . import primitive  # noqa: F401  (which gives a run its rules)
 from .glance import glance_at, is_closed_to_us
-from .primitive import evaluate
+from .runs import wrapped
 from .terms import Terms
 
 Params = ParamSpec("Params")
@@ -24,11 +27,20 @@ SWITCHED_OFF = jax.make_user_context(False)
 def _checked(max_bytes: Any) -> int | None:
     if max_bytes is None:
         return None
-    if isinstance(max_bytes, bool) or not hasattr(max_bytes, "__index__"):
+    is_scalar = not getattr(max_bytes, "shape", ())
+    is_integer = np.dtype(getattr(max_bytes, "dtype", int)).kind in "iu"
+    if isinstance(max_bytes, bool) or not (is_scalar and is_integer and hasattr(max_bytes, "__index__")):
         raise TypeError(f"max_bytes must be an integer or None, but got {max_bytes!r}")
     if max_bytes <= 0:
         raise ValueError(f"max_bytes must be positive, but got {max_bytes}")
     return operator.index(max_bytes)
+
+
+def with_runs(closed: Any, max_bytes: int | None) -> Any:
+    """A closed jaxpr as `fast` runs it."""
+    if not glance_at(closed).is_straight:
+        Program(closed, warns=is_closed_to_us)
+    return wrapped(closed, Terms(max_bytes))
 
 
 def fast(fn: Callable[Params, Result], *, max_bytes: int | None = None) -> Callable[Params, Result]:
@@ -67,8 +79,6 @@ def fast(fn: Callable[Params, Result], *, max_bytes: int | None = None) -> Calla
     def run(closed: Any, arrays: Sequence[Any]) -> Sequence[Any]:
         if SWITCHED_OFF.value:
             return core.jaxpr_as_fun(closed)(*arrays)
-        if not glance_at(closed).is_straight:
-            Program(closed, warns=is_closed_to_us)
-        return evaluate(closed, arrays, Terms(bound))
+        return jax.core.eval_jaxpr(open_jaxpr(with_runs(closed, bound)), closed.consts, *arrays)
 
     return transformed(fn, run, "fast")

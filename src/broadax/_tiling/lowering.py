@@ -192,11 +192,11 @@ def _in_tiles(
     def read(value: Value) -> Any:
         return jnp.asarray(value.var.val, value.dtype) if value.is_literal else values[value]
 
-    def run(nest: Nest, given: Mapping[Value, Any], unit: Any) -> dict[Tensor, jax.Array]:
+    def run(nest: Nest, given: Mapping[Value, Any]) -> dict[Tensor, jax.Array]:
         def stored(x: Tensor) -> Any:
             return given[x.value] if x.value in given else read(x.value)
 
-        return run_nest(nest, schedule, style_for(nest.region, on_cpu), stored, unit)
+        return run_nest(nest, schedule, style_for(nest.region, on_cpu), stored)
 
     for is_plain, group in itertools.groupby(schedule.steps, lambda x: isinstance(x, Op)):
         steps: list[Any] = list(group)

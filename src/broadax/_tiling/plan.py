@@ -2,16 +2,20 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from itertools import chain
+from functools import partial
+from itertools import chain, compress
 from typing import Any
 
 import jax
 from jax import lax
 from jax.extend import core
 
+from .._compat import open_jaxpr
 from .._integers.arguments import check_callable
+from .._internals import with_other_jaxpr
 from .._jaxpr import locations
 from .._jaxpr.calls import trace_call
+from .._jaxpr.equations import variables_in, with_equations
 from .._jaxpr.graph import Program, top_of
 from .._jaxpr.inlining import inlined, is_plain_call
 from .._jaxpr.primitives import run_p
@@ -19,13 +23,15 @@ from .._jaxpr.wiring import bodies_of
 from . import log
 from .bounds import bounds_for
 from .decisions import Decision, at, other_chains
-from .fast import SWITCHED_OFF, fast
+from .fast import SWITCHED_OFF, with_runs
 from .glance import fits_a_run, obstacle
 from .growth import maker_of, stored_bytes
 from .report import Intermediate, Plan
+from .scratch import scratch_of
 from .terms import Terms
 
 OUTSIDE = "is computed outside `fast`"
+_JITTED = jax.jit(lambda: None)
 
 
 def plan(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
@@ -34,7 +40,7 @@ def plan(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
     Args:
         fn: A plain function, which is planned as `fast(fn)`. Or one that holds calls of `fast`,
             which is planned as it is, with their `max_bytes`. To see a backward pass too, give
-            `jax.grad(fn)`.
+            `jax.grad(fn)`. A jitted one is planned with that `jit`'s donation, shardings and options.
         *args: Its arguments. A `jax.ShapeDtypeStruct` can stand for an array, and its sharding may
             name devices that are not there.
         **kwargs: Its keyword arguments.
@@ -49,19 +55,24 @@ def plan(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
     """
     check_callable(fn, "plan")
     here = locations.callers()
-    meshes = (
-        getattr(getattr(x, "sharding", None), "mesh", None) for x in jax.tree.leaves((args, kwargs))
-    )
-    mesh = next((x.abstract_mesh for x in meshes if x is not None), None)
+    shardings = [getattr(x, "sharding", None) for x in jax.tree.leaves((args, kwargs))]
+    meshes = [x.mesh for x in shardings if isinstance(x, jax.sharding.NamedSharding)]
+    mesh = meshes[0].abstract_mesh if meshes else None
     unset = mesh is not None and jax.sharding.get_abstract_mesh().empty
     with jax.sharding.use_abstract_mesh(mesh) if unset else nullcontext():  # type: ignore[arg-type]
         with SWITCHED_OFF(True):
-            stock, _ = _compiled(*trace_call(fn, args, kwargs))
-        closed, arrays = trace_call(fn, args, kwargs)
-        if not (terms := _terms_in(closed)):
-            closed, arrays = trace_call(fast(core.jaxpr_as_fun(closed)), arrays, {})
+            stock = scratch_of(_traced(fn, args, kwargs).lower())
+        traced = _traced(fn, args, kwargs)
+        closed = traced.jaxpr
+        # A new jaxpr is lowered anew, and so tells of its arrays, whatever JAX has cached.
+        if terms := _terms_in(closed):
+            closed = with_equations(closed, open_jaxpr(closed).eqns)
+        else:
+            closed = with_runs(closed, None)
         with log.recording() as decisions:
-            scratch, device = _compiled(closed, arrays)
+            ours = scratch_of(with_other_jaxpr(traced, closed).lower())
+    given = (x.devices.flat for x in meshes if isinstance(x, jax.sharding.Mesh))
+    device = ours.device or stock.device or next(iter(next(given, jax.devices())))
     least = min(
         bounds_for(x.max_bytes, device.platform == "cpu").tile for x in terms or [Terms(None)]
     )
@@ -69,7 +80,8 @@ def plan(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
         log.tell(_outside_runs(closed, least), Terms(None))
     entries = {_key(x): x for x in (_entry(decision, here) for decision in decisions + others)}
     ranked = sorted(entries.values(), key=lambda entry: -entry.nbytes)
-    return Plan(scratch, stock, tuple(ranked), device.device_kind)
+    caveats = ours.why, stock.why
+    return Plan(ours.nbytes, stock.nbytes, tuple(ranked), device.device_kind, _caveats=caveats)
 
 
 def _terms_in(closed: Any) -> list[Terms]:
@@ -77,13 +89,18 @@ def _terms_in(closed: Any) -> list[Terms]:
     return [op.eqn.params["terms"] for op in ops if op.primitive is run_p]
 
 
-def _compiled(closed: Any, arrays: Sequence[Any]) -> tuple[int, Any]:
-    """The program's scratch, and one of its devices."""
-    compiled = jax.jit(core.jaxpr_as_fun(closed), keep_unused=True).lower(*arrays).compile()
-    analysis: Any = compiled.memory_analysis()
-    shardings = jax.tree.leaves((compiled.input_shardings, compiled.output_shardings))
-    devices = (device for sharding in shardings for device in sharding.device_set)
-    return analysis.temp_size_in_bytes, next(devices, None) or jax.devices()[0]
+def _traced(fn: Callable[..., Any], args: Any, kwargs: Any) -> jax.stages.Traced:
+    """The program that the user would run, with the donation, shardings and options of its `jit`."""
+    if isinstance(fn, partial):
+        return _traced(fn.func, (*fn.args, *args), fn.keywords | kwargs)
+    if type(fn) is type(_JITTED):
+        return fn.trace(*args, **kwargs)  # type: ignore[attr-defined]
+    closed, arrays = trace_call(fn, args, kwargs)
+    jaxpr, donated = open_jaxpr(closed), set[Any]()
+    for eqn in jaxpr.eqns:  # a library's wrapper, such as `filter_jit`, has its `jit` inside
+        donated.update(variables_in(compress(eqn.invars, eqn.params.get("donated_invars", ()))))
+    numbers = [i for i, var in enumerate(jaxpr.invars) if var in donated]
+    return jax.jit(core.jaxpr_as_fun(closed), keep_unused=True, donate_argnums=numbers).trace(*arrays)
 
 
 def _outside_runs(jaxpr: Any, least: int) -> Iterator[Decision]:

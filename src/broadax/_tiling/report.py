@@ -1,6 +1,6 @@
 """`Plan`: what `fast` does to a function, as data, as text and as HTML."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -42,6 +42,10 @@ class Intermediate:
         return self.tile is not None
 
 
+def _amount(nbytes: int | None, caveat: str) -> str:
+    return "an unknown amount" if nbytes is None else "up to " * bool(caveat) + memory(nbytes)
+
+
 def _row(array: Intermediate) -> tuple[str, ...]:
     line = place(array.filename, array.lineno)
     outcome = f"tiled as {list(array.tile)}" if array.tile is not None else f"stays: {array.reason}"
@@ -55,25 +59,31 @@ class Plan:
 
     Attributes:
         scratch: The bytes that each device needs under `fast` besides arguments and results, from
-            XLA's memory analysis.
-        stock_scratch: The same without `fast`.
+            XLA's memory analysis. It is `None` if the compiler gives none, and the verdict says why.
+        stock_scratch: The same without `fast`. It is `None` too if that does not compile.
         arrays: An entry for each large intermediate or chain of them, largest first. Those that are
             alike in all respects, as in the layers of a model, have one entry.
         device: The kind of device that it was compiled for, such as `"cpu"` or `"NVIDIA H100"`.
     """
 
-    scratch: int
-    stock_scratch: int
+    scratch: int | None
+    stock_scratch: int | None
     arrays: tuple[Intermediate, ...]
     device: str
+    _caveats: tuple[str, str] = field(default=("", ""), kw_only=True)
+    """For each of the two figures, why it is missing or only a bound."""
 
     def _verdict(self) -> str:
         tiled = sum(array.tiled for array in self.arrays)
         what = f"tiles {tiled or 'none'} of {count(len(self.arrays), 'large array')}"
-        ours, theirs = memory(self.scratch), memory(self.stock_scratch)
-        stock = "as in stock JAX" if ours == theirs else f"against {theirs} in stock JAX"
+        ours, theirs = map(_amount, (self.scratch, self.stock_scratch), self._caveats)
+        is_same = ours == theirs and self.scratch is not None
+        stock = "as in stock JAX" if is_same else f"against {theirs} in stock JAX"
         what = what if self.arrays else "finds no large array"
-        return f"`fast` {what}: {ours} of scratch on {self.device}, {stock}."
+        whose = dict(zip(("The program under `fast`", "Stock JAX's program"), self._caveats, strict=True))
+        whose = {"Each program": self._caveats[0]} if len({*self._caveats}) == 1 else whose
+        caveats = "".join(f" {program} {caveat}." for program, caveat in whose.items() if caveat)
+        return f"`fast` {what}: {ours} of scratch on {self.device}, {stock}.{caveats}"
 
     def _table(self) -> tuple[list[tuple[str, ...]], str]:
         hidden = len(self.arrays) - MAX_ROWS
@@ -86,7 +96,7 @@ class Plan:
         return self._verdict() + table * bool(self.arrays)
 
     def _repr_html_(self) -> str:
-        most, right = max(self.scratch, self.stock_scratch, 1), "text-align:right"
+        most, right = max(self.scratch or 0, self.stock_scratch or 0, 1), "text-align:right"
         figures = ("stock JAX", self.stock_scratch, bars.ORANGE), ("fast", self.scratch, bars.BLUE)
         chart = [
             html_row(
@@ -94,6 +104,7 @@ class Plan:
                 ("", right, "vertical-align:middle"),
             )
             for name, nbytes, colour in figures
+            if nbytes is not None
         ]
         parts = [html_prose(self._verdict(), "font-weight:bold"), html_table(chart)]
         if self.arrays:

@@ -1,13 +1,14 @@
 """Running a sweep a second time, with smaller terms, if one of its sums has overflowed.
 
-A lane adds every so-manyth term. If the signs alternate, it can overflow where a sum in order would
-not. Scaling all terms down would lose the tiny ones. So the first attempt scales nothing, and what
-it gives is kept wherever that is finite. Both attempts are one loop, which is compiled once.
+Scaling all terms down would lose the tiny ones. So what the first attempt gives is kept wherever it
+is finite. Both attempts are one loop, which is compiled once.
+
+A lane takes every so-manyth term, so if the signs alternate, it can overflow where a sum in order
+would not. And a sum whose factor `factors.py` has put off can be out of range until it gets that.
 """
 
-from collections.abc import Callable, Mapping
-from functools import reduce
-from math import prod
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -32,8 +33,28 @@ retried_p = core.Primitive("broadax_retried")
 """What the second attempt gives for a sum. It means something only where the sum is not finite."""
 retried_p.def_abstract_eval(lambda total: total)
 
-Run = Callable[[Mapping[Value, Any], Any], dict[Tensor, jax.Array]]
-"""Runs a nest, given the results of `scale_p`, and the factor for the terms of its lanes."""
+
+def attempts(attempt: Callable[[jax.Array], Any], zeros: Any, sums: Callable[[Any], Any]) -> Any:
+    """What the first and the last attempt give. Each is told whether it is the first.
+
+    Their results are like `zeros`. There is a second if one of the first's `sums` is not finite.
+    """
+
+    def step(state: Any) -> Any:
+        number, first, _ = state
+        last = attempt(number == 0)
+        return number + 1, jax.tree.map(partial(jnp.where, number == 0), last, first), last
+
+    def goes_on(state: Any) -> jax.Array:
+        number, first, _ = state
+        finite = reduce(lax.bitwise_and, (lax.is_finite(x).all() for x in sums(first)))
+        return (number == 0) | (number == 1) & ~finite
+
+    return lax.while_loop(goes_on, step, (np.int32(0), zeros, zeros))[1:]
+
+
+def scale(is_first: jax.Array, shifts: Sequence[int], dtype: Any) -> jax.Array:
+    return jnp.where(is_first, *(np.array(2.0**shift, dtype) for shift in shifts))
 
 
 def _sums_in(nest: Nest) -> list[Tensor]:
@@ -58,41 +79,27 @@ def has_its_attempts(scope: Scope, schedule: Schedule) -> bool:
     return flood(scales, later) - scales - virtual == retried <= sums
 
 
-def attempted(nest: Nest, run: Run) -> dict[Value, jax.Array]:
-    """The results of its sinks, and of each `retried_p` that reads one."""
-    if not (sums := _sums_in(nest)):
-        return {x.value: array for x, array in run({}, None).items()}
-    operands = {x.value for job, _ in placed(nest.steps, {}) for x in job.operands}
-    scales = [x for x in operands if x.maker and x.maker.primitive is scale_p]
-    retried = {x: op for x in sums for op in readers_of(x.value) if op.primitive is retried_p}
+def attempted(
+    nest: Nest, run: Callable[[Mapping[Value, Any]], dict[Tensor, jax.Array]]
+) -> dict[Value, jax.Array]:
+    """The results of its sinks, and of each `retried_p` that reads one.
+
+    `run` runs the nest, given the results of `scale_p`.
+    """
     tensors = [x for job in nest.sinks for x in job.results]
-    most = max(prod(dim.size for dim in job.reduced) for job in nest.sinks)
+    readers = ((i, op) for i, x in enumerate(tensors) for op in readers_of(x.value))
+    if not (retried := {i: op.results[0] for i, op in readers if op.primitive is retried_p}):
+        return {x.value: array for x, array in run({}).items()}
+    operands = {x.value for job, _ in placed(nest.steps, {}) for x in job.operands}
+    scales = {x: maker_of(x).eqn.params for x in operands if x.maker and x.maker.primitive is scale_p}
 
-    def chosen(is_first: Any, shifts: Any, dtype: Any) -> jax.Array:
-        return jnp.where(is_first, *(np.array(2.0**shift, dtype) for shift in shifts))
+    def attempt(is_first: jax.Array) -> list[jax.Array]:
+        made = run({x: scale(is_first, **params) for x, params in scales.items()})
+        return [made[x] for x in tensors]
 
-    def attempt(state: Any) -> Any:
-        number, before, _ = state
-        is_first = number == 0
-        given = {x: chosen(is_first, **maker_of(x).eqn.params) for x in scales}
-        made = run(given, chosen(is_first, (0, -most.bit_length()), np.float32))
-        second = [made[x] for x in retried]
-        for x, old in zip(tensors, before, strict=True):
-            if x in sums:
-                is_kept = True if x in retried else lax.is_finite(old)
-                made[x] = jnp.where(~is_first & is_kept, old, made[x])
-        return number + 1, [made[x] for x in tensors], second
-
-    def goes_on(state: Any) -> jax.Array:
-        number, arrays, _ = state
-        totals = (array for x, array in zip(tensors, arrays, strict=True) if x in sums)
-        are_finite = reduce(lax.bitwise_and, (lax.is_finite(x).all() for x in totals))
-        return (number == 0) | (number == 1) & ~are_finite
-
-    start = np.int32(0), *([_zeros(x) for x in each] for each in (tensors, retried))
-    _, arrays, second = lax.while_loop(goes_on, attempt, start)
-    values = *(x.value for x in tensors), *(op.results[0] for op in retried.values())
-    return dict(zip(values, (*arrays, *second), strict=True))
+    first, last = attempts(attempt, list(map(_zeros, tensors)), lambda xs: [xs[i] for i in retried])
+    seconds = {x: last[i] for i, x in retried.items()}
+    return {x.value: array for x, array in zip(tensors, first, strict=True)} | seconds
 
 
 def _zeros(x: Tensor) -> jax.Array:

@@ -2,17 +2,23 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from math import prod
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
+from jax.extend import core
+from jax.interpreters import ad
 
 from ..._arrays.rounding import cast
+from ..._jaxpr.equations import traced_flat
 from ..dims import Dim
 from ..exponents import multiplied, split
 from ..jobs import Job
 from ..signatures import JOINS, reducer_name
+from .attempts import attempts, scale
 from .blocks import Block, Extents, Style, elementwise, first_of, positions, product_of, reduced
 from .operations import Operation
 from .reducers import Arrays, reducer_for, total_type
@@ -21,17 +27,13 @@ State: TypeAlias = list[Arrays]
 
 
 class Lanes:
-    """Those of the sink `job`, over so many `steps`. `extents` has the dims of one fold.
+    """Those of the sink `job`, over so many `steps`. `extents` has the dims of one fold."""
 
-    A sum of floats is kept in this `unit`, if one is given.
-    """
-
-    def __init__(self, job: Job, steps: int, extents: Extents, style: Style, unit: Any) -> None:
+    def __init__(self, job: Job, steps: int, extents: Extents, style: Style) -> None:
         assert style.sweep
         self.job, self._extents, self._style = job, extents, style
         self._name, self._reducer = reducer_name(job.op), reducer_for(job, steps)
-        is_scaled = self._name == "sum" and jnp.issubdtype(job.results[0].value.dtype, jnp.floating)
-        self._unit = cast(unit, dtype=total_type(job)) if is_scaled and unit is not None else None
+        self.may_overflow = self._name == "sum" and jnp.issubdtype(total_type(job), jnp.floating)
         self._dims = tuple(dim for dim in style.sweep.lanes if extents.get(dim, 1) != 1)
         self._split = tuple(dim for dim in job.results[0].dims if dim in style.sweep.unrolled)
         self._short = [dim for dim in job.reduced if dim in style.sweep.unrolled]
@@ -42,8 +44,8 @@ class Lanes:
         shape = tuple(self._extents[dim] for dim in self._dims)
         return [[filled(x, shape) for x in self._reducer.start]] * len(self._positions)
 
-    def added(self, state: State, folds: Sequence[Operation]) -> State:
-        """`state`, with the terms of each fold."""
+    def added(self, state: State, folds: Sequence[Operation], unit: Any) -> State:
+        """`state`, with the terms of each fold. Those that `may_overflow` are scaled by `unit`."""
         finds = self._name not in JOINS
         blocks = [[x.terms(), x.places(self.job.reduced)] if finds else [x.terms()] for x in folds]
 
@@ -58,12 +60,12 @@ class Lanes:
             if self._name == "prod" and len(state[0]) > 1:
                 return functools.reduce(multiplied, (split(term) for (term,) in terms))
             total = functools.reduce(JOINS[self._name], (term for (term,) in terms))
-            return [total if self._unit is None else total * self._unit]
+            return [total * cast(unit, dtype=total.dtype) if self.may_overflow else total]
 
         pairs = zip(state, self._positions, strict=True)
         return [list(self._reducer.merge(old, share(at), {})) for old, at in pairs]
 
-    def total(self, state: State) -> list[Block]:
+    def total(self, state: State, unit: Any) -> list[Block]:
         """The share that the job's reducer takes."""
 
         over = [dim for dim in self.job.reduced if dim in self._dims]
@@ -82,7 +84,25 @@ class Lanes:
             return product_of(block(0), over, self._extents, self._style, block(1))
         if self._name in JOINS:
             total = joined(self._name, block(-1))
-            return [total if self._unit is None else total.map(lambda x: x / self._unit)]
+            return [total.map(lambda x: x / cast(unit, dtype=x.dtype)) if self.may_overflow else total]
         best = joined(self._name.removeprefix("arg"), block(0))
         places = elementwise(place_of_best, [block(0), best, block(1)], self._extents, self._style)
         return [best, joined("min", places)]
+
+
+def without_overflow(sinks: Sequence[Lanes], shares: Callable[[Any], list[Arrays]]) -> list[Arrays]:
+    """The shares of a sweep's `sinks`, for a unit of 1 if they are finite so. See `attempts.py`."""
+    if not (sums := [i for i, lanes in enumerate(sinks) if lanes.may_overflow]):
+        return shares(None)
+    terms = max(prod(dim.size for dim in lanes.job.reduced) for lanes in sinks)
+    closed, structured = traced_flat(
+        lambda is_first: shares(scale(is_first, (0, -terms.bit_length()), np.float32)), np.True_
+    )
+    first, last = attempts(
+        lambda is_first: structured(core.jaxpr_as_fun(closed)(is_first)),
+        structured(list(map(ad.zeros_like_aval, closed.out_avals))),
+        lambda each: [each[i][0] for i in sums],
+    )
+    for i in sums:
+        first[i] = [lax.select(lax.is_finite(first[i][0]), first[i][0], last[i][0])]
+    return first

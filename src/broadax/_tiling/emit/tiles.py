@@ -29,7 +29,7 @@ from ..planner import Nest, Schedule
 from ..signatures import keeps_its_order, neutral
 from .blocks import Block, Style, as_array, block_of, pinned, reduced, styled
 from .collectives import Collectives, Shared
-from .lanes import Lanes, State
+from .lanes import Lanes, State, without_overflow
 from .operations import Operation
 from .packs import FILL_VECTORS, Packing
 from .reducers import Arrays, Reducer, as_shift, reducer_for
@@ -38,12 +38,9 @@ from .windows import Windows, extents_of, index_type, sliced, updated, window_at
 
 
 def run_nest(
-    nest: Nest, schedule: Schedule, style: Style, read: Callable[[Tensor], Any], unit: Any = None
+    nest: Nest, schedule: Schedule, style: Style, read: Callable[[Tensor], Any]
 ) -> dict[Tensor, jax.Array]:
-    """The results of its sinks, with an axis for each dim. `read` gives a stored array.
-
-    A sweep's lanes add up their terms in this `unit`, a power of two.
-    """
+    """The results of its sinks, with an axis for each dim. `read` gives a stored array."""
     places = list(placed(nest.steps, {}))
     looped = {dim for _, sizes in places for dim in sizes}
     rounds = any(x.value in schedule.rounded for job, _ in places for x in job.results)
@@ -54,7 +51,7 @@ def run_nest(
     stored = (
         worth_storing([job for job, _ in places]) if style.on_cpu and not style.sweep else set()
     )
-    setting = _Setting(schedule, style, read, looped, zero, dtype, collectives, stored, unit)
+    setting = _Setting(schedule, style, read, looped, zero, dtype, collectives, stored)
     tile = _Tile(setting, {})
     tile.run(nest.steps, {})
     results = ((job, x) for job in nest.sinks for x in job.results)
@@ -72,7 +69,6 @@ class _Setting(NamedTuple):
     index_type: np.dtype
     collectives: Collectives
     unfused: set[Tensor]
-    unit: Any
 
 
 class _Total(NamedTuple):
@@ -342,10 +338,9 @@ class _Tile:
     def _sweep(self, loop: Loop, totals: Totals) -> None:
         assert loop.sweep
         size, shared, style = loop.block // loop.sweep.folds, loop.sweep.shared, self.setting.style
-        folds = ({**extents_of(job.dims, self.windows), loop.dim: size} for job in loop.sinks)
         sinks = [
-            Lanes(job, loop.count, extents, style, self.setting.unit)
-            for job, extents in zip(loop.sinks, folds, strict=True)
+            Lanes(job, loop.count, {**extents_of(job.dims, self.windows), loop.dim: size}, style)
+            for job in loop.sinks
         ]
         first, nesting = jax.tree.flatten(
             [x.start(partial(self._filled, x.job.results[0], loop=loop)) for x in sinks]
@@ -359,7 +354,7 @@ class _Tile:
         def states(packs: Arrays) -> Iterable[tuple[Lanes, State]]:
             return zip(sinks, jax.tree.unflatten(nesting, packing.unpacked(packs)), strict=True)
 
-        def step(window: Windows, packs: Arrays) -> Arrays:
+        def step(unit: Any, window: Windows, packs: Arrays) -> Arrays:
             block, new = self._child(window), []
             block.run(jobs if shared else (), {})
             for x in (job.results[0] for job in shared):
@@ -369,13 +364,19 @@ class _Tile:
                 fold.run((job for job in jobs if job not in shared), {})
             for lanes, state in states(packs):
                 with _in_place_of(lanes.job):
-                    new.append(lanes.added(state, [x.operation(lanes.job) for x in folds]))
+                    new.append(lanes.added(state, [x.operation(lanes.job) for x in folds], unit))
             return packing.packed(jax.tree.leaves(new))
 
-        for lanes, state in states(self._repeated(loop, step, packing.packed(first))):
-            with _in_place_of(lanes.job):
-                extents = extents_of(lanes.job.results[0].dims, self.windows)
-                share = [block.array(extents) for block in lanes.total(state)]
+        def shares(unit: Any) -> list[Arrays]:
+            found: list[Arrays] = []
+            packs = self._repeated(loop, partial(step, unit), packing.packed(first))
+            for lanes, state in states(packs):
+                with _in_place_of(lanes.job):
+                    extents = extents_of(lanes.job.results[0].dims, self.windows)
+                    found.append([block.array(extents) for block in lanes.total(state, unit)])
+            return found
+
+        for lanes, share in zip(sinks, without_overflow(sinks, shares), strict=True):
             self._take(lanes.job, share, totals)
 
     def fold(self, dim: Dim, offset: int, size: int) -> _Fold:
