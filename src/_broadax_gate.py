@@ -6,9 +6,11 @@ It lies outside the package, because both need it before JAX may be imported.
 import argparse
 import ast
 import dataclasses
+import difflib
 import json
 import linecache
 import os
+import re
 import tomllib
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
@@ -84,10 +86,30 @@ def _checked(table: Any, folder: Path) -> Settings:
         if not (isinstance(value, list) and all(isinstance(item, str) for item in value)):
             raise UsageError(f"{key} must be a list of strings, not {value!r}")
     for entry in table.get("ignore", ()):
-        if entry[:1] in "/:" or entry.endswith("::"):
+        glob, colons, function = entry.partition("::")
+        is_path = glob[:1] not in "/" and glob == glob.strip() and not {":", "\\"} & set(glob)
+        if not is_path or (colons and not re.fullmatch(r"[^\s:()]+(::[^\s:()]+)*", function)):
             raise UsageError(f"{entry!r} in ignore is neither `relative/glob` nor `glob::function`")
+    if table.get("rules") == []:
+        raise UsageError(
+            "rules is empty, so nothing would be checked; leave it out for the default"
+        )
     rules = _known(table["rules"]) if "rules" in table else None
     return Settings(rules, table.get("ignore", ()), folder)
+
+
+def _table_in(document: dict[str, Any]) -> Any:
+    """`[tool.broadax]`. One that is spelled almost so would otherwise do nothing, unseen."""
+    tables = {key: value for key, value in document.items() if key.lower() in ("tool", "tools")}
+    inner = (
+        f"{key}.{x}" for key, table in tables.items() if isinstance(table, dict) for x in table
+    )
+    for name in (*document, *inner):
+        is_near = difflib.get_close_matches(name.lower().split(".")[-1], ["broadax"], cutoff=0.85)
+        if is_near and (name != "tool.broadax" or name in document):
+            raise UsageError(f"the table [{name}] is not read; it must be [tool.broadax]")
+    tools = document.get("tool", {})
+    return tools.get("broadax", {}) if isinstance(tools, dict) else tools
 
 
 def settings(starts: Iterable[Path], rules: list[str] | None) -> Settings:
@@ -100,10 +122,7 @@ def settings(starts: Iterable[Path], rules: list[str] | None) -> Settings:
     if file is None:
         return Settings(rules)
     try:
-        tools = tomllib.loads(file.read_text("utf-8")).get("tool", {})
-        found = _checked(
-            tools.get("broadax", {}) if isinstance(tools, dict) else tools, file.parent
-        )
+        found = _checked(_table_in(tomllib.loads(file.read_text("utf-8-sig"))), file.parent)
     except (OSError, ValueError, UsageError) as error:
         raise UsageError(f"[tool.broadax] of {file}: {error}") from None
     return found._replace(rules=rules or found.rules)

@@ -2,10 +2,13 @@
 
 pytest loads this wherever broadax is installed, so it lies outside the package, whose import would
 import JAX. That waits until the first test, after the `conftest.py` files have set JAX up.
+Its hooks are in the old style, which every pytest from 7.0 on knows.
 """
 
+import os
+import shlex
 import textwrap
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +29,39 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption(
         "--broadax-json", metavar="PATH", help=f"{gate.JSON_HELP}; alone, it implies --broadax=warn"
     )
+
+
+def _joined(arguments: Sequence[Any]) -> list[str]:
+    """With our `--flag value` as `--flag=value`, if the value could be a test path."""
+    joined: list[str] = []
+    for argument in map(str, arguments):
+        is_value = joined[-1:] in (["--broadax-json"], ["--broadax-rules"])
+        joined.append(
+            f"{joined.pop()}={argument}" if is_value and os.path.exists(argument) else argument
+        )
+    return joined
+
+
+def _is_misread(config: pytest.Config) -> bool:
+    """pytest looks for its settings before it knows our flags, beside what it takes for tests."""
+    given = shlex.split(os.environ.get("PYTEST_ADDOPTS", "")), config.invocation_params.args
+    return any(len(_joined(arguments)) < len(arguments) for arguments in given)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) -> None:
+    if _is_misread(early_config):  # so load nothing, since `pytest_cmdline_main` starts over
+        args.clear()
+        early_config.known_args_namespace.noconftest = True
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config: pytest.Config) -> Any:
+    if not _is_misread(config):
+        return None
+    if options := os.environ.get("PYTEST_ADDOPTS"):
+        os.environ["PYTEST_ADDOPTS"] = shlex.join(_joined(shlex.split(options)))
+    return pytest.main(_joined(config.invocation_params.args), config.invocation_params.plugins)
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -60,33 +96,38 @@ class _Plugin:
         self.fails, self.settings, self.output = fails, settings, output
         self.running: Any = None
         """The watch's report. Its findings are those that no test report has taken yet."""
+        self.failures: dict[str, list[str]] = {}
+        """For each phase of this test, its findings. A rerun would not be told of them again."""
         self.seen: dict[str, list[tuple[str, str, str]]] = {}
         """For each line and rule, and each test that has reached it: its id, text and JSON."""
         self.ignored: set[str] = set()
         self.operations = 0
 
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_protocol(self) -> Generator[None, Any, Any]:
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_protocol(self) -> Generator[None, Any, None]:
         import broadax
 
+        self.failures = {}
         with broadax.watch("record", rules=self.settings.rules) as self.running:
-            return (yield)
+            yield
 
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_runtest_makereport(self, call: Any) -> Generator[None, Any, Any]:
-        report = yield
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self, call: Any) -> Generator[None, Any, None]:
+        outcome = yield
         if call.when == "setup" or not self.running:  # a fixture's findings are the test's
-            return report
+            return
+        report = outcome.get_result()
         pending = self.running.findings
         kept = [finding for finding in pending if not self.settings.ignores(finding)]
         found = [(_heading(finding), _body(finding), gate.entry_of(finding)) for finding in kept]
         ignored = [_heading(finding) for finding in pending if finding not in kept]
         report.broadax = found, ignored, self.running.operations * (call.when == "teardown")
         pending.clear()
-        if found and self.fails and report.passed:
-            report.outcome = "failed"
-            report.longrepr = "\n\n".join(f"{heading}\n{body}" for heading, body, _ in found)
-        return report
+        texts = self.failures.setdefault(call.when, [])
+        texts += (f"{heading}\n{body}" for heading, body, _ in found)
+        if texts and self.fails and report.passed:
+            report.outcome, report.longrepr = "failed", "\n\n".join(texts)
+            vars(report).pop("wasxfail", None)  # or pytest would not count the failure
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         found, ignored, operations = getattr(report, "broadax", ((), (), 0))
@@ -95,7 +136,10 @@ class _Plugin:
         self.ignored.update(ignored)
         self.operations += operations
 
-    def pytest_sessionfinish(self) -> None:
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        # A test that is skipped, or that fails as expected, cannot fail for its finding.
+        if self.fails and self.seen and session.exitstatus == pytest.ExitCode.OK:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
         if self.output:
             entries = (min(tests)[2] for _, tests in sorted(self.seen.items()))
             gate.write_json(self.output, self.operations, entries)

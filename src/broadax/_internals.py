@@ -1,7 +1,8 @@
 """Every use of something that JAX keeps private, and both changes that broadax makes to JAX.
 
 JAX offers no public way to do these. Each has a test in `tests/test_internals.py`, which fails when
-a release changes what it relies on.
+a release changes what it relies on. Nothing private is needed to import broadax: if a hook has
+moved, only what needs it fails.
 """
 
 import copy
@@ -11,6 +12,9 @@ import os
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from operator import attrgetter
+from traceback import walk_stack
 from typing import Any
 
 import jax
@@ -19,6 +23,23 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jax.extend import core, source_info_util
 from jax.interpreters import mlir
 from jax.sharding import NamedSharding
+
+
+def _moved(feature: str, error: Exception) -> RuntimeError:
+    return RuntimeError(
+        f"broadax cannot {feature} with jax {jax.__version__}, in which a private hook has moved "
+        f"({error!r}). Upgrade broadax, or install an earlier JAX."
+    )
+
+
+@contextmanager
+def _in_order_to(feature: str) -> Iterator[None]:
+    """Around the lookup of something private. It must not go around the user's code."""
+    try:
+        yield
+    except (AttributeError, KeyError) as error:
+        raise _moved(feature, error) from error
+
 
 # Equations and jaxprs
 
@@ -29,12 +50,17 @@ all share one equation type, which holds the real primitive in the parameter of 
 REPEATED_PASS = "rematted_computation"
 """The scope of the forward pass that `checkpoint` repeats inside a backward pass."""
 
-_TRANSFORM = type(source_info_util.new_name_stack().transform("").stack[0])
+
+@functools.cache
+def _transform_type() -> type:
+    with _in_order_to("tell a backward pass from a forward one"):
+        return type(source_info_util.new_name_stack().transform("").stack[0])
 
 
 def entries_of(name_stack: Any) -> Iterator[tuple[str, bool]]:
     """Each name in the stack, and whether it is a transform's, such as "jvp", or a scope's."""
-    return ((entry.name, type(entry) is _TRANSFORM) for entry in name_stack.stack)
+    transform = _transform_type()
+    return ((entry.name, type(entry) is transform) for entry in name_stack.stack)
 
 
 def is_vmaps_broadcast(eqn: Any) -> bool:
@@ -44,7 +70,8 @@ def is_vmaps_broadcast(eqn: Any) -> bool:
 
 def with_other_jaxpr(traced: jax.stages.Traced, jaxpr: Any) -> jax.stages.Traced:
     new: Any = copy.copy(traced)
-    new._params = new._params | {"jaxpr": jaxpr}
+    with _in_order_to("change a traced function"):
+        new._params = new._params | {"jaxpr": jaxpr}
     new._lojax = None  # a cache
     return new
 
@@ -57,7 +84,7 @@ def is_from_debug_nans(error: Exception) -> bool:
 _INTERNAL_ERROR = "InternalFloatingPointError"
 
 
-PMAP_FILE = inspect.unwrap(jax.pmap).__code__.co_filename
+PMAP_FILE = inspect.getfile(inspect.unwrap(jax.pmap))
 """A `pmap` leaves a `jit` equation, which only its traceback tells from others."""
 
 
@@ -70,7 +97,8 @@ def current_trace() -> Any:
 
 
 def trace_of(tracer: Any) -> Any:
-    return tracer._trace
+    with _in_order_to("tell which trace an array belongs to"):
+        return tracer._trace
 
 
 def has_checkpoint_policy(trace: Any) -> bool:
@@ -122,8 +150,9 @@ def _hide_from_the_top_level_test() -> None:
     Under any trace JAX would otherwise act as it does inside `jit`: `pmap` would leave out the
     other processes, and `set_mesh` would raise.
     """
-    state = type(core.get_opaque_trace_state.__globals__["trace_ctx"])
-    is_top_level = state.is_top_level
+    with _in_order_to("watch code as it runs"):
+        state = type(core.get_opaque_trace_state.__globals__["trace_ctx"])
+        is_top_level = state.is_top_level
 
     @functools.wraps(is_top_level)
     def wrapper(self: Any) -> bool:
@@ -154,8 +183,6 @@ def call_before_lowering(function: Callable[[jax.stages.Traced], None]) -> None:
 
 # checkify
 
-_CHECKIFY = checkify.checkify.__globals__
-
 
 def checkify_as(
     primitive: core.Primitive,
@@ -175,17 +202,41 @@ def checkify_as(
 
         def checked(*operands: Any) -> tuple[checkify.Error, Sequence[Any]]:
             closed = jax.make_jaxpr(functools.partial(expansion, **params))(*operands)
-            return _CHECKIFY["checkify_jaxpr"](*context, closed, wanted, error, *operands)
+            return checkify_jaxpr(*context, closed, wanted, error, *operands)
 
         new_error, results = run(checked, *arguments[count:], **params)
         return new_error, results if primitive.multiple_results else results[0]
 
-    _CHECKIFY["error_checks"][primitive] = rule
+    try:
+        private = checkify.checkify.__globals__
+        checkify_jaxpr = private["checkify_jaxpr"]
+        private["error_checks"][primitive] = rule
+    except (AttributeError, KeyError) as error:
+        _refuse_checkify(primitive, error)
+
+
+def _refuse_checkify(primitive: Any, error: Exception) -> None:
+    """Without a rule, its checks would be left out unseen."""
+    bind, file = primitive.bind, inspect.getfile(inspect.unwrap(checkify.checkify))
+
+    def refusing(*operands: Any, **params: Any) -> Any:
+        if any(frame.f_code.co_filename == file for frame, _ in walk_stack(sys._getframe())):
+            raise _moved("run under `checkify`", error) from error
+        return bind(*operands, **params)
+
+    primitive.bind = refusing
 
 
 # XLA's partitioner
 
-_PARTITIONING = custom_partitioning.__call__.__globals__
+_AUTOMATIC = "tile on an automatic mesh (explicit axes need no hook)"
+
+
+def _partitioning(path: str) -> Any:
+    """A name such as "xc.HloSharding", as the module of `custom_partitioning` sees it."""
+    module, _, rest = path.partition(".")
+    with _in_order_to(_AUTOMATIC):
+        return attrgetter(rest)(custom_partitioning.__call__.__globals__[module])
 
 
 @functools.cache
@@ -196,23 +247,25 @@ def register_partitioner(target: str, partition: Callable[..., Any]) -> None:
     with one is ever found in the compilation cache.
     """
     register = functools.partial(
-        _PARTITIONING["xc"].register_custom_call_partitioner,
+        _partitioning("xc.register_custom_call_partitioner"),
         target,
         lambda user_sharding, *_: user_sharding,
         partition,
         lambda *_: None,
         True,
     )
+    for_plugins = _partitioning("xb.register_plugin_callbacks")
     register()
-    _PARTITIONING["xb"].register_plugin_callbacks(register)
+    for_plugins(register)
 
 
 def hlo_sharding(sharding: NamedSharding, rank: int) -> Any:
-    return sharding._to_xla_hlo_sharding(rank)
+    with _in_order_to(_AUTOMATIC):
+        return sharding._to_xla_hlo_sharding(rank)
 
 
 def hlo_tuple_sharding(shape: Any, shardings: Sequence[Any]) -> Any:
-    return _PARTITIONING["xc"].HloSharding.tuple_sharding(shape, shardings)
+    return _partitioning("xc.HloSharding.tuple_sharding")(shape, shardings)
 
 
 def module_for_each_device(closed: Any, mesh: Any, platforms: Sequence[str]) -> bytes:
@@ -221,9 +274,9 @@ def module_for_each_device(closed: Any, mesh: Any, platforms: Sequence[str]) -> 
     It has no source lines, since XLA would look their numbers up among those of the whole program.
     """
     context = mlir.SPMDAxisContext(mesh, frozenset(mesh.axis_names))
-    no_lines = _PARTITIONING["mlir"].config.traceback_in_locations_limit(0)
-    with no_lines, _PARTITIONING["core"].extend_axis_env_nd(mesh.shape.items()):
-        module = _PARTITIONING["mlir"].build_mlir_module_helper(
+    no_lines = _partitioning("mlir.config.traceback_in_locations_limit")(0)
+    with no_lines, _partitioning("core.extend_axis_env_nd")(mesh.shape.items()):
+        module = _partitioning("mlir.build_mlir_module_helper")(
             closed, name="tiles", platforms=platforms, backend=None, axis_context=context
         )
     return mlir.module_to_bytecode(module)

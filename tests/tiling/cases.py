@@ -14,6 +14,8 @@ from tests.oracles import normal, quick_jit, scratch, wide
 
 X, Y = normal((53, 3), seed=1), normal((47, 3), seed=2)
 tiled = partial(bx.fast, max_bytes=4096)
+CANCELLING = 1000
+"""A row may be so many times smaller than the terms that it is the sum of."""
 
 
 def distances(x, y):
@@ -40,11 +42,19 @@ def loss_of(fn):
 
 
 def assert_same(got, expected, tolerance=2e-5):
+    """Within `tolerance` of the largest element, and `CANCELLING` times that of the row's largest.
+
+    Each element of a vector is a row.
+    """
     assert jax.tree.structure(got) == jax.tree.structure(expected)
     for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(expected), strict=True):
         assert (a.shape, a.dtype) == (b.shape, b.dtype)
-        scale = np.abs(np.nan_to_num(wide(b), posinf=0, neginf=0)).max(initial=0)
-        np.testing.assert_allclose(wide(a), wide(b), rtol=0, atol=tolerance * scale)
+        a, b = wide(a), wide(b)
+        sizes = np.abs(np.nan_to_num(b, posinf=0, neginf=0))
+        rows = sizes.max(-1, initial=0, keepdims=True) if b.ndim > 1 else sizes
+        scale = np.minimum(sizes.max(initial=0), CANCELLING * np.where(rows, rows, np.inf))
+        scale = np.where(scale, scale, 1e-100)
+        np.testing.assert_allclose(a / scale, b / scale, rtol=0, atol=tolerance)
 
 
 def assert_as_stock(fn, *args, fast=tiled, tolerance=2e-5):

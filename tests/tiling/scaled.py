@@ -62,13 +62,15 @@ ENDS = [
 ]
 
 
-def program(seed):
+def program(seed, rounding=lambda d: d):
+    """`rounding` is applied to the pairs, before they meet their elements."""
+
     def loss(x, y):
         rng = random.Random(seed)
         d = rng.choice(PAIRS)(x, y)
         for step in rng.sample(STEPS, rng.randint(0, 3)):
             d = step(d)
-        d /= rng.choice(TEMPERATURES)
+        d = rounding(d / rng.choice(TEMPERATURES))
         ends = rng.sample(ENDS, rng.randint(1, 2))
         return sum(end(d, rng.randrange(2), rng.choice).mean() for end in ends)
 

@@ -10,14 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from jax.nn import logsumexp
+from jax.nn import logsumexp, softmax
 from jax.sharding import PartitionSpec as P
 from numpy.linalg import norm
 
 import broadax as bx
-from tests.oracles import AUTO, BF16, error, normal, scratch, wide
+from tests.oracles import AUTO, BF16, EXPLICIT, error, normal, put, scratch, wide
 from tests.tiling import scaled
-from tests.tiling.cases import distances, points
+from tests.tiling.cases import assert_same, distances, points
+from tests.tiling.rounding import LOOPS, jittered
 
 pytestmark = pytest.mark.optimised
 
@@ -117,8 +118,9 @@ def test_a_maximum_inside_a_custom_derivative(cost, logged):
 
 
 @pytest.mark.parametrize("seed", [142, *range(12)])
+@pytest.mark.parametrize(("loops", "jitters"), [("cpu", False), ("cpu", True), ("gpu", True)])
 @pytest.mark.slow
-def test_random_programs_on_badly_scaled_data(seed, logged):
+def test_random_programs_on_badly_scaled_data(seed, loops, jitters, logged):
     """Such a program can be ill-conditioned, so float64 shows how much stock JAX loses too."""
     loss, args = scaled.program(seed), scaled.arguments(seed)
     both = partial(jax.value_and_grad, argnums=(0, 1))
@@ -126,7 +128,8 @@ def test_random_programs_on_badly_scaled_data(seed, logged):
     stock = jax.tree.leaves(one_at_a_time(both(loss), *args))
     with jax.enable_x64():
         exact = jax.tree.leaves(one_at_a_time(both(loss), *map(wide, args)))
-    results = [jax.jit(fn)(*args) for fn in (fast(both(loss)), both(fast(loss)))]
+    loss = scaled.program(seed, jittered) if jitters else loss
+    results = [LOOPS[loops](fn)(*args) for fn in (fast(both(loss)), both(fast(loss)))]
     assert logged("tiled")
     assert not [message for message in logged("not tiled") if "has no axis" in message]
     for result in results:
@@ -192,3 +195,182 @@ def test_ties_cost_no_memory(cost):
 
     for gradient in both_ways(loss):
         assert scratch(gradient, points(20_000), points(21_000)) < 2**27
+
+
+def on_a_grid(count, seed):
+    """Their products are exact. Many are equal, and no others are near enough to be rounded so."""
+    x = (4 * normal((count, 12), seed=seed)).round() / 4
+    return x.at[count // 2 :].set(x[: count - count // 2])
+
+
+GRID = on_a_grid(152, 1), on_a_grid(172, 2)
+COLD = 2.0**30
+
+
+@jax.custom_vjp
+def top(s):
+    return s.max(1)
+
+
+top.defvjp(
+    lambda s: (s.max(1), (s, s.max(1))), lambda r, g: (g[:, None] * (r[0] == r[1][:, None]),)
+)
+
+
+def matching(s, element):
+    return ((s == element) * s).sum(1)
+
+
+def next_largest(s):
+    def step(largest, _):
+        return (jnp.where(s < largest[:, None], s, -jnp.inf).max(1),) * 2
+
+    return lax.scan(step, s.max(1), length=2)[1]
+
+
+def passed(x):
+    return lax.cond(x.sum() > -9e9, lambda: x, lambda: x + 1)
+
+
+TILED = {
+    "Chamfer": lambda s: s.min(0).sum() + s.min(1).sum(),
+    "the largest of all": jnp.max,
+    "cold on both sides": lambda s: sum(logsumexp(s * COLD, i).sum() for i in (0, 1)) / COLD,
+    "a function of the loss": lambda s: jnp.sin(sum(s.max(i).mean() for i in (0, 1))),
+    "cold weights": lambda s: lax.stop_gradient(softmax(s * COLD, 0)).sum(1) * s.mean(1),
+    "a gap": lambda s: jnp.sqrt(lax.stop_gradient(s - s.min(0))).sum(1) * s.mean(),
+    "negated": lambda s: matching(s, -(-s).max(0)),
+    "sorted": lambda s: matching(s, jnp.sort(s, 0)[3]),
+    "top_k": lambda s: ((s >= lax.top_k(s, 3)[0][:, -1:]) * s).sum(0),
+    "indexed": lambda s: matching(s, s[0]),
+    "residuals": top,
+    "into a branch": lambda s: lax.cond(s[0, 0] < 99, matching, lambda s, m: s[:, 0], s, s.max(0)),
+    "through a branch": lambda s: matching(s, -passed((-s / 2).max(0)) * 2),
+    "into a checkpoint": lambda s: jax.checkpoint(matching)(s, s.max(0)),
+    "carried": lambda s: lax.scan(lambda m, _: (m, matching(s, m)), s.max(0), length=2)[1],
+}
+MAY_BE_STORED = {
+    "the next largest": next_largest,
+    "sorted through a branch": lambda s: matching(s, passed(jnp.sort(s, 0)[3])),
+    "sorted both ways": lambda s: (
+        matching(s, jnp.sort(s, 0)[3]) * (s < jnp.sort(s, 1)[:, 9:10]).T[0]
+    ),
+    "two elements": lambda s: s.max(1) * (s.max(1) == s[np.arange(len(s)), s.argmax(1)]),
+    "out of a branch": lambda s: matching(
+        s, lax.cond(s[0, 0] < 99, lambda: s.max(0), lambda: s[1])
+    ),
+    "residuals in a loop": lambda s: lax.scan(lambda t, _: (t + top(s), None), s[:, 0], length=2)[
+        0
+    ],
+}
+
+
+def with_jitter(fn, run, max_bytes, args=GRID):
+    """Checks its value and gradients, on either side of `fast`."""
+
+    def loss(rounding, x, y):
+        return fn(rounding(x @ y.T)).sum()
+
+    both, fast = partial(jax.value_and_grad, argnums=(0, 1)), partial(bx.fast, max_bytes=max_bytes)
+    expected, ours = one_at_a_time(both(partial(loss, jnp.array)), *GRID), partial(loss, jittered)
+    for step in fast(both(ours)), both(fast(ours)):
+        assert_same(run(step)(*args), expected)
+
+
+@pytest.mark.parametrize("loops", LOOPS)
+@pytest.mark.parametrize("max_bytes", [2**15, 2**11])
+@pytest.mark.parametrize("name", [*TILED, *MAY_BE_STORED])
+def test_each_place_may_round_in_its_own_way(name, max_bytes, loops, logged):
+    with_jitter((TILED | MAY_BE_STORED)[name], LOOPS[loops], max_bytes)
+    assert name in MAY_BE_STORED or not [x for x in logged("not tiled") if "[152, 172]" in x]
+
+
+@pytest.mark.parametrize("mesh", [AUTO, EXPLICIT], ids=["automatic", "explicit"])
+@pytest.mark.parametrize("name", ["Chamfer", "cold on both sides", "the largest of all"])
+def test_each_place_on_a_mesh_may_round_in_its_own_way(name, mesh, logged):
+    args = put(GRID[0], mesh, "a"), put(GRID[1], mesh, "b")
+    if mesh is EXPLICIT:  # where a gradient may not be summed over an axis that both operands split
+        args = GRID[0], args[1]
+
+    def run(fn):
+        return jax.set_mesh(mesh)(jax.jit(fn)) if mesh is EXPLICIT else jax.jit(fn)
+
+    with_jitter(TILED[name], run, 2**13, args)
+    assert logged("tiled")
+
+
+def test_a_head_whose_maximum_goes_through_a_collective_is_still_tiled(logged):
+    def local(x, y):
+        s = jittered(x @ y.T) * COLD
+        return lax.psum(jnp.exp(s - lax.pmax(s.max(1, keepdims=True), "a")).sum(1), "a")
+
+    fn = jax.shard_map(local, mesh=AUTO, in_specs=(P(), P("a")), out_specs=P())
+    exact = wide(GRID[0]) @ wide(GRID[1]).T
+    count = (exact[:, :86] == exact[:, :86].max(1, keepdims=True)).sum(1)
+    got = jax.jit(bx.fast(fn, max_bytes=2**13))(GRID[0], GRID[1].at[86:].set(0))
+    np.testing.assert_array_equal(got, count)
+    assert not [x for x in logged("not tiled") if "[152, 86]" in x]
+
+
+def test_a_backward_rule_that_computes_the_array_itself():
+    @jax.custom_vjp
+    def largest(x, y):
+        return jittered(x @ y.T).max(0)
+
+    def forward(x, y):
+        result = jittered(x @ y.T).max(0)
+        return result, (x, y, result)
+
+    def back(kept, g):
+        x, y, result = kept
+        return ((jittered(x @ y.T) == result) @ g)[:, None] * jnp.ones(12), None
+
+    largest.defvjp(forward, back)
+    for gradient in both_ways(lambda x, y: largest(x, y).sum(), 2**13):
+        assert wide(gradient(*GRID))[:, 0].sum() >= 2 * len(GRID[1])
+
+
+@pytest.mark.parametrize("loops", LOOPS)
+def test_near_ties_share_a_whole_gradient(loops):
+    """Here one bit does decide which elements are equal, and so how many there are."""
+
+    def loss(shifts, x, y):
+        d = jittered(1 + 2.0**-23 * jnp.round(x @ y.T / 9) + shifts)
+        return d.min(0).sum() + 0 * d.min(1).sum()
+
+    fast = partial(bx.fast, max_bytes=2**13)
+    for gradient in fast(jax.grad(loss)), jax.grad(fast(loss)):
+        np.testing.assert_allclose(LOOPS[loops](gradient)(jnp.zeros(172), *GRID), 1, 1e-5)
+
+
+def test_a_scatter_is_never_run_twice_for_a_tie_on_a_gpu(logged):
+    def loss(x, y):
+        totals = jax.ops.segment_sum(x @ y.T, np.arange(len(x)) // 2, len(x) // 2)
+        return totals.max(0).sum() + totals.max(1).sum()
+
+    gradient = jax.grad(loss, (0, 1))
+    assert_same(LOOPS["gpu"](bx.fast(gradient, max_bytes=2**13))(*GRID), gradient(*GRID))
+    assert [x for x in logged("not tiled") if "[76, 172]" in x and "no fixed order" in x]
+
+
+def test_a_stored_array_has_its_reason():
+    plan = bx.plan(bx.fast(lambda x, y: next_largest(x @ y.T), max_bytes=2**13), *GRID)
+    assert plan.arrays[0].reason.startswith("meets one of its own elements after control flow")
+
+
+def test_an_online_softmax_by_hand_is_still_tiled(logged):
+    """Its carry holds the maximum of other chunks, which is no element of this one."""
+
+    def fn(x, y):
+        def step(carry, chunk):
+            peak = jnp.maximum(carry[0], (s := x @ chunk.T).max(1))
+            return (
+                peak,
+                carry[1] * jnp.exp(carry[0] - peak) + jnp.exp(s - peak[:, None]).sum(1),
+            ), 0
+
+        return lax.scan(step, (x[:, 0] - 99, x[:, 0] * 0), y.reshape(2, 86, 12))[0]
+
+    assert_same(bx.fast(fn, max_bytes=2**13)(*GRID), fn(*GRID))
+    assert logged("tiled")
+    assert not [x for x in logged("not tiled") if "[152, 86]" in x]

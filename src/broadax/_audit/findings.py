@@ -5,7 +5,7 @@ from itertools import chain
 
 from .._jaxpr import locations
 from .._jaxpr.locations import Frame
-from .comments import is_ignored
+from .comments import hints, is_ignored
 from .notes import Note
 from .report import Broadcast, Finding
 from .rules import LOW_PRECISION_SUM, RULES
@@ -59,6 +59,7 @@ def as_finding(note: Note) -> Finding | None:
         library, entry = map(locations.function_name, (libraries[0], (named or libraries)[-1]))
         by_way_of = f", by way of `{entry}`" * (entry != library)
         message = f"{note.problem} This happens in `{library}`{by_way_of}. {note.advice.to_callers}"
+    message = " ".join(dict.fromkeys([message, *(x for place in places for x in hints(*place))]))
     origins = tuple(
         locations.file_and_line(origin) if isinstance(origin, tuple) else None
         for origin in note.origins

@@ -1,8 +1,9 @@
 """Seeing into a primitive that is written in JAX.
 
 A high-level one, such as that of `jnp.ldexp`, says how it is expanded. Another library's, such as
-lineax's `linear_solve`, does not. Its parameters may hold its programs in any form, and only the library knows how it runs them. But
-its `impl` says what it computes, and where that is written in JAX, it can be traced.
+lineax's `linear_solve`, does not. Its parameters may hold its programs in any form, and only the
+library knows how it runs them. But its `impl` says what it computes, and where that is written in
+JAX, it can be traced.
 """
 
 from functools import partial

@@ -52,7 +52,9 @@ def uncrowded(
     return bounds if most == bounds.kept else bounds.lowered_to(most)
 
 
-def _spans(values: set[Value], lasting: Collection[Node], stacks: bool) -> list[tuple[Value, float]]:
+def _spans(
+    values: set[Value], lasting: Collection[Node], stacks: bool
+) -> list[tuple[Value, float]]:
     """Those that stock JAX stores, each with the number of the last operation that needs it.
 
     A value that is fused into its reader is computed only then, and so keeps its operands alive.
@@ -61,7 +63,10 @@ def _spans(values: set[Value], lasting: Collection[Node], stacks: bool) -> list[
     fused: dict[Node, float] = {}
     for x in sorted(values, key=lambda x: -maker_of(x).number):
         op, numbers = maker_of(x), (getattr(node, "number", inf) for node in x.readers)
-        ends = (inf if y in lasting else fused.get(y, n) for y, n in zip(x.readers, numbers, strict=True))
+        ends = (
+            inf if y in lasting else fused.get(y, n)
+            for y, n in zip(x.readers, numbers, strict=True)
+        )
         end = max(ends, default=op.number + 1)
         is_stacked = stacks and end == inf and not all(node in fused for node in x.readers)
         if is_move(op) or not (is_stored(x) or is_stacked):

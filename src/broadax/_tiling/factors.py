@@ -241,7 +241,7 @@ def _with_factors(
     """The exponents are kept apart, so that nothing overflows or underflows before the end."""
     fits = lax.is_finite(first)
     total, exponent = split(lax.select(fits, first, retried_p.bind(first)))
-    exponent -= jnp.where(fits, *map(np.int32, shifts))
+    exponent -= jnp.where(fits, np.int32(shifts[0]), np.int32(shifts[1]))
     for factor, array in zip(terms.factors, arrays, strict=True):
         places = [terms.axes[axis] for axis in factor.rows]
         ordered = array.squeeze().transpose(np.argsort(places))

@@ -29,7 +29,9 @@ def _checked(max_bytes: Any) -> int | None:
         return None
     is_scalar = not getattr(max_bytes, "shape", ())
     is_integer = np.dtype(getattr(max_bytes, "dtype", int)).kind in "iu"
-    if isinstance(max_bytes, bool) or not (is_scalar and is_integer and hasattr(max_bytes, "__index__")):
+    if isinstance(max_bytes, bool) or not (
+        is_scalar and is_integer and hasattr(max_bytes, "__index__")
+    ):
         raise TypeError(f"max_bytes must be an integer or None, but got {max_bytes!r}")
     if max_bytes <= 0:
         raise ValueError(f"max_bytes must be positive, but got {max_bytes}")

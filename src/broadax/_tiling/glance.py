@@ -46,7 +46,9 @@ def _type(aval: Any) -> _Type:
     size = prod(shape) if static else 0
     nbytes = size * max(getattr(getattr(aval, "dtype", None), "itemsize", 0), 4)
     fits = type(aval) is jax.core.ShapedArray and not obstacle
-    return _Type(size, nbytes, obstacle, fits, is_wide(aval) or (static and max(shape, default=0) >= 2**31))
+    return _Type(
+        size, nbytes, obstacle, fits, is_wide(aval) or (static and max(shape, default=0) >= 2**31)
+    )
 
 
 def obstacle(eqn: Eqn) -> str | None:
@@ -87,7 +89,7 @@ class Glance(NamedTuple):
     is_straight: bool
     """Whether one run can hold it as it is, calls and all."""
     is_wide: bool
-    """Whether it has a 64-bit type, or an axis so long that a tile needs one to say where it lies."""
+    """Whether it has a 64-bit type, or an axis so long that the place of a tile needs one."""
     has_sums: bool
     """Whether it has a sum that is worth planning for the CPU."""
     has_solvers: bool

@@ -195,7 +195,11 @@ class Growth:
         elif not layer or (self._with_layers and nbytes > self._bounds.layer):
             self._sources.update(dict.fromkeys(op.results, source))
             marks = (self.virtual, True), (self.grown, grows), (self.layers, layer)
-            for values, holds in (*marks, (self._pairs, pairs), (self._repeats, of_views and is_move(op))):
+            for values, holds in (
+                *marks,
+                (self._pairs, pairs),
+                (self._repeats, of_views and is_move(op)),
+            ):
                 values.update(op.results if holds else ())
 
     def _makes_scores(self, op: Op, size: int) -> bool:

@@ -17,7 +17,16 @@ from .._views.primitives import add_p, read_p
 from .dims import Axes, Dim, Names, Sizes, flat
 from .growth import maker_of
 from .regions import Region
-from .signatures import ELEMENTWISE, INDEXINGS, REDUCERS, RESHAPES, Signature, is_sparse, keeps_its_order, order_of
+from .signatures import (
+    ELEMENTWISE,
+    INDEXINGS,
+    REDUCERS,
+    RESHAPES,
+    Signature,
+    is_sparse,
+    keeps_its_order,
+    order_of,
+)
 
 
 @dataclass(frozen=True, eq=False)

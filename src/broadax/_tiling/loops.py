@@ -91,7 +91,10 @@ def counted(
     """Each job and each loop, with the blocks that it runs on, and how often it runs."""
     for step in steps:
         if isinstance(step, Loop):
-            inner, runs = {**sizes, step.dim: step.block}, times * step.count * (len(step.lagged) + 1)
+            inner, runs = (
+                {**sizes, step.dim: step.block},
+                times * step.count * (len(step.lagged) + 1),
+            )
             yield step, inner, runs
             for each in step.body:
                 yield from counted([each], inner, runs * step.share_of(each))

@@ -132,7 +132,9 @@ class _Run(NamedTuple):
             return self._plain(self.jaxpr)
         scope, schedule = self._scheduled(self._flat(), on_mesh=True)
         mesh = OnMesh(self.context, scope, schedule, schedule.bounds, self.terms, self.on_cpu)
-        self._tell(schedule, [*mesh.decisions, *(x for x in schedule.decisions if x.cause)], may_tile)
+        self._tell(
+            schedule, [*mesh.decisions, *(x for x in schedule.decisions if x.cause)], may_tile
+        )
         return mesh.lower if may_tile and mesh.may_tile else self._plain(self.jaxpr)
 
     def _plain(self, jaxpr: core.Jaxpr) -> Rule:

@@ -40,7 +40,7 @@ def plan(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
     Args:
         fn: A plain function, which is planned as `fast(fn)`. Or one that holds calls of `fast`,
             which is planned as it is, with their `max_bytes`. To see a backward pass too, give
-            `jax.grad(fn)`. A jitted one is planned with that `jit`'s donation, shardings and options.
+            `jax.grad(fn)`. A jitted one keeps that `jit`'s donation, shardings and options.
         *args: Its arguments. A `jax.ShapeDtypeStruct` can stand for an array, and its sharding may
             name devices that are not there.
         **kwargs: Its keyword arguments.
@@ -90,7 +90,7 @@ def _terms_in(closed: Any) -> list[Terms]:
 
 
 def _traced(fn: Callable[..., Any], args: Any, kwargs: Any) -> jax.stages.Traced:
-    """The program that the user would run, with the donation, shardings and options of its `jit`."""
+    """The program that the user would run, with all that its `jit` asks for."""
     if isinstance(fn, partial):
         return _traced(fn.func, (*fn.args, *args), fn.keywords | kwargs)
     if type(fn) is type(_JITTED):
@@ -100,7 +100,9 @@ def _traced(fn: Callable[..., Any], args: Any, kwargs: Any) -> jax.stages.Traced
     for eqn in jaxpr.eqns:  # a library's wrapper, such as `filter_jit`, has its `jit` inside
         donated.update(variables_in(compress(eqn.invars, eqn.params.get("donated_invars", ()))))
     numbers = [i for i, var in enumerate(jaxpr.invars) if var in donated]
-    return jax.jit(core.jaxpr_as_fun(closed), keep_unused=True, donate_argnums=numbers).trace(*arrays)
+    return jax.jit(core.jaxpr_as_fun(closed), keep_unused=True, donate_argnums=numbers).trace(
+        *arrays
+    )
 
 
 def _outside_runs(jaxpr: Any, least: int) -> Iterator[Decision]:

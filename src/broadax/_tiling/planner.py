@@ -78,8 +78,8 @@ def scheduled(
 ) -> Schedule:
     """Each try plans all regions, and stores the values that turn out to be in the way.
 
-    `unstored` has the inputs that XLA may compute where they are read. On a mesh, `devices` is their
-    number.
+    `unstored` has the inputs that XLA may compute where they are read. `devices` is given on a
+    mesh: how many there are.
     """
     signatures = {op: signature for op in scope.ops if (signature := signature_of(op))}
     whole = needed_whole(scope.ops, signatures.__contains__)

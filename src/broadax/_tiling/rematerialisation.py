@@ -50,7 +50,7 @@ def makers_of(values: Iterable[Value]) -> dict[Value, Op]:
 
 
 class Way(NamedTuple):
-    """Whoever runs one of these operations of a tie computes the `values` too, and so has it whole."""
+    """Whoever runs one of these operations of a tie computes the `values` too."""
 
     ops: set[Op]
     values: set[Value]

@@ -59,7 +59,8 @@ class Plan:
 
     Attributes:
         scratch: The bytes that each device needs under `fast` besides arguments and results, from
-            XLA's memory analysis. It is `None` if the compiler gives none, and the verdict says why.
+            XLA's memory analysis. If the compiler gives none, it is `None`, and the verdict
+            says why.
         stock_scratch: The same without `fast`. It is `None` too if that does not compile.
         arrays: An entry for each large intermediate or chain of them, largest first. Those that are
             alike in all respects, as in the layers of a model, have one entry.
@@ -80,7 +81,9 @@ class Plan:
         is_same = ours == theirs and self.scratch is not None
         stock = "as in stock JAX" if is_same else f"against {theirs} in stock JAX"
         what = what if self.arrays else "finds no large array"
-        whose = dict(zip(("The program under `fast`", "Stock JAX's program"), self._caveats, strict=True))
+        whose = dict(
+            zip(("The program under `fast`", "Stock JAX's program"), self._caveats, strict=True)
+        )
         whose = {"Each program": self._caveats[0]} if len({*self._caveats}) == 1 else whose
         caveats = "".join(f" {program} {caveat}." for program, caveat in whose.items() if caveat)
         return f"`fast` {what}: {ours} of scratch on {self.device}, {stock}.{caveats}"

@@ -152,7 +152,9 @@ def way_of(
     return tie.path | flood(met, following)
 
 
-def local_reads(tie: Tie, virtual: set[Value], known: Callable[[Op], bool]) -> set[tuple[Op, Value]]:
+def local_reads(
+    tie: Tie, virtual: set[Value], known: Callable[[Op], bool]
+) -> set[tuple[Op, Value]]:
     """If `tie` is local: each operation, with the operand that has to come from its own pass."""
     met = _later((x for op in tie.meetings for x in op.results if x in virtual), virtual)
     small = way_of(tie, virtual, known, weighted=True) - virtual | tie.path
@@ -185,7 +187,11 @@ def pairs_of(ops: Sequence[Op], virtual: set[Value]) -> Iterator[Pair]:
         return [(op, y) for op in makers if isinstance(op, Op) for y in picked_from(op, virtual)]
 
     for op in ops:
-        if op.primitive in _CANCELLING and len(op.operands) == 2 and virtual.isdisjoint(op.operands):
+        if (
+            op.primitive in _CANCELLING
+            and len(op.operands) == 2
+            and virtual.isdisjoint(op.operands)
+        ):
             for left, x in picks(op.operands[0]):
                 for right, y in picks(op.operands[1]):
                     if left is not right and originals_of(x, virtual) & originals_of(y, virtual):

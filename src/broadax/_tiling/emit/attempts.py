@@ -54,7 +54,8 @@ def attempts(attempt: Callable[[jax.Array], Any], zeros: Any, sums: Callable[[An
 
 
 def scale(is_first: jax.Array, shifts: Sequence[int], dtype: Any) -> jax.Array:
-    return jnp.where(is_first, *(np.array(2.0**shift, dtype) for shift in shifts))
+    first, second = (np.array(2.0**shift, dtype) for shift in shifts)
+    return jnp.where(is_first, first, second)
 
 
 def _sums_in(nest: Nest) -> list[Tensor]:
@@ -91,7 +92,9 @@ def attempted(
     if not (retried := {i: op.results[0] for i, op in readers if op.primitive is retried_p}):
         return {x.value: array for x, array in run({}).items()}
     operands = {x.value for job, _ in placed(nest.steps, {}) for x in job.operands}
-    scales = {x: maker_of(x).eqn.params for x in operands if x.maker and x.maker.primitive is scale_p}
+    scales = {
+        x: maker_of(x).eqn.params for x in operands if x.maker and x.maker.primitive is scale_p
+    }
 
     def attempt(is_first: jax.Array) -> list[jax.Array]:
         made = run({x: scale(is_first, **params) for x, params in scales.items()})

@@ -205,7 +205,11 @@ def reduced(name: str, block: Block, over: Sequence[Dim], extents: Extents, styl
 
 
 def product_of(
-    block: Block, over: Sequence[Dim], extents: Extents, style: Style, exponents: Block | None = None
+    block: Block,
+    over: Sequence[Dim],
+    extents: Extents,
+    style: Style,
+    exponents: Block | None = None,
 ) -> list[Block]:
     """The mantissas and exponents of the product along `over`, which no order can overflow."""
     own = *block.split, *block.dims

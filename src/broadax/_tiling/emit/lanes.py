@@ -14,16 +14,20 @@ from jax.interpreters import ad
 
 from ..._arrays.rounding import cast
 from ..._jaxpr.equations import traced_flat
+from ..._jaxpr.graph import Op, Value
+from ..._jaxpr.primitives import primitives
 from ..dims import Dim
 from ..exponents import multiplied, split
 from ..jobs import Job
-from ..signatures import JOINS, reducer_name
+from ..signatures import JOINS, is_move, reducer_name
 from .attempts import attempts, scale
 from .blocks import Block, Extents, Style, elementwise, first_of, positions, product_of, reduced
 from .operations import Operation
 from .reducers import Arrays, reducer_for, total_type
 
 State: TypeAlias = list[Arrays]
+
+_NEVER_NEGATIVE = primitives("abs exp logistic rsqrt sqrt square")
 
 
 class Lanes:
@@ -33,7 +37,9 @@ class Lanes:
         assert style.sweep
         self.job, self._extents, self._style = job, extents, style
         self._name, self._reducer = reducer_name(job.op), reducer_for(job, steps)
-        self.may_overflow = self._name == "sum" and jnp.issubdtype(total_type(job), jnp.floating)
+        is_sum = self._name == "sum" and jnp.issubdtype(total_type(job), jnp.floating)
+        self.may_overflow = is_sum and not all(map(_is_never_negative, job.op.operands))
+        """Whether a lane may, where the whole sum does not."""
         self._dims = tuple(dim for dim in style.sweep.lanes if extents.get(dim, 1) != 1)
         self._split = tuple(dim for dim in job.results[0].dims if dim in style.sweep.unrolled)
         self._short = [dim for dim in job.reduced if dim in style.sweep.unrolled]
@@ -84,10 +90,21 @@ class Lanes:
             return product_of(block(0), over, self._extents, self._style, block(1))
         if self._name in JOINS:
             total = joined(self._name, block(-1))
-            return [total.map(lambda x: x / cast(unit, dtype=x.dtype)) if self.may_overflow else total]
+            return [
+                total.map(lambda x: x / cast(unit, dtype=x.dtype)) if self.may_overflow else total
+            ]
         best = joined(self._name.removeprefix("arg"), block(0))
         places = elementwise(place_of_best, [block(0), best, block(1)], self._extents, self._style)
         return [best, joined("min", places)]
+
+
+def _is_never_negative(value: Value) -> bool:
+    if not isinstance(op := value.maker, Op):
+        return False
+    if is_move(op) or op.primitive is lax.reduce_sum_p:
+        return all(map(_is_never_negative, op.operands))
+    is_square = op.primitive is lax.integer_pow_p and op.eqn.params["y"] % 2 == 0
+    return is_square or op.primitive in _NEVER_NEGATIVE
 
 
 def without_overflow(sinks: Sequence[Lanes], shares: Callable[[Any], list[Arrays]]) -> list[Arrays]:

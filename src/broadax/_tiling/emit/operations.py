@@ -35,7 +35,16 @@ from ..signatures import (
     strides_of,
 )
 from ..sweeps import is_thin
-from .blocks import Block, Style, as_array, block_of, elementwise, first_extreme, product_of, reduced
+from .blocks import (
+    Block,
+    Style,
+    as_array,
+    block_of,
+    elementwise,
+    first_extreme,
+    product_of,
+    reduced,
+)
 from .reducers import has_exponents, reducer_for
 from .strided import in_reading_order, patch_for
 from .windows import Windows, extents_of, in_array, in_tile, index_type, is_cut

@@ -287,7 +287,9 @@ class _Tile:
             return lax.switch(self.round, branches, carry)
 
         first = [self._filled(x, np.zeros((), x.value.dtype), loop=loop) for x in written]
-        states, arrays = self._repeated(loop, step, ([list(x.state) for x in running.values()], first))
+        states, arrays = self._repeated(
+            loop, step, ([list(x.state) for x in running.values()], first)
+        )
         last = dict(zip(running, states, strict=True))
         totals.update({x: total._replace(state=last[x]) for x, total in passed.items()})
         for job in merged:
