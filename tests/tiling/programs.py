@@ -201,7 +201,9 @@ def _aligned(x, axes, wanted):
     return jnp.expand_dims(x, [i for i, a in enumerate(wanted) if a not in axes])
 
 
-def program(seed):
+def program(seed, rounding=lambda x: x):
+    """`rounding` is applied wherever two arrays are combined."""
+
     def fn(*args):
         rng = random.Random(seed)
         pool = list(zip(args, INPUTS, strict=True))[: rng.choice([6, 6, 7])]
@@ -209,7 +211,7 @@ def program(seed):
         def combined(a, b):
             axes = "".join(dict.fromkeys(a[1] + b[1]))
             axes = "".join(rng.sample(axes, len(axes))) if rng.random() < 0.3 else axes
-            return rng.choice(BINARY)(_aligned(*a, axes), _aligned(*b, axes)), axes
+            return rounding(rng.choice(BINARY)(_aligned(*a, axes), _aligned(*b, axes))), axes
 
         def reduced(x, axes):
             axis = rng.randrange(len(axes))

@@ -23,6 +23,7 @@ from tests.tiling.cases import (
     points,
     tiled,
 )
+from tests.tiling.rounding import LOOPS, jittered
 
 
 def gradient(fn):
@@ -48,19 +49,21 @@ def test_memory_is_bounded_whichever_is_outside(name):
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize(("loops", "jitters"), [("cpu", False), ("cpu", True), ("gpu", True)])
 @pytest.mark.slow
-def test_random_programs(seed):
+def test_random_programs(seed, loops, jitters):
     with jax.enable_x64():
         fn, args = programs.program(seed), programs.arguments(seed)
-        loss, every = programs.loss_of(fn), range(len(args))
+        every, run = range(len(args)), LOOPS[loops]
 
-        def both(*args):
-            return fn(*args), jax.grad(loss, every)(*args)
+        def both(fn, *args):
+            return fn(*args), jax.grad(programs.loss_of(fn), every)(*args)
 
-        max_bytes = [64, 300, 600, 1500][seed % 4]
-        expected = quick_jit(both)(*args)
-        outside = jax.jit(jax.grad(bx.fast(loss, max_bytes=max_bytes), every))(*args)
-        got = bx.fast(both, max_bytes=max_bytes)(*args), outside
+        fast = partial(bx.fast, max_bytes=[64, 300, 600, 1500][seed % 4])
+        expected = quick_jit(partial(both, fn))(*args)
+        fn = programs.program(seed, jittered) if jitters else fn
+        outside = run(jax.grad(fast(programs.loss_of(fn)), every))(*args)
+        got = run(fast(partial(both, fn)))(*args), outside
         for a, b in zip(*map(jax.tree.leaves, (got, (expected, expected[1]))), strict=True):
             np.testing.assert_allclose(a, b, rtol=1e-7, atol=1e-8)
 

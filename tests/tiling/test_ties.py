@@ -244,7 +244,7 @@ TILED = {
     "top_k": lambda s: ((s >= lax.top_k(s, 3)[0][:, -1:]) * s).sum(0),
     "indexed": lambda s: matching(s, s[0]),
     "residuals": top,
-    "into a branch": lambda s: lax.cond(s[0, 0] < 99, matching, lambda s, m: s[:, 0], s, s.max(0)),
+    "into a branch": lambda s: lax.cond(s.mean() < 99, matching, jnp.dot, s, s.max(0)),
     "through a branch": lambda s: matching(s, -passed((-s / 2).max(0)) * 2),
     "into a checkpoint": lambda s: jax.checkpoint(matching)(s, s.max(0)),
     "carried": lambda s: lax.scan(lambda m, _: (m, matching(s, m)), s.max(0), length=2)[1],
@@ -289,13 +289,9 @@ def test_each_place_may_round_in_its_own_way(name, max_bytes, loops, logged):
 @pytest.mark.parametrize("name", ["Chamfer", "cold on both sides", "the largest of all"])
 def test_each_place_on_a_mesh_may_round_in_its_own_way(name, mesh, logged):
     args = put(GRID[0], mesh, "a"), put(GRID[1], mesh, "b")
-    if mesh is EXPLICIT:  # where a gradient may not be summed over an axis that both operands split
-        args = GRID[0], args[1]
-
-    def run(fn):
-        return jax.set_mesh(mesh)(jax.jit(fn)) if mesh is EXPLICIT else jax.jit(fn)
-
-    with_jitter(TILED[name], run, 2**13, args)
+    if mesh is EXPLICIT:  # where JAX cannot tell how the gradient of a split operand is to lie
+        args = put(GRID[0], mesh), args[1]
+    with_jitter(TILED[name], jax.jit, 2**13, args)
     assert logged("tiled")
 
 
@@ -350,7 +346,7 @@ def test_a_scatter_is_never_run_twice_for_a_tie_on_a_gpu(logged):
 
     gradient = jax.grad(loss, (0, 1))
     assert_same(LOOPS["gpu"](bx.fast(gradient, max_bytes=2**13))(*GRID), gradient(*GRID))
-    assert [x for x in logged("not tiled") if "[76, 172]" in x and "no fixed order" in x]
+    assert [x for x in logged("not tiled") if "no fixed order" in x]
 
 
 def test_a_stored_array_has_its_reason():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -171,7 +172,7 @@ class _Tile:
             return
         reducer = reducer_for(job, 1)
         start = list(map(jnp.asarray, reducer.start))
-        self._finish(job, reducer, reducer.merge(start, share, self.windows))
+        self._finish(job, reducer, reducer.merge(start, share, self.windows), self.shared)
 
     def operation(self, job: Job) -> Operation:
         zero = self.setting.zero if job.results[0].value in self.setting.schedule.rounded else None
@@ -292,8 +293,12 @@ class _Tile:
         )
         last = dict(zip(running, states, strict=True))
         totals.update({x: total._replace(state=last[x]) for x, total in passed.items()})
+        # Only the jobs that have seen the same tiles, in the same round, may share a collective.
+        skipping = [x.only for x, _, _ in counted([loop]) if isinstance(x, Loop) and x.only]
+        shared = defaultdict[Any, Shared](dict)
         for job in merged:
-            self._finish(job, running[job.results[0]].reducer, last[job.results[0]])
+            x, rounds = job.results[0], (job in jobs for only in skipping for jobs in only)
+            self._finish(job, running[x].reducer, last[x], shared[tuple(rounds)])
         self._keep_arrays(written, arrays)
 
     def _rounds(self, loop: Loop, totals: Totals) -> None:
@@ -325,11 +330,9 @@ class _Tile:
             totals[x] = total._replace(state=state)
         self._keep_arrays(own, arrays)
 
-    def _finish(self, job: Job, reducer: Reducer, state: Arrays) -> None:
+    def _finish(self, job: Job, reducer: Reducer, state: Arrays, shared: Shared) -> None:
         with _in_place_of(job):
-            arrays = self.setting.collectives.finished(
-                job, reducer, state, self.windows, self.shared
-            )
+            arrays = self.setting.collectives.finished(job, reducer, state, self.windows, shared)
         self._keep_arrays(job.results, arrays)
 
     def _keep_arrays(self, tensors: Sequence[Tensor], arrays: Arrays) -> None:
