@@ -7,13 +7,16 @@ needs two places to agree comes out wrong.
 
 import itertools
 from functools import partial
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import export, lax
+from jax import lax
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
+
+from broadax._tiling import lowering
 
 _MARK = lax.Tolerance(ulps=77)
 """`fast` must know the primitive, so it is a `tan` that asks for this accuracy."""
@@ -48,12 +51,13 @@ jittered.defjvp(lambda primals, tangents: (jittered(*primals), tangents[0]))
 
 
 def as_on_a_gpu(fn):
-    """`fn` with the loops that a GPU gets."""
+    """`fn` with the loops that a GPU gets. XLA:CPU cannot run all that an export for one holds."""
+
+    run = lowering._Run
 
     def call(*args):
-        unchecked = [export.DisabledSafetyCheck.platform()]
-        exported = export.export(jax.jit(fn), platforms=["cuda"], disabled_checks=unchecked)
-        return jax.jit(exported(*args).call)(*args)
+        with mock.patch.object(lowering, "_Run", lambda *fields: run(*fields[:-1], on_cpu=False)):
+            return jax.jit(lambda *args: fn(*args))(*args)
 
     return call
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from .._arrays.operands import is_narrow
 from .._cpu.tiles import LARGE_BYTES
 from .._jaxpr.graph import Op, Value, flood
-from .bounds import MATMUL_ROWS, MAX_PASSES, Bounds
+from .bounds import MATMUL_ROWS, MAX_PASSES, MINOR, Bounds
 from .costs import cost_of, peak_of
 from .decisions import LAYER
 from .dims import Dim, Sizes, flat
@@ -137,7 +137,13 @@ class Tiler:
             reasons = {x: TIED if is_tied else NO_AXIS for x, is_tied in blockers.items()}
             to_store = dict.fromkeys(self._feeders(), FEEDER) or reasons
             return Candidate((2, 0, 0), {}, (), to_store, choice)
-        return self._sized(passes, self.rules(choice), choice)
+        best = self._sized(passes, self.rules(choice), choice)
+        _, excess, _ = best.rank
+        feeders = dict.fromkeys(self._feeders(), FEEDER) if excess else {}
+        # For want of these, the tiles may be cut only along some short axis that all values have.
+        if not best.to_store and 0 < MINOR * sum(map(bytes_of, feeders)) < excess < inf:
+            return best._replace(to_store=feeders)
+        return best
 
     def for_shards(self, chosen: Candidate, passes: Sequence[Pass], split: Split) -> Candidate:
         """Some `passes` of `chosen`, sized for what one device has of them."""

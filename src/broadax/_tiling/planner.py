@@ -22,6 +22,7 @@ from .loops import Loop, Step, Sweep
 from .passes import Pass, Staging
 from .regions import Region, may_be_fused_away, needed_whole, regions_of
 from .signatures import Signature, signature_of
+from .stock import is_sure_to_be_stored
 from .ties import local_reads, pairs_of, possibly_tied, ties_of
 
 MAX_TRIES = 4
@@ -131,6 +132,8 @@ def _obstacle(
     """Why a region is left alone, whatever its tiles: a reason, or a value that is stored."""
     results = (x for op in region.ops if op in region.sinks for x in op.results)
     added = (x for x in results if x in kept and bytes_of(x) > bounds.tile and may_be_fused_away(x))
+    if is_sure_to_be_stored(region, bounds.on_cpu):  # beside which a minor array does not count
+        added = (x for x in added if MINOR * bytes_of(x) > bytes_of(region.largest))
     value = region.rival or next((x for x in added if stored.get(x) != ITERATED), None)
     if value is not None:
         return stored.get(value, value)

@@ -13,6 +13,7 @@ from .._cpu.sum_plan import MIN_RUN
 from .._jaxpr.graph import Op, Value, flood
 from .._jaxpr.primitives import primitives
 from .._views.primitives import read_p
+from .bounds import MINOR
 from .growth import bytes_of, depth_of, maker_of, readers_of, size_of
 from .regions import Region
 from .signatures import ELEMENTWISE, is_move
@@ -121,3 +122,16 @@ def is_stored_for_a_sum(region: Region) -> bool:
         and any(map(depth_of, region.ops))
         and any(as_sum_to_shape(op.eqn) is not None for op in region.ops)
     )
+
+
+def is_sure_to_be_stored(region: Region, on_cpu: bool) -> bool:
+    """Whether one of its largest values would be, if it were left alone.
+
+    An accelerator stores a value that several read. The CPU's library may fuse even that, unless
+    it is an old one, for which `sums.py` has the operand of each sum written out.
+    """
+    large = (x for x in region.values if MINOR * bytes_of(x) > bytes_of(region.largest))
+    if not on_cpu:
+        return any(is_stored(x) and not is_move(maker_of(x)) for x in large)
+    readers = (op for x in large for op in readers_of(x))
+    return LIBRARY_FUSES_WRONGLY and any(as_sum_to_shape(op.eqn) is not None for op in readers)
