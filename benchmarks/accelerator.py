@@ -131,6 +131,28 @@ def kernel_density(shrink):
     return tiling(what, (draw(1, points, 3), draw(2, points, 3)), density, by_hand, shrink, both)
 
 
+def chamfer(shrink):
+    """A gradient is lost if the distances that find a minimum differ from those that meet it."""
+    points, width = 12_288 // shrink, 16
+
+    def distances(y, x):
+        return ((x[:, None] - y) ** 2).sum(-1)
+
+    def loss(x, y):
+        return (d := distances(y, x)).min(0).mean() + d.min(1).mean()
+
+    def by_hand(count, *args):
+        def one_way(x, y):
+            nearest = in_chunks(lambda x: distances(y, x).argmin(1), count, x).ravel()
+            return ((x - y[nearest]) ** 2).sum(-1).mean()
+
+        return both(lambda x, y: one_way(x, y) + one_way(y, x))(*args)
+
+    args = tuple(draw(seed, points, width) for seed in (1, 2))
+    what = f"Chamfer's gradient, float32: {points:,} points in {width} dimensions"
+    return tiling(what, args, loss, by_hand, shrink, both)
+
+
 def widening(what, model, batch, shrink):
     """A problem for `precise`. The parameters are float32, and the same for either dtype."""
     batch = max(batch // shrink**2, 2)
@@ -159,6 +181,7 @@ PROBLEMS = {
     "contrastive": contrastive_loss,
     "neighbours": nearest_neighbours,
     "density": kernel_density,
+    "chamfer": chamfer,
     "channels": partial(summing, (512, 64, 56, 56), (64, 1, 1), BF16),
     "offset": partial(summing, (2**25, 3), (3,), jnp.float32),
     "embedding": partial(

@@ -32,13 +32,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def _joined(arguments: Sequence[Any]) -> list[str]:
-    """With our `--flag value` as `--flag=value`, if the value could be a test path."""
+    """With our `--flag value` as `--flag=value`, so that the value cannot pass for a test path."""
     joined: list[str] = []
     for argument in map(str, arguments):
-        is_value = joined[-1:] in (["--broadax-json"], ["--broadax-rules"])
-        joined.append(
-            f"{joined.pop()}={argument}" if is_value and os.path.exists(argument) else argument
-        )
+        is_value = joined[-1:] in (["--broadax-json"], ["--broadax-rules"]) and argument[:1] != "-"
+        joined.append(f"{joined.pop()}={argument}" if is_value else argument)
     return joined
 
 

@@ -2,6 +2,8 @@
 
 import ast
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import jax
@@ -21,7 +23,7 @@ import broadax as bx
 from broadax import _internals as internals
 from broadax._jaxpr import locations, primitives
 from broadax._jaxpr.graph import Program
-from tests.oracles import AUTO, put
+from tests.oracles import AUTO, CPU_ONLY, put
 
 SOURCES = sorted(Path(bx.__file__).parent.rglob("*.py"))
 X = jnp.ones(3)
@@ -229,14 +231,15 @@ def test_the_partitioner_asks_what_each_device_runs():
 
 
 NEW_IN_0_12 = "acospi asinpi atan2pi atanpi cospi exp2m1 fma fmuladd log2p1 polynomial sinpi tanpi"
-ABSENT = {
-    (0, 10): f"{NEW_IN_0_12} CustomJVPTraced CustomRoot log2 one_minus_square",
-    (0, 11): f"{NEW_IN_0_12} call closed_call",
-}
+NEW_IN_0_11 = (
+    "CheckpointNameFwd CustomJVPTraced CustomRoot Einsum PrimalLeftTangentRight log2 "
+    "one_minus_square"
+)
+ABSENT = {(0, 10): f"{NEW_IN_0_12} {NEW_IN_0_11}", (0, 11): f"{NEW_IN_0_12} call closed_call"}
 
 
 def test_the_tables_name_primitives_that_exist():
-    expected = ABSENT.get(jax.__version_info__[:2], "VmapOf call closed_call")
+    expected = ABSENT.get(jax.__version_info__[:2], "CustomRemat VmapOf call closed_call")
     assert sorted(primitives.ABSENT.difference(expected.split())) == []
 
 
@@ -245,3 +248,32 @@ def test_the_broadcasts_of_vmap_can_be_told_from_those_of_rank_promotion():
     program = Program(jax.make_jaxpr(jax.vmap(lambda column: column - X))(jnp.ones((2, 3, 1))))
     broadcasts = [op.eqn for op in program.ops if op.primitive is lax.broadcast_in_dim_p]
     assert list(map(internals.is_vmaps_broadcast, broadcasts)) == [False, True]
+
+
+MOVED = """
+import jax, jax.numpy as jnp, numpy as np, pytest
+from jax.experimental import checkify
+from jax.experimental.custom_partitioning import custom_partitioning
+
+jax.config.update("jax_num_cpu_devices", 2)
+checks, partitioning = checkify.checkify.__globals__, custom_partitioning.__call__.__globals__
+table, _ = checks.pop("error_checks"), partitioning.pop("xc")
+import broadax as bx
+checks["error_checks"] = table
+
+fn, x = bx.fast(lambda x: jnp.sin(x[:, None] * x).sum(), max_bytes=999), np.ones(64, "float32")
+assert bx.broadcast_shapes((2, 1), (3,)) == (2, 3)
+assert abs(fn(x) - 64 * 64 * np.sin(1)) < 0.1
+with pytest.raises(RuntimeError, match="under `checkify`.*private hook has moved"):
+    checkify.checkify(fn, checkify.nan_checks)(x)
+mesh = jax.make_mesh((2,), ("i",), (jax.sharding.AxisType.Auto,))
+with pytest.raises(RuntimeError, match="automatic mesh.*private hook has moved"):
+    fn(jax.device_put(x, jax.NamedSharding(mesh, jax.P("i"))))
+"""
+
+
+def test_a_hook_that_has_moved_fails_only_what_needs_it():
+    result = subprocess.run(
+        [sys.executable, "-c", MOVED], env=CPU_ONLY, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr

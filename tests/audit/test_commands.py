@@ -199,3 +199,35 @@ def test_without_the_flag_the_plugin_imports_nothing(python):
     assert python("-m pytest", test_it=test).returncode == 0
     assert "--broadax-rules" in python("-m pytest --help").stdout
     assert "unknown rule" in python("-m pytest --broadax-rules inner").stderr
+
+
+ACCIDENT = """
+    import jax.numpy as jnp, pytest
+    {mark}
+    def test():
+        jnp.ones((3, 1)) - jnp.ones(3)
+        {end}
+"""
+
+
+@pytest.mark.parametrize(
+    ("options", "mark", "end", "summary"),
+    [
+        ("--reruns 1", "", "", "1 failed"),
+        ("", "@pytest.mark.xfail", "", "1 failed"),
+        ("", "@pytest.mark.xfail", "assert False", "1 xfailed"),
+        ("", "", "pytest.skip()", "1 skipped"),
+    ],
+)
+def test_no_finding_passes_the_gate(python, options, mark, end, summary):
+    result = python(f"-m pytest --broadax {options}", test_it=ACCIDENT.format(mark=mark, end=end))
+    assert result.returncode == 1
+    assert summary in result.stdout
+
+
+def test_a_json_file_outside_the_project_leaves_it_its_settings(python, tmp_path, tmp_path_factory):
+    (tmp_path / "pytest.ini").write_text("[pytest]\npython_files = check_*.py")
+    (outside := tmp_path_factory.mktemp("outside") / "f.json").touch()
+    arguments = f"-m pytest --broadax-json {outside} {tmp_path}"
+    assert "1 passed" in python(arguments, check_it=ACCIDENT.format(mark="", end="")).stdout
+    assert len(json.loads(outside.read_text())["findings"]) == 1

@@ -1,6 +1,7 @@
 """`[tool.broadax]` in `pyproject.toml`."""
 
 import json
+import runpy
 from types import SimpleNamespace
 
 import jax
@@ -75,6 +76,13 @@ def test_the_nearest_file_counts_and_a_flag_wins(tmp_path):
         ("ignore = ['']", "'' in ignore"),
         ("ignore = ['/src']", "'/src' in ignore"),
         ("ignore = ['a.py::']", "'a.py::' in ignore"),
+        ("ignore = ['train.py:old']", "'train.py:old' in ignore"),
+        ("ignore = ['train.py::old()']", "in ignore"),
+        ("ignore = ['src\\old.py']", "in ignore"),
+        ("rules = []", "nothing would be checked"),
+        ("[tool.Broadax]", r"\[tool.Broadax\] is not read"),
+        ("[tools.broadax]", r"\[tools.broadax\] is not read"),
+        ("[broadax]", r"\[broadax\] is not read"),
         ("rules = [", "pyproject.toml: Invalid"),
     ],
 )
@@ -85,7 +93,7 @@ def test_a_bad_table_names_its_fault_even_beside_a_flag(tmp_path, table, phrase)
 
 @pytest.mark.usefixtures("default_promotion")
 def test_watch_and_audit_read_no_file_and_symbolic_sizes_become_strings(tmp_path, monkeypatch):
-    read(tmp_path, "rules = []")
+    read(tmp_path, "rules = ['ambiguous']")
     monkeypatch.chdir(tmp_path)
     arrays = jnp.ones((4, 1)), jnp.ones(4)
     with bx.watch("record") as report:
@@ -94,3 +102,32 @@ def test_watch_and_audit_read_no_file_and_symbolic_sizes_become_strings(tmp_path
     specs = jax.export.symbolic_args_specs(arrays, ("n, 1", "n"))
     (finding,) = bx.audit(jnp.subtract, *specs).findings
     assert json.loads(gate.entry_of(finding))["operand_shapes"] == [["n", 1], ["n"]]
+
+
+def test_a_file_may_have_a_byte_order_mark(tmp_path):
+    (tmp_path / "pyproject.toml").write_text("[tool.broadax]\r\nrules = ['outer']", "utf-8-sig")
+    assert gate.settings([tmp_path], None).rules == ["outer"]
+
+
+@pytest.mark.usefixtures("default_promotion")
+@pytest.mark.parametrize(
+    ("comment", "phrase"),
+    [
+        ("broadax: ignore(misaligned)", ""),
+        ("broadax: ignore=misaligned", ""),
+        ("broadax: ignore misaligned since it is meant", ""),
+        ("broadax: ignore: misaligned, collapsed", ""),
+        ("broadax: ignore[outr]", "unknown rule 'outr'"),
+        ("broadax: ignore (outr)", "unknown rule 'outr'"),
+        ("broadax: ignored", "neither `ignore` nor"),
+        ("Broadax: ignore", None),
+        ("broadax:IGNORE[Outer]", None),
+        ("broadax: ignore(outer)", None),
+        ("broadax: ignore (it is meant)", None),
+    ],
+)
+def test_a_comment_as_people_type_it(tmp_path, comment, phrase):
+    """`phrase` is in the finding's message, or `None` if there is no finding."""
+    (file := tmp_path / "code.py").write_text(f"fn = lambda a, b: a - b  # {comment}\n")
+    findings = bx.audit(runpy.run_path(str(file))["fn"], jnp.ones((4, 1)), jnp.ones(4)).findings
+    assert [phrase in finding.message for finding in findings] == [True] * (phrase is not None)

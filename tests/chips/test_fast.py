@@ -16,8 +16,8 @@ from benchmarks import idioms, pairwise
 from chips.compilers import GPUS, array, compiled, mesh_of, scratch
 from chips.meshes import LAYOUTS, arguments
 from chips.traffic import collectives_in, traffic
-from tests.tiling import heads
-from tests.tiling.cases import PROGRAMS, density, loss_of
+from tests.tiling import heads, larger
+from tests.tiling.cases import PROGRAMS, density, distances, loss_of
 
 pytestmark = pytest.mark.usefixtures("default_promotion")
 
@@ -130,3 +130,35 @@ def test_a_plan_for_a_chip_that_is_not_there(chip):
     assert plan.device == mesh.devices.flat[0].device_kind
     assert plan.arrays[0].tiled
     assert plan.scratch < plan.stock_scratch / 2
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("kind", larger.KINDS)
+def test_a_random_program_takes_no_more_than_in_stock_jax(chip, kind, seed):
+    bound, mesh = 2**24, mesh_of(chip)
+    args = [array(mesh, tuple(shape), jnp.float32) for shape in larger.shapes(seed, 10)]
+    ours = larger.under_fast(kind, seed, partial(bx.fast, max_bytes=bound))
+    stock = larger.as_stock(kind, seed)
+    assert scratch(compiled(ours, *args)) <= scratch(compiled(stock, *args)) + 8 * bound
+
+
+def test_arrays_under_the_bound_that_are_alive_together(chip):
+    def loss(x, y):
+        d = distances(x, y)
+        return sum(jnp.log(jnp.exp(-d / (i + 1)).sum(1)).sum() for i in range(30))
+
+    x = array(mesh_of(chip), (9000, 3), jnp.float32)
+    assert scratch(compiled(bx.fast(jax.grad(loss, (0, 1))), x, x)) <= LIMIT
+
+
+def test_chamfers_gradient_computes_its_distances_in_one_place(chip):
+    def loss(x, y):
+        return (d := distances(x, y)).min(0).sum() + d.min(1).sum()
+
+    x = array(mesh_of(chip), (32_768, 16), jnp.float32)
+    program = compiled(bx.fast(jax.grad(loss, (0, 1))), x, x)
+    counts = operations(program)
+    sums = re.findall(r"= f32\[\d+,\d+\]\S* reduce\(.*dimensions=\{2\}", program.as_text())
+    assert len(sums) == 1
+    assert not [name for _, name in counts if name == "conditional"]
+    assert scratch(program) <= LIMIT

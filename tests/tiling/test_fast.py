@@ -326,7 +326,15 @@ def test_a_remaining_sum_is_planned():
 
 
 @pytest.mark.parametrize(
-    ("max_bytes", "kind"), [(0, ValueError), (-1, ValueError), (1e6, TypeError), (True, TypeError)]
+    ("max_bytes", "kind"),
+    [
+        (0, ValueError),
+        (-1, ValueError),
+        (1e6, TypeError),
+        (True, TypeError),
+        (np.array([9, 9]), TypeError),
+        (np.array(9.0), TypeError),
+    ],
 )
 def test_a_bad_bound(max_bytes, kind):
     with pytest.raises(kind, match="max_bytes"):

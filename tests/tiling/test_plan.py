@@ -3,6 +3,7 @@
 import dataclasses
 import linecache
 import re
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +15,9 @@ from jax import lax
 
 import broadax as bx
 from broadax._compat import LIBRARY_FUSES_WRONGLY
+from broadax._tiling.glance import Glance
 from tests.oracles import scratch
-from tests.tiling import programs
+from tests.tiling import heads, larger, programs
 from tests.tiling.cases import PROGRAMS, density, kernel, loss_of, points
 
 ARGS = points(20_000), points(21_000)
@@ -49,8 +51,7 @@ def test_the_memory_analysis_bears_out_what_is_tiled(name, outside):
 
 
 def at_scale(seed):
-    sizes = dict(zip("ijkl", [(300, 400, 3, 5), (700, 200, 20, 2)][seed % 2], strict=True))
-    return [jax.ShapeDtypeStruct([sizes[a] for a in x], jnp.float32) for x in programs.INPUTS]
+    return [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in larger.shapes(seed)]
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -177,3 +178,81 @@ def test_the_text_and_the_html():
     assert "&lt;b&gt;.py" in html
     stock, ours = map(int, re.findall(r"height:12px;width:(\d+)px", html))
     assert stock == 4 * ours
+
+
+def momentum_step(w, m, h):
+    m = 0.9 * m + jax.grad(lambda w: heads.plain(h, w.T, jnp.arange(len(h))))(w)
+    return w - m, m
+
+
+STEP = [jax.ShapeDtypeStruct(x, jnp.float32) for x in [(256, 64_000)] * 2 + [(4096, 256)]]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"donate_argnums": (0, 1)}, {"compiler_options": {"xla_backend_optimization_level": 0}}],
+)
+def test_a_jitted_function_is_planned_with_its_options(options):
+    ours, stock = (jax.jit(fn, **options) for fn in (bx.fast(momentum_step), momentum_step))
+    figures = [
+        fn.lower(*STEP).compile().memory_analysis().temp_size_in_bytes for fn in (ours, stock)
+    ]
+    for plan in (
+        bx.plan(ours, *STEP),
+        bx.plan(stock, *STEP),
+        bx.plan(partial(ours, STEP[0]), *STEP[1:]),
+    ):
+        assert [plan.scratch, plan.stock_scratch] == figures
+        assert plan.arrays[0].tiled
+
+
+def test_the_donation_of_a_jit_inside_a_wrapper_counts():
+    step = jax.jit(bx.fast(momentum_step), donate_argnums=(0, 1))
+    assert bx.plan(lambda *args: step(*args), *STEP).scratch == bx.plan(step, *STEP).scratch
+
+
+def test_stock_jaxs_program_need_not_compile(monkeypatch):
+    compile_ = jax.stages.Lowered.compile
+
+    def for_a_small_chip(lowered):
+        if "20000x21000x3" in lowered.as_text():
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Ran out of <memory>.\nMore")
+        return compile_(lowered)
+
+    monkeypatch.setattr(jax.stages.Lowered, "compile", for_a_small_chip)
+    plan = bx.plan(density, *ARGS)
+    assert (plan.stock_scratch, plan.arrays[0].tiled) == (None, True)
+    assert 0 < plan.scratch < 2**26
+    assert "program does not compile (RESOURCE_EXHAUSTED: Ran out of <memory>)." in str(plan)
+    assert "&lt;memory&gt;" in plan._repr_html_()
+
+
+def test_a_compiler_need_not_give_figures(monkeypatch):
+    monkeypatch.setattr(jax.stages.Compiled, "memory_analysis", lambda _: None)
+    plan = bx.plan(density, *ARGS)
+    assert (plan.scratch, plan.stock_scratch, plan.arrays[0].tiled) == (None, None, True)
+    assert "no memory analysis" in str(plan)
+    assert "no memory analysis" in plan._repr_html_()
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only the CPU has a kernel library")
+def test_what_the_kernel_library_hides_is_counted():
+    def fn(x, first, second):
+        conv = partial(lax.conv_general_dilated, dimension_numbers=("NHWC", "HWIO", "NHWC"))
+        hidden = jax.nn.relu(conv(x, first, (1, 1), "SAME"))
+        return conv(hidden, second, (1, 1), "SAME").mean((1, 2))
+
+    shapes = (256, 128, 128, 3), (3, 3, 3, 128), (3, 3, 128, 128)
+    plan = bx.plan(fn, *(jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes))
+    assert min(plan.scratch, plan.stock_scratch) >= 2**31
+    assert "kernel library" in str(plan)
+
+
+@pytest.mark.parametrize("glances", [True, False])
+def test_a_tile_that_is_reported_is_emitted(glances, monkeypatch):
+    """The array of this program grows by a pad, and then by its windows."""
+    if not glances:
+        monkeypatch.setattr(Glance, "may_tile", lambda *_: False)
+    fn, args = bx.fast(programs.program(97), max_bytes=3000), programs.arguments(97, "float32")
+    is_reported = any(array.tiled for array in bx.plan(fn, *args).arrays)
+    assert is_reported == ("7x3x16x3xf32" not in jax.jit(fn).lower(*args).as_text()) == glances

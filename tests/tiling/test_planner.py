@@ -161,7 +161,7 @@ def test_a_program_with_nothing_to_tile_is_never_analysed(monkeypatch, caplog):
         assert "while" not in jax.jit(each).lower(*args).as_text()
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", [97, *range(20)])
 def test_a_glance_misses_nothing_that_would_be_tiled(seed):
     fn, args = programs.program(seed), programs.arguments(seed, "float32")
     for max_bytes in 300, 3000, 10_000:

@@ -134,7 +134,7 @@ class _Tile:
             self.blocks[x, False] = block
             self.blocks.pop((x, True), None)
 
-    def _child(self, windows: Windows | None = None) -> _Tile:
+    def child(self, windows: Windows | None = None) -> _Tile:
         return _Tile(self.setting, {**self.windows, **(windows or {})}, self, round=self.round)
 
     def run(self, steps: Iterable[Step], totals: Totals) -> None:
@@ -145,7 +145,7 @@ class _Tile:
             elif isinstance(step, Loop) and step.lagged:
                 self._rounds(step, totals)
             elif isinstance(step, Loop):
-                self._loop(step, totals)
+                self.loop(step, totals)
             elif (total := totals.get(x := step.results[0])) and total.reducer.in_place:
                 with _in_place_of(step):
                     totals[x] = self._changed(
@@ -205,7 +205,7 @@ class _Tile:
         """The job's own chain, with the tile's largest score as the shift, and its own total."""
         assert job.softmax
         scores, shift, _, total, (sub, exp, *rest, last) = job.softmax
-        operation, tile = self.operation(job), self._child()
+        operation, tile = self.operation(job), self.child()
         peak = self._peak(job, scores)
         fresh = operation.only_fresh(self.block(scores, True), _lowest(scores))
         tile.keep([scores, shift], [fresh, peak.map(as_shift)])
@@ -256,7 +256,7 @@ class _Tile:
         state = [self._filled(job.results[0], number, loop=loop) for number in reducer.start]
         return _Total(reducer, frozenset(self.windows), state)
 
-    def _loop(self, loop: Loop, totals: Totals) -> None:
+    def loop(self, loop: Loop, totals: Totals) -> None:
         """A sink that reduces the loop's dim has a total. The others are written tile by tile."""
         passed = {x: totals[x] for job in loop.sinks if (x := job.results[0]) in totals}
         own = [job for job in loop.sinks if job.results[0] not in passed]
@@ -277,14 +277,14 @@ class _Tile:
             return [list(total.state) for total in inner.values()], arrays
 
         def step(window: Windows, carry: tuple[list[Arrays], Arrays]) -> Any:
-            tile = self._child(window)
+            tile = self.child(window)
             if not loop.only:
                 return advanced(tile, loop.body, window, carry)
             shared, *own = (
                 [x for x in loop.body if job_of(x) in jobs] for jobs in (loop.shared, *loop.only)
             )
             carry = advanced(tile, shared, window, carry)
-            branches = [partial(advanced, tile._child(), steps, window) for steps in own]
+            branches = [partial(advanced, tile.child(), steps, window) for steps in own]
             return lax.switch(self.round, branches, carry)
 
         first = [self._filled(x, np.zeros((), x.value.dtype), loop=loop) for x in written]
@@ -299,7 +299,7 @@ class _Tile:
         for job in merged:
             x, rounds = job.results[0], (job in jobs for only in skipping for jobs in only)
             self._finish(job, running[x].reducer, last[x], shared[tuple(rounds)])
-        self._keep_arrays(written, arrays)
+        self.keep_arrays(written, arrays)
 
     def _rounds(self, loop: Loop, totals: Totals) -> None:
         """A lagged result is kept from its own round. All others are those of the last."""
@@ -310,11 +310,11 @@ class _Tile:
 
         def step(number: jax.Array, carry: tuple[list[Arrays], Arrays]) -> Any:
             states, before = carry[0], dict(zip(own, carry[1], strict=True))
-            earlier = self._child()
-            earlier._keep_arrays(list(lagged), [before[x] for x in lagged])
-            tile, inner = earlier._child(), zip(passed.items(), states, strict=True)
+            earlier = self.child()
+            earlier.keep_arrays(list(lagged), [before[x] for x in lagged])
+            tile, inner = earlier.child(), zip(passed.items(), states, strict=True)
             tile.round, now = number, {x: total._replace(state=old) for (x, total), old in inner}
-            tile._loop(loop, now)
+            tile.loop(loop, now)
             new = [list(total.state) for total in now.values()]
             if not skips:
                 new = jax.tree.map(partial(jnp.where, number == len(loop.lagged)), new, states)
@@ -328,14 +328,14 @@ class _Tile:
         states, arrays = lax.fori_loop(np.int32(0), count, step, start)
         for (x, total), state in zip(passed.items(), states, strict=True):
             totals[x] = total._replace(state=state)
-        self._keep_arrays(own, arrays)
+        self.keep_arrays(own, arrays)
 
     def _finish(self, job: Job, reducer: Reducer, state: Arrays, shared: Shared) -> None:
         with _in_place_of(job):
             arrays = self.setting.collectives.finished(job, reducer, state, self.windows, shared)
-        self._keep_arrays(job.results, arrays)
+        self.keep_arrays(job.results, arrays)
 
-    def _keep_arrays(self, tensors: Sequence[Tensor], arrays: Arrays) -> None:
+    def keep_arrays(self, tensors: Sequence[Tensor], arrays: Arrays) -> None:
         for x, array in zip(tensors, arrays, strict=True):
             block = block_of(cast(array, dtype=x.value.dtype), extents_of(x.dims, self.windows))
             self.keep([x], [block])
@@ -360,7 +360,7 @@ class _Tile:
             return zip(sinks, jax.tree.unflatten(nesting, packing.unpacked(packs)), strict=True)
 
         def step(unit: Any, window: Windows, packs: Arrays) -> Arrays:
-            block, new = self._child(window), []
+            block, new = self.child(window), []
             block.run(jobs if shared else (), {})
             for x in (job.results[0] for job in shared):
                 block.blocks[x, True] = unfused(block.block(x, True))
