@@ -11,11 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 
 import broadax as bx
-from broadax._cpu.library import LIBRARY_OFF
 
 from . import keops, models
 from .pairwise import UNSUITED, loss_of, problems
 from .timing import describe_machine, mean_ratio, race, seconds, show, to_torch, torch
+
+LIBRARY_OFF = {"xla_cpu_experimental_ynn_fusion_type": ""}
 
 
 def compiled(fn, args, options=None):

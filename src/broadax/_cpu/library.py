@@ -5,9 +5,6 @@ from math import prod
 
 from .._compat import LIBRARY_STREAMS
 
-LIBRARY_OFF = {"xla_cpu_experimental_ynn_fusion_type": ""}
-"""With these compiler options, XLA makes all kernels itself, and so counts all arrays."""
-
 _KERNEL = re.compile(r"kind=kCustom, calls=(%[\w.-]+)")
 _COMPUTATION = re.compile(r"^(%[\w.-]+) \(.*?^}", re.MULTILINE | re.DOTALL)
 _INSTRUCTION = re.compile(r"^ +(%\S+) = [a-z]+(\d+)\[([\d,]*)]\S* ([\w-]+)\(", re.MULTILINE)

@@ -166,7 +166,8 @@ class Tiler:
         candidates: list[Candidate] = []
         for sizing in self._sizings():
             if sizing.matmul_rows > 1 or min(x.rank[:2] for x in candidates) > (0, 0):
-                candidates.append(self._judged(as_loops(passes, rules, sizing, {}), choice))
+                room = sizing.room if sizing.matmul_rows > MATMUL_ROWS else self._bounds.room
+                candidates.append(self._judged(as_loops(passes, rules, sizing, {}), choice, room))
         return min(candidates, key=lambda candidate: candidate.rank)
 
     def is_slower(self, candidate: Candidate, share: float = 1) -> bool:
@@ -200,7 +201,7 @@ class Tiler:
         yield Sizing(tile, tile, MATMUL_ROWS, SQUARE_FROM, *platform)
         yield Sizing(tile, tile, 1, 1, *platform)  # only for a bound too tight for the others
 
-    def _judged(self, loops: dict[Pass, tuple[Step, ...]], choice: Choice) -> Candidate:
+    def _judged(self, loops: dict[Pass, tuple[Step, ...]], choice: Choice, room: int) -> Candidate:
         places: defaultdict[Value, list[tuple[Job, Sizes]]] = defaultdict(list)
         repeats = defaultdict[Value, float](float)
         """How often each element of a value is computed."""
@@ -218,7 +219,7 @@ class Tiler:
         to_store |= dict.fromkeys(self._iterated(loops), ITERATED)
         peak = max((peak_of(steps, {}) for steps in loops.values()), default=0)
         cost = sum(cost_of(steps, self._bounds, {}) for steps in loops.values())
-        excess = max(peak - self._bounds.room, 0)
+        excess = max(peak - room, 0)
         if not self._bounds.on_cpu:  # where nothing else weighs tiles against leaving it alone
             excess += _shortfall(places, self.region.largest)
         return Candidate((bool(to_store), excess, cost), loops, isolated, to_store, choice)

@@ -56,7 +56,10 @@ def peak_of(steps: Sequence[Step], sizes: Sizes) -> int:
     peak = 0
     for loop in steps:
         if isinstance(loop, Loop):
-            row = row_bytes([x for x in loop.body if isinstance(x, Job)], loop.dim, sizes)
+            jobs = [x for x in loop.body if isinstance(x, Job)]
+            # XLA is not sure to let the branches of the rounds share their memory.
+            groups = (loop.shared, *loop.only) if loop.only else (set(jobs),)
+            row = sum(row_bytes([x for x in jobs if x in each], loop.dim, sizes) for each in groups)
             tile = max(row * loop.block, peak_of(loop.body, {**sizes, loop.dim: loop.block}))
             online = (job for job in loop.sinks if job.softmax and loop.dim in job.reduced)
             peak = max(peak, tile + sum(2 * job.results[0].nbytes(sizes) for job in online))

@@ -106,7 +106,7 @@ def scheduled(
                 drop(region, cause)
             else:
                 regions.append(region)
-        plan = _Try(scope, signatures, found, regions, bounds)
+        plan = _Try(scope, signatures, found, regions, bounds, bool(devices))
         before = len(stored), len(dropped)
         for region, candidate in plan.chosen.items():
             is_minor = MINOR * sum(map(bytes_of, candidate.to_store)) <= bytes_of(region.largest)
@@ -168,6 +168,7 @@ class _Try:
         found: Growth,
         regions: Sequence[Region],
         bounds: Bounds,
+        on_mesh: bool,
     ) -> None:
         self.steps: Sequence[Op | Job | Pass] = scope.ops
         self.chosen: dict[Region, Candidate] = {}
@@ -210,16 +211,20 @@ class _Try:
         self._program.sort(key=lambda step: (step if isinstance(step, Op) else step.op).number)
         self._sinks = {job for graph in graphs for job in graph.sinks}
         self._delayed: set[Value] = set()
-        self._choose()
+        self._choose(on_mesh)
 
-    def _choose(self) -> None:
+    def _choose(self, on_mesh: bool) -> None:
         tried: dict[Choice, tuple[list[Op | Job | Pass], dict[Region, Candidate]]] = {}
         orders = range(max(max(tiler.orders for tiler in self.tilers.values()), 1))
         for local in False, True:
             for choice in (Choice(i, local) for i in orders if self._delayed or not local):
                 tried[choice] = self._tried(dict.fromkeys(self.tilers, choice))
         for choice, (_, candidates) in list(tried.items()):
-            if any(x.has_rounds for x in candidates.values()):  # which may serve other passes too
+            if not any(x.has_rounds for x in candidates.values()):
+                continue
+            if on_mesh and choice.local:  # each round repeats the collectives, and these need none
+                del tried[choice]
+            else:  # the rounds may serve other passes too
                 merged = choice._replace(merges=True)
                 tried[merged] = self._tried(dict.fromkeys(self.tilers, merged))
         best = {x: min(tried, key=lambda choice: tried[choice][1][x].rank) for x in self.tilers}

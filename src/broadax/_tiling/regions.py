@@ -24,7 +24,7 @@ from .growth import (
     size_of,
     stored_bytes,
 )
-from .signatures import ELEMENTWISE, REDUCERS, RESHAPES
+from .signatures import ELEMENTWISE, REDUCERS, RESHAPES, is_move
 
 COSTLY_DEPTH = 64
 """A matmul that sums over so many features costs more than the arithmetic on its result."""
@@ -144,7 +144,8 @@ def _rivals(ops: Sequence[Op], largest: Value, found: Growth) -> Iterator[Value]
     """
     for x in (op.results[0] for op in ops if depth_of(op) and op.results[0] not in found.virtual):
         has_grown = size_of(x) >= GROWTH * found.source(largest)
-        if has_grown and readers_of(x) and stored_bytes(x) >= stored_bytes(largest):
+        goes_on = any(not is_move(op) for op in readers_of(x))
+        if has_grown and goes_on and stored_bytes(x) >= stored_bytes(largest):
             yield x
     for op in (op for op in filter(found.known, ops) if op.primitive is not lax.dot_general_p):
         for x in op.results:

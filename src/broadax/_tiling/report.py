@@ -72,7 +72,7 @@ class Plan:
     arrays: tuple[Intermediate, ...]
     device: str
     _caveats: tuple[str, str] = field(default=("", ""), kw_only=True)
-    """For each of the two figures, why it is missing or only a bound."""
+    """For each of the two figures, why it is missing or only an estimate."""
 
     def _verdict(self) -> str:
         tiled = sum(array.tiled for array in self.arrays)

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from .._cpu.library import LIBRARY_OFF, largest_hidden
+from .._cpu.library import largest_hidden
 from .._cpu.tiles import TILE_BYTES
 from .bounds import MINOR
 
@@ -12,7 +12,7 @@ from .bounds import MINOR
 class Scratch(NamedTuple):
     nbytes: int | None
     why: str = ""
-    """Why there is no figure, or why it is only a bound."""
+    """Why there is no figure, or why it is only an estimate."""
     device: Any = None
     """One of those that the program was compiled for."""
 
@@ -28,8 +28,8 @@ def scratch_of(lowered: jax.stages.Lowered) -> Scratch:
         return Scratch(None, "has no memory analysis from this compiler", device)
     nbytes = analysis.temp_size_in_bytes
     on_cpu = (device or jax.devices()[0]).platform == "cpu"
-    if on_cpu and largest_hidden(compiled.as_text() or "") > max(TILE_BYTES, MINOR * nbytes):
-        counted: Any = lowered.compile(dict(LIBRARY_OFF)).memory_analysis()
-        why = "runs in a kernel library that hides its buffers, and is counted without it"
-        return Scratch(max(nbytes, counted.temp_size_in_bytes), why, device)
+    hidden = largest_hidden(compiled.as_text() or "") if on_cpu else 0
+    if hidden > max(TILE_BYTES, MINOR * nbytes):  # it may hold that, and what that is made from
+        why = "runs in a kernel library whose buffers XLA does not count, so they are estimated"
+        return Scratch(nbytes + 2 * hidden, why, device)
     return Scratch(nbytes, "", device)

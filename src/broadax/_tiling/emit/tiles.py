@@ -44,8 +44,8 @@ def run_nest(
     """The results of its sinks, with an axis for each dim. `read` gives a stored array."""
     places = list(placed(nest.steps, {}))
     looped = {dim for _, sizes in places for dim in sizes}
-    rounds = any(x.value in schedule.rounded for job, _ in places for x in job.results)
-    zero = bits.hidden_zero() if rounds else None
+    has_products = any(x.value in schedule.rounded for job, _ in places for x in job.results)
+    zero = bits.hidden_zero() if has_products else None
     dtype = index_type(max(dim.size for dim in looped))
     style = style._replace(sweep=nest.sweep)
     collectives = Collectives([job for job, _ in places])
