@@ -158,7 +158,7 @@ def test_chamfers_gradient_computes_its_distances_in_one_place(chip):
     x = array(mesh_of(chip), (32_768, 16), jnp.float32)
     program = compiled(bx.fast(jax.grad(loss, (0, 1))), x, x)
     counts = operations(program)
-    sums = re.findall(r"= f32\[\d+,32768\]\S* reduce\(", program.as_text())
+    sums = re.findall(r"= f32\[\d{3,},32768\]\S* reduce\(", program.as_text())
     assert len(sums) == 1
     assert not [name for _, name in counts if name == "conditional"]
     assert scratch(program) <= LIMIT

@@ -228,6 +228,10 @@ def next_largest(s):
     return lax.scan(step, s.max(1), length=2)[1]
 
 
+def bins_of(s):
+    return (jnp.arange(len(s))[:, None] * 3 + jnp.arange(s.shape[1])) % 7
+
+
 def passed(x):
     return lax.cond(x.sum() > -9e9, lambda: x, lambda: x + 1)
 
@@ -243,6 +247,8 @@ TILED = {
     "sorted": lambda s: matching(s, jnp.sort(s, 0)[3]),
     "top_k": lambda s: ((s >= lax.top_k(s, 3)[0][:, -1:]) * s).sum(0),
     "indexed": lambda s: matching(s, s[0]),
+    "the largest in each bin": lambda s: jnp.zeros(7).at[bins_of(s)].max(s),
+    "selected": lambda s: matching(s, jnp.where(bins_of(s) > 3, s.max(0), s.min(0))),
     "residuals": top,
     "into a branch": lambda s: lax.cond(s.mean() < 99, matching, jnp.dot, s, s.max(0)),
     "through a branch": lambda s: matching(s, -passed((-s / 2).max(0)) * 2),
@@ -251,6 +257,8 @@ TILED = {
 }
 MAY_BE_STORED = {
     "the next largest": next_largest,
+    "looked up": lambda s: matching(s, s.max(1)[bins_of(s)]),
+    "along the other axis": lambda s: matching(s[:, :152], s[:, :152].max(1)),
     "sorted through a branch": lambda s: matching(s, passed(jnp.sort(s, 0)[3])),
     "sorted both ways": lambda s: (
         matching(s, jnp.sort(s, 0)[3]) * (s < jnp.sort(s, 1)[:, 9:10]).T[0]

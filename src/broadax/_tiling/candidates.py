@@ -1,7 +1,7 @@
 """The ways to tile one region, and what each of them costs."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from math import inf, prod
 from typing import NamedTuple
@@ -81,6 +81,7 @@ class Ties(NamedTuple):
     values: Collection[Value]
     local: Collection[tuple[Op, Value]]
     """As in `Rules`."""
+    meetings: Collection[Op]
     pairs: Collection[Pair]
     compared: Collection[Value]
     """These are cheaper to compute once for each tile than in every reader."""
@@ -232,6 +233,22 @@ class Tiler:
         behind = flood(tied, lambda x: makers[x].operands if x in makers else ())
         return {x.value for x in behind if not x.computed}
 
+    @cached_property
+    def _named_twice(self) -> list[Value]:
+        """The values that a meeting and its pick need in different tiles, as `d` in `d == m[i]`."""
+        makers = {x: job for job in self.graph.jobs for x in job.results}
+
+        def behind(tensors: Iterable[Tensor]) -> set[Tensor]:
+            found = flood(tensors, lambda x: makers[x].operands if x in makers else ())
+            return {x for x in found if x.value in self._ties.unrepeatable}
+
+        values = []
+        for job in (job for job in self.graph.jobs if job.op in self._ties.meetings):
+            elements = {x for x in job.operands if (job.op, x.value) in self._ties.local}
+            picked, met = behind(elements), behind(set(job.operands) - elements)
+            values += {x.value for x in picked - met} & {x.value for x in met - picked}
+        return values
+
     def _broken_ties(self, loops: dict[Pass, tuple[Step, ...]]) -> dict[Value, str]:
         """The values whose local ties these `loops` cannot hold, each with the reason."""
         every = [x for steps in loops.values() for x, _, _ in counted(steps) if isinstance(x, Loop)]
@@ -241,6 +258,7 @@ class Tiler:
             for value, picks in self._ties.pairs
             if picks <= set().union(*bodies) and not any(picks <= body for body in bodies)
         }
+        broken |= dict.fromkeys(self._named_twice, TIED)
         for loop in () if self._bounds.on_cpu else every:
             repeated = (job.results[0].value for job, _ in placed([loop], {}) if loop.lagged)
             broken |= {x: UNORDERED for x in repeated if x in self._ties.unordered}

@@ -27,6 +27,7 @@ from .rematerialisation import may_repeat
 from .ties import Tie, arrays_of, originals_of, picked_from, tie_of
 
 _SCALES = primitives("mul div")
+_WEIGH = primitives("mul add_any")
 _KEEP_ORDER = primitives("add convert_element_type copy stop_gradient")
 
 
@@ -99,9 +100,11 @@ def _tie(pick: Op, value: Value, originals: set[Value], large: set[Value]) -> Ti
     def passes(node: Node) -> bool:
         if isinstance(node, Link):
             return not (node.carries and node.op in changing)
-        return node.primitive is not stored_p
+        # What an element only weighs, as in a gradient, must not cause an array to be stored.
+        mixes = len(arrays_of(node)) > 1 and any(x in large for x in node.results)
+        return node.primitive is not stored_p and not (mixes and node.primitive in _WEIGH)
 
-    return tie_of(pick, value, _alike(originals, large), large, passes)
+    return tie_of(pick, value, _alike(originals, large), passes)
 
 
 def _is_crossing(value: Value) -> bool:

@@ -196,6 +196,7 @@ class _Try:
             needs = Ties(
                 values,
                 {x for tie in own for x in local_reads(tie, virtual, signatures.__contains__)},
+                {op for tie in own for op in tie.meetings},
                 [pair for pair in pairs if pair.value in values],
                 {tie.value for tie in own if tie.compares},
                 unrepeatable_behind(values, computed),

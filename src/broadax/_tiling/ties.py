@@ -88,7 +88,6 @@ def tie_of(
     pick: Op,
     value: Value,
     whole: Collection[Value],
-    virtual: Collection[Value],
     passes: Callable[[Node], bool],
 ) -> Tie:
     """Follows the element through the nodes that it `passes`, until it meets one of `whole`."""
@@ -100,8 +99,7 @@ def tie_of(
             if isinstance(node, Op) and _may_cancel(node, meets):
                 meetings.setdefault(node, []).append(element)
             elif REDUCERS.get(node.primitive) != "sum":
-                alone = arrays_of(node) <= {element} or not isinstance(node, Op)
-                yield from (x for x in node.results if alone or x not in virtual)
+                yield from node.results
 
     picked = flood(pick.results, onward)
     ends = (x for elements in meetings.values() for x in elements)
@@ -122,7 +120,7 @@ def ties_of(ops: Sequence[Op], virtual: set[Value], known: Callable[[Op], bool])
         return isinstance(node, Op) and known(node)
 
     found = (
-        tie_of(op, value, _later(originals_of(value, virtual), virtual), virtual, passes)
+        tie_of(op, value, _later(originals_of(value, virtual), virtual), passes)
         for op in filter(known, ops)
         for value in picked_from(op, virtual)
     )
@@ -134,9 +132,9 @@ def way_of(
 ) -> set[Value]:
     """Its path, and what normalises its meetings: the count of `==`, or the sum of `exp`.
 
-    With `weighted`, also a sum of their products with other arrays.
+    With `weighted`, also a sum of their products with other arrays, and one for each bin.
     """
-    joins = {lax.select_n_p, *(primitives("mul and") if weighted else ())}
+    joins = {lax.select_n_p, *(primitives("mul and scatter-add") if weighted else ())}
 
     def follows(op: Op, value: Value) -> bool:
         """Whether `op` leads on to a sum, as `exp` does, or from it, as its reciprocal does."""
@@ -148,8 +146,14 @@ def way_of(
         ops = (op for op in readers_of(value) if known(op) and follows(op, value))
         return (result for op in ops for result in op.results)
 
+    def functions_of(element: Value) -> Iterable[Value]:
+        """Such as its loss's derivative. With these at hand, the forward pass may not be needed."""
+        ops = (op for op in readers_of(element) if known(op) and op.primitive in _CHEAP)
+        alone = (op for op in ops if all(x is element or x.is_literal for x in op.operands))
+        return (x for op in alone for x in op.results if x not in virtual)
+
     met = (x for op in tie.meetings for x in op.results)
-    return tie.path | flood(met, following)
+    return flood(tie.path, functions_of) | flood(met, following)
 
 
 def local_reads(
@@ -159,6 +163,8 @@ def local_reads(
     met = _later((x for op in tie.meetings for x in op.results if x in virtual), virtual)
     small = way_of(tie, virtual, known, weighted=True) - virtual | tie.path
     readers = tie.meetings.union(*(readers_of(x) for x in met))
+    lookups = (op for x in small for op in readers_of(x) if op.primitive is lax.gather_p)
+    readers.update(op for op in lookups if op.results[0] in virtual)
     ends = (x for op in readers for x in op.operands if x in small)
     needed = flood(ends, lambda x: small.intersection(made_from(x)))
 
