@@ -242,7 +242,7 @@ class Tiler:
             found = flood(tensors, lambda x: makers[x].operands if x in makers else ())
             return {x for x in found if x.value in self._ties.unrepeatable}
 
-        values = []
+        values: list[Value] = []
         for job in (job for job in self.graph.jobs if job.op in self._ties.meetings):
             elements = {x for x in job.operands if (job.op, x.value) in self._ties.local}
             picked, met = behind(elements), behind(set(job.operands) - elements)
