@@ -247,6 +247,9 @@ TILED = {
     "sorted": lambda s: matching(s, jnp.sort(s, 0)[3]),
     "top_k": lambda s: ((s >= lax.top_k(s, 3)[0][:, -1:]) * s).sum(0),
     "indexed": lambda s: matching(s, s[0]),
+    "by a one-hot product": lambda s: matching(
+        s, (s * jax.nn.one_hot(np.arange(172) % 9, 152, axis=0)).sum(0)
+    ),
     "the largest in each bin": lambda s: jnp.zeros(7).at[bins_of(s)].max(s),
     "selected": lambda s: matching(s, jnp.where(bins_of(s) > 3, s.max(0), s.min(0))),
     "residuals": top,

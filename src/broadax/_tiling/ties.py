@@ -64,8 +64,25 @@ def picked_from(op: Op, virtual: Collection[Value]) -> list[Value]:
     """The virtual operands that it takes elements of."""
     if op.primitive in _INDEXINGS:
         return [x for x in op.operands[:1] if x in virtual and op.results[0] not in virtual]
+    if REDUCERS.get(op.primitive) == "sum":
+        return [x for x in _under_a_one_hot(op) if x in virtual]
     arrays = [x for x in op.operands if x in virtual]
     return arrays if arrays and is_or_holds(op, SELECTIONS) else []
+
+
+def _under_a_one_hot(total: Op) -> list[Value]:
+    """The arrays that it picks from by a mask, as in `(d * one_hot(labels, n)).sum(1)`."""
+    factors, maker = total.operands, total.operands[0].maker
+    if len(factors) == 1:
+        factors = maker.operands if maker and maker.primitive in (lax.mul_p, lax.select_n_p) else []
+
+    def is_one_hot(x: Value) -> bool:
+        while x.maker and x.maker.primitive in (*_MOVES, lax.convert_element_type_p):
+            x = x.maker.operands[0]
+        return x.maker is not None and x.maker.primitive is lax.eq_p
+
+    others = [x for x in factors if not is_one_hot(x)]
+    return others if len(others) < len(factors) else []
 
 
 def originals_of(value: Value, virtual: Collection[Value]) -> set[Value]:
