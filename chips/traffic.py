@@ -27,7 +27,10 @@ def _bytes_in(types):
 
 
 def collectives_in(program):
-    """A loop whose length XLA does not know counts as one step, as those of `fast` then are."""
+    """A loop whose length XLA does not know counts as one step, as those of `fast` then are.
+
+    Of a conditional, the branch that sends most counts.
+    """
     parts = re.findall(r"^(ENTRY )?(%[\w.-]+) \(.*?\{$(.*?)^\}", program.as_text(), re.M | re.S)
     lines = {name: body.splitlines() for _, name, body in parts}
 
@@ -36,9 +39,12 @@ def collectives_in(program):
             if match := _COLLECTIVE.search(line):
                 yield Collective(match[2], _bytes_in(match[1]), times, in_loop)
             steps = re.search(r'"known_trip_count":\{"n":"(\d+)"', line)
-            for called in re.findall(r"%[\w.-]+", " ".join(_CALLED.findall(line))):
-                inside = in_loop or " while(" in line
-                yield from found(called, times * int(steps[1] if steps else 1), inside)
+            inside, inner = in_loop or " while(" in line, times * int(steps[1] if steps else 1)
+            names = re.findall(r"%[\w.-]+", " ".join(_CALLED.findall(line)))
+            called = [list(found(each, inner, inside)) for each in names]
+            if " conditional(" in line:
+                called = [max(called, key=lambda each: sum(x.nbytes * x.times for x in each))]
+            yield from (x for each in called for x in each)
 
     return list(found(next(name for entry, name, _ in parts if entry), 1, False))
 

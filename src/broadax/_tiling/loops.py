@@ -16,7 +16,7 @@ from .dims import Dim, Sizes, flat
 from .growth import depth_of
 from .jobs import Job, Tensor, extent, parts_of
 from .passes import Pass, Rules, Staging
-from .rounds import lagged_in, rounds_of, with_forms
+from .rounds import copies_in, lagged_in, rounds_of, with_forms
 from .signatures import ELEMENTWISE
 
 PIECES = 8
@@ -49,6 +49,9 @@ class Loop(NamedTuple):
     shared: frozenset[Job] = frozenset()
     only: tuple[frozenset[Job], ...] = ()
     """If set, each round of this loop, or of one around it, skips all other jobs of the body."""
+
+    copies: tuple[tuple[Job, Job], ...] = ()
+    """Sinks that do not run, each with the lagged job whose result it takes."""
 
     @property
     def count(self) -> int:  # type: ignore[override]
@@ -218,11 +221,14 @@ def _in_rounds(each: Pass, rules: Rules, sizing: Sizing, sizes: Sizes) -> tuple[
     # An accelerator would wait for the choice of a branch. That pays only to skip a matmul.
     skips = sizing.on_cpu or any(depth_of(job.op) > MAX_SPLIT for own in only for job in own)
     ends = tuple(dict.fromkeys((*sinks, *(job for own in lagged for job in own))))
-    body = tuple(_in_pieces(job, sizing, tile) for job in jobs)
+    copies = copies_in(jobs, cut)
+    body = tuple(_in_pieces(job, sizing, tile) for job in jobs if job not in copies)
     loop = Loop(dim, cut.pop(dim), body, ends, shared=shared, only=only if skips else ())
     for dim, block in reversed(cut.items()):
-        loop = Loop(dim, block, (loop,), ends)
-    return hoisted(loop._replace(lagged=lagged))
+        loop = Loop(
+            dim, block, (loop._replace(sinks=tuple(x for x in ends if x not in copies)),), ends
+        )
+    return hoisted(loop._replace(lagged=lagged, copies=tuple(copies.items())))
 
 
 def _may_cut(jobs: Sequence[Job], dim: Dim, cut: Sequence[Dim], around: Sizes) -> bool:
@@ -294,7 +300,8 @@ def _nested(
 
 
 def hoisted(loop: Loop) -> tuple[Step, ...]:
-    before, body, varying = [], [], set[Tensor]()
+    before, body = [], []
+    varying = {x for jobs in loop.lagged for job in jobs for x in job.results}
     for step in loop.body:
         if (
             isinstance(step, Job)

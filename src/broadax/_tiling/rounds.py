@@ -6,7 +6,7 @@ maximum is *lagged*: the second round reads what the first has found.
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from .._cpu.tiles import MAX_SPLIT
@@ -14,6 +14,7 @@ from .._jaxpr.graph import Value, flood
 from .dims import Dim
 from .growth import depth_of
 from .jobs import Job, Tensor
+from .signatures import SCATTERS
 
 
 class Rounds(NamedTuple):
@@ -55,6 +56,17 @@ def rounds_of(
     passed.update(job for job in shared if depth_of(job.op) > MAX_SPLIT)
     own = (flood(each, lambda job: () if job in passed else before(job)) for each in goals)
     return Rounds(tuple(ends), frozenset(shared), tuple(frozenset(each - passed) for each in own))
+
+
+def copies_in(jobs: Sequence[Job], cut: Collection[Dim]) -> dict[Job, Job]:
+    """The totals that repeat a lagged one, under other names for the axes of a small table."""
+
+    def key(job: Job) -> Hashable:
+        is_table = job.op.primitive in SCATTERS and job.whole.issuperset(job.results[0].dims)
+        return (job.op, job.operands[1:]) if is_table else job
+
+    first = {key(job): job for job in lagged_in(jobs, cut)}
+    return {job: first[key(job)] for job in jobs if first.get(key(job), job) is not job}
 
 
 def with_forms(

@@ -70,5 +70,8 @@ class Split:
             unrolled = frozenset(self.dims(sweep.unrolled))
             sweep = Sweep(folds, self.dims(sweep.lanes), unrolled, self._all(sweep.shared))
         lagged = tuple(map(self._all, step.lagged))
+        copies = tuple((self.job(copy), self.job(twin)) for copy, twin in step.copies)
         shared, *only = (frozenset(self._all(jobs)) for jobs in (step.shared, *step.only))
-        return Loop(dim, block, body, self._all(step.sinks), sweep, lagged, shared, tuple(only))
+        return Loop(
+            dim, block, body, self._all(step.sinks), sweep, lagged, shared, tuple(only), copies
+        )

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -172,7 +171,7 @@ class _Tile:
             return
         reducer = reducer_for(job, 1)
         start = list(map(jnp.asarray, reducer.start))
-        self._finish(job, reducer, reducer.merge(start, share, self.windows), self.shared)
+        self.finish(job, reducer, reducer.merge(start, share, self.windows), self.shared)
 
     def operation(self, job: Job) -> Operation:
         zero = self.setting.zero if job.results[0].value in self.setting.schedule.rounded else None
@@ -293,19 +292,39 @@ class _Tile:
         )
         last = dict(zip(running, states, strict=True))
         totals.update({x: total._replace(state=last[x]) for x, total in passed.items()})
-        # Only the jobs that have seen the same tiles, in the same round, may share a collective.
-        skipping = [x.only for x, _, _ in counted([loop]) if isinstance(x, Loop) and x.only]
-        shared = defaultdict[Any, Shared](dict)
-        for job in merged:
-            x, rounds = job.results[0], (job in jobs for only in skipping for jobs in only)
-            self._finish(job, running[x].reducer, last[x], shared[tuple(rounds)])
+        ends = {job: (running[job.results[0]].reducer, last[job.results[0]]) for job in merged}
+        only = next((x.only for x, _, _ in counted([loop]) if isinstance(x, Loop) and x.only), ())
+        if only and any(mesh_axes_of(job.reduced) for job in merged):
+            self._finish_in_their_rounds(ends, only, loop)
+        else:
+            shared: Shared = {}  # only between jobs that have seen the same tiles
+            for job, (reducer, state) in ends.items():
+                self.finish(job, reducer, state, shared)
         self.keep_arrays(written, arrays)
+
+    def _finish_in_their_rounds(
+        self, ends: Mapping[Job, tuple[Reducer, Arrays]], only: Sequence[frozenset[Job]], loop: Loop
+    ) -> None:
+        """So that a total is sent over the mesh once, and not in each round."""
+        tensors = [x for job in ends for x in job.results]
+        zeros = {x: self._filled(x, np.zeros((), x.value.dtype), loop=loop) for x in tensors}
+
+        def finished(jobs: frozenset[Job]) -> Arrays:
+            tile, own = self.child(), [job for job in ends if job in jobs]
+            for job in own:
+                tile.finish(job, *ends[job], tile.shared)
+            made = {x: tile.array(x) for job in own for x in job.results}
+            return list((zeros | made).values())
+
+        self.keep_arrays(tensors, lax.switch(self.round, [partial(finished, x) for x in only]))
 
     def _rounds(self, loop: Loop, totals: Totals) -> None:
         """A lagged result is kept from its own round. All others are those of the last."""
         passed = {x: totals[x] for job in loop.sinks if (x := job.results[0]) in totals}
         own = [x for job in loop.sinks if job.results[0] not in passed for x in job.results]
         lagged = {x: i for i, jobs in enumerate(loop.lagged) for job in jobs for x in job.results}
+        copies = dict(loop.copies)
+        twins = {copy.results[0]: twin.results[0] for copy, twin in loop.copies}
         skips = any(isinstance(x, Loop) and x.only for x, _, _ in counted([loop]))
 
         def step(number: jax.Array, carry: tuple[list[Arrays], Arrays]) -> Any:
@@ -314,13 +333,14 @@ class _Tile:
             earlier.keep_arrays(list(lagged), [before[x] for x in lagged])
             tile, inner = earlier.child(), zip(passed.items(), states, strict=True)
             tile.round, now = number, {x: total._replace(state=old) for (x, total), old in inner}
-            tile.loop(loop, now)
+            tile.loop(loop._replace(sinks=tuple(x for x in loop.sinks if x not in copies)), now)
             new = [list(total.state) for total in now.values()]
             if not skips:
                 new = jax.tree.map(partial(jnp.where, number == len(loop.lagged)), new, states)
-            arrays = {x: tile.array(x) for x in own}
-            arrays |= {x: jnp.where(number == i, arrays[x], before[x]) for x, i in lagged.items()}
-            return new, list(arrays.values())
+            arrays = {x: tile.array(x) for x in own if x not in twins}
+            for x in (x for x in lagged if x not in twins):
+                arrays[x] = jnp.where(number == lagged[x], arrays[x], before[x])
+            return new, [arrays[twins.get(x, x)].reshape(before[x].shape) for x in own]
 
         first = [self._filled(x, np.zeros((), x.value.dtype), loop=loop) for x in own]
         start = [list(total.state) for total in passed.values()], first
@@ -330,7 +350,7 @@ class _Tile:
             totals[x] = total._replace(state=state)
         self.keep_arrays(own, arrays)
 
-    def _finish(self, job: Job, reducer: Reducer, state: Arrays, shared: Shared) -> None:
+    def finish(self, job: Job, reducer: Reducer, state: Arrays, shared: Shared) -> None:
         with _in_place_of(job):
             arrays = self.setting.collectives.finished(job, reducer, state, self.windows, shared)
         self.keep_arrays(job.results, arrays)
