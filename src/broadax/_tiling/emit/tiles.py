@@ -294,7 +294,7 @@ class _Tile:
         totals.update({x: total._replace(state=last[x]) for x, total in passed.items()})
         ends = {job: (running[job.results[0]].reducer, last[job.results[0]]) for job in merged}
         only = next((x.only for x, _, _ in counted([loop]) if isinstance(x, Loop) and x.only), ())
-        if only and any(mesh_axes_of(job.reduced) for job in merged):
+        if self.round is not None and only and any(mesh_axes_of(job.reduced) for job in merged):
             self._finish_in_their_rounds(ends, only, loop)
         else:
             shared: Shared = {}  # only between jobs that have seen the same tiles
