@@ -12,9 +12,9 @@ import numpy as np
 from scipy.optimize import least_squares, nnls
 
 import broadax as bx
-from broadax._tiling.candidates import Candidate, Tiler
-from broadax._tiling.stock import work_left_alone
-from broadax._tiling.work import work_in
+from broadax._tiling.schedule.candidates import Candidate, Tiler
+from broadax._tiling.schedule.stock import work_left_alone
+from broadax._tiling.schedule.work import work_in
 
 from .random_pairs import problem
 from .timing import describe_machine, race, seconds, show

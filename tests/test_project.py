@@ -25,6 +25,25 @@ LAYERS = [
     "_measuring",
     "_audit",
 ]
+TILING = ROOT / "src" / "broadax" / "_tiling"
+STAGES = [
+    "exponents",
+    "markers",
+    "targets",
+    "options",
+    "analysis",
+    "ir",
+    "report",
+    "remat",
+    "rewrites",
+    "tiles",
+    "reducers",
+    "schedule",
+    "emit",
+    "mesh",
+    "pipeline",
+    "frontend",
+]
 
 
 def test_the_reference_lists_exactly_the_public_names():
@@ -39,6 +58,17 @@ def test_imports_point_down():
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and node.level == len(folders) + 1 > 1:
                 assert LAYERS.index(node.module.split(".")[0]) < LAYERS.index(folders[0]), path
+
+
+def test_imports_point_down_inside_the_compiler():
+    assert len(list(TILING.glob("*.py"))) <= 8
+    for path in set(TILING.rglob("*.py")) - {TILING / "__init__.py"}:
+        parts = path.relative_to(TILING).with_suffix("").parts
+        lower = STAGES[: STAGES.index(parts[0])]
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.level == len(parts):
+                names = [node.module] if node.module else [alias.name for alias in node.names]
+                assert all(name.split(".")[0] in lower for name in names), (path, names)
 
 
 def test_only_public_jax_is_used():

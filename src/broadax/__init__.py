@@ -33,9 +33,9 @@ if _sys.argv[:1] != ["-m"] or _sys.orig_argv[-len(_sys.argv)] not in ("broadax",
     from ._measuring.measure import measure
     from ._measuring.measurement import Measurement
     from ._precision.precise import precise
-    from ._tiling.fast import fast
-    from ._tiling.plan import plan
-    from ._tiling.report import Plan
+    from ._tiling.frontend.fast import fast
+    from ._tiling.frontend.plan import plan
+    from ._tiling.report.summary import Plan
     from ._views.strided import as_strided, fold, sliding_window_view
     from ._views.view import View, broadcast_views, view
 

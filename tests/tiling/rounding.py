@@ -16,7 +16,7 @@ from jax import lax
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
-from broadax._tiling import lowering
+from broadax._tiling.frontend import lowering
 
 _MARK = lax.Tolerance(ulps=77)
 """`fast` must know the primitive, so it is a `tan` that asks for this accuracy."""

@@ -15,7 +15,7 @@ from jax import lax
 
 import broadax as bx
 from broadax._compat import LIBRARY_FUSES_WRONGLY
-from broadax._tiling.glance import Glance
+from broadax._tiling.analysis.precheck import Precheck
 from tests.oracles import scratch
 from tests.tiling import heads, larger, programs
 from tests.tiling.cases import PROGRAMS, density, kernel, loss_of, points
@@ -248,11 +248,15 @@ def test_what_the_kernel_library_hides_is_counted():
     assert "kernel library" in str(plan)
 
 
-@pytest.mark.parametrize("glances", [True, False])
-def test_a_tile_that_is_reported_is_emitted(glances, monkeypatch):
+@pytest.mark.parametrize("passes_the_precheck", [True, False])
+def test_a_tile_that_is_reported_is_emitted(passes_the_precheck, monkeypatch):
     """The array of this program grows by a pad, and then by its windows."""
-    if not glances:
-        monkeypatch.setattr(Glance, "may_tile", lambda *_: False)
+    if not passes_the_precheck:
+        monkeypatch.setattr(Precheck, "may_tile", lambda *_: False)
     fn, args = bx.fast(programs.program(97), max_bytes=3000), programs.arguments(97, "float32")
     is_reported = any(array.tiled for array in bx.plan(fn, *args).arrays)
-    assert is_reported == ("7x3x16x3xf32" not in jax.jit(fn).lower(*args).as_text()) == glances
+    assert (
+        is_reported
+        == ("7x3x16x3xf32" not in jax.jit(fn).lower(*args).as_text())
+        == passes_the_precheck
+    )

@@ -14,11 +14,13 @@ from broadax._jaxpr.duplicates import without_duplicates
 from broadax._jaxpr.graph import top_of
 from broadax._jaxpr.inlining import inlined, is_plain_call
 from broadax._jaxpr.primitives import CUSTOM_CALLS
-from broadax._tiling import planner, runs
-from broadax._tiling.bounds import bounds_for
-from broadax._tiling.glance import glance_at
-from broadax._tiling.loops import Loop, even_block, placed
-from broadax._tiling.signatures import SIGNATURES
+from broadax._tiling.analysis.precheck import precheck
+from broadax._tiling.analysis.signatures import SIGNATURES
+from broadax._tiling.frontend import runs
+from broadax._tiling.ir.loops import Loop, Nest, placed
+from broadax._tiling.schedule import search
+from broadax._tiling.schedule.sizing import even_block
+from broadax._tiling.targets.target import bounds_for
 from tests.tiling import programs
 from tests.tiling.cases import distances, kernel
 from tests.tiling.heads import plain
@@ -34,17 +36,17 @@ def schedule_of(fn, *shapes, max_bytes=None, on_cpu=True):
     flat = open_jaxpr(inlined(closed, lambda x: is_plain_call(x) or x.primitive in CUSTOM_CALLS))
     flat, _ = partial_eval.dce_jaxpr(flat, [True] * len(flat.outvars), instantiate=True)
     scope = top_of(without_duplicates(flat, SIGNATURES))
-    return planner.scheduled(scope, bounds_for(max_bytes, on_cpu))
+    return search.scheduled(scope, bounds_for(max_bytes, on_cpu))
 
 
 def loops_in(steps):
     """Each loop as its dim's size, its block, and the loops inside it."""
-    steps = (x for step in steps for x in (step.steps if type(step) is planner.Nest else [step]))
+    steps = (x for step in steps for x in (step.steps if type(step) is Nest else [step]))
     return [(x.dim.size, x.block, *loops_in(x.body)) for x in steps if type(x) is Loop]
 
 
 def jobs_in(schedule):
-    nests = (step for step in schedule.steps if type(step) is planner.Nest)
+    nests = (step for step in schedule.steps if type(step) is Nest)
     return [job for nest in nests for job, _ in placed(nest.steps, {})]
 
 
@@ -134,8 +136,8 @@ def test_leaving_it_alone_is_a_candidate():
 
 
 def test_the_work_of_planning_grows_linearly(monkeypatch):
-    calls, ready = [], planner.Staging._ready
-    monkeypatch.setattr(planner.Staging, "_ready", lambda *args: calls.append(0) or ready(*args))
+    calls, ready = [], search.Ordering._ready
+    monkeypatch.setattr(search.Ordering, "_ready", lambda *args: calls.append(0) or ready(*args))
 
     def work(count):
         def fn(x, y):
@@ -155,18 +157,18 @@ def test_a_program_with_nothing_to_tile_is_never_analysed(monkeypatch, caplog):
 
     caplog.set_level("WARNING", "broadax.fast")  # the manual's code leaves the log on
     monkeypatch.setattr(runs, "top_of", None)
-    monkeypatch.setattr(planner, "Growth", None)
+    monkeypatch.setattr(search, "Growth", None)
     args = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((512, 2048), (65_536, 512))]
     for each in bx.fast(jax.grad(fn)), jax.grad(bx.fast(fn)):
         assert "while" not in jax.jit(each).lower(*args).as_text()
 
 
 @pytest.mark.parametrize("seed", [97, *range(20)])
-def test_a_glance_misses_nothing_that_would_be_tiled(seed):
+def test_the_precheck_misses_nothing_that_would_be_tiled(seed):
     fn, args = programs.program(seed), programs.arguments(seed, "float32")
     for max_bytes in 300, 3000, 10_000:
         tiles = loops_in(schedule_of(fn, *args, max_bytes=max_bytes).steps)
-        assert not tiles or glance_at(traced(fn, *args)).may_tile(bounds_for(max_bytes, True))
+        assert not tiles or precheck(traced(fn, *args)).may_tile(bounds_for(max_bytes, True))
 
 
 @given(*[st.integers(1, 5000)] * 3)

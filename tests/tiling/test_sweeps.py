@@ -15,7 +15,7 @@ from benchmarks import pairwise
 from benchmarks.prices import forced
 from broadax._compat import LIBRARY_STREAMS
 from broadax._cpu import tiles as cpu
-from broadax._tiling import candidates
+from broadax._tiling.schedule import candidates
 from tests.oracles import BF16, error, normal, scratch, wide
 from tests.tiling import programs
 from tests.tiling.cases import PROGRAMS, assert_same, distances, kernel, loss_of

@@ -68,5 +68,5 @@ CUSTOM_CALLS = primitives("custom_jvp_call custom_vjp_call")
 """These stay whole until they are lowered, since a derivative may still need their rules."""
 
 run_p = core.Primitive("broadax_fast")
-"""Calls `jaxpr`, which has no effects, on the `terms` of `fast`. `_tiling` has its rules."""
+"""Calls `jaxpr`, which has no effects, with the `options` of `fast`. `_tiling` has its rules."""
 run_p.multiple_results = True

@@ -15,7 +15,7 @@ def _unsigned(dtype: np.dtype) -> np.dtype:
     return np.dtype(f"uint{8 * dtype.itemsize}")
 
 
-def split(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+def decomposed(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     """A mantissa from 1 up to 2 in size, and an int32. A zero, an infinity or a NaN stays, with 0.
 
     It is for float32 and float64. Unlike `jnp.frexp`, it takes a few operations on the bits.
@@ -43,7 +43,7 @@ def multiplied(a: Sequence[jax.Array], b: Sequence[jax.Array]) -> tuple[jax.Arra
 
 def normalised(mantissa: jax.Array, exponent: jax.Array) -> tuple[jax.Array, jax.Array]:
     """With a mantissa under 2, and an exponent of which `_CHUNK` can be added."""
-    mantissa, more = split(mantissa)
+    mantissa, more = decomposed(mantissa)
     return mantissa, jnp.clip(exponent + more, -(2**30) // _CHUNK, 2**30 // _CHUNK)
 
 

@@ -47,3 +47,12 @@ ad.primitive_transposes[stored_p] = lambda ct, _: [ct]
 ad.primitive_transposes[pin_p] = lambda ct, *_, **__: [ct, None, None]
 mlir.register_lowering(stored_p, lambda _, x: [x])
 mlir.register_lowering(pin_p, lowering_of(_pinned))
+
+
+scale_p = core.Primitive("broadax_scale")
+"""A scalar: 2 to the power of the first of `shifts`, or in the second attempt, of the second."""
+scale_p.def_abstract_eval(lambda *, shifts, dtype: jax.core.ShapedArray((), dtype))
+
+retried_p = core.Primitive("broadax_retried")
+"""What the second attempt gives for a sum. It means something only where the sum is not finite."""
+retried_p.def_abstract_eval(lambda total: total)

@@ -15,23 +15,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend import core
 from jax.interpreters import ad
 
-from ..._jaxpr.graph import Scope, Value, flood
-from ..growth import maker_of, readers_of
-from ..jobs import Tensor
-from ..loops import Loop, counted, placed
-from ..planner import Nest, Schedule
-from ..signatures import reducer_name
-
-scale_p = core.Primitive("broadax_scale")
-"""A scalar: 2 to the power of the first of `shifts`, or in the second attempt, of the second."""
-scale_p.def_abstract_eval(lambda *, shifts, dtype: jax.core.ShapedArray((), dtype))
-
-retried_p = core.Primitive("broadax_retried")
-"""What the second attempt gives for a sum. It means something only where the sum is not finite."""
-retried_p.def_abstract_eval(lambda total: total)
+from ..._jaxpr.graph import Op, Scope, Value, flood
+from ..analysis.signatures import reducer_name
+from ..analysis.values import maker_of, readers_of
+from ..ir.jobs import Tensor
+from ..ir.loops import Loop, Nest, counted, placed
+from ..markers import retried_p, scale_p
 
 
 def attempts(attempt: Callable[[jax.Array], Any], zeros: Any, sums: Callable[[Any], Any]) -> Any:
@@ -66,9 +57,9 @@ def _sums_in(nest: Nest) -> list[Tensor]:
     return [x for x in sums if jnp.issubdtype(x.value.dtype, jnp.floating)]
 
 
-def has_its_attempts(scope: Scope, schedule: Schedule) -> bool:
+def has_its_attempts(scope: Scope, steps: Sequence[Op | Nest]) -> bool:
     """Whether all that follows from a `scale_p` is virtual, up to sums in sweeps."""
-    nests = [step for step in schedule.steps if isinstance(step, Nest)]
+    nests = [step for step in steps if isinstance(step, Nest)]
     virtual = {x for nest in nests for x in nest.region.values}
     sums = {x.value for nest in nests for x in _sums_in(nest)}
 

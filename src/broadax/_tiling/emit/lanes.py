@@ -16,14 +16,23 @@ from ..._arrays.rounding import cast
 from ..._jaxpr.equations import traced_flat
 from ..._jaxpr.graph import Op, Value
 from ..._jaxpr.primitives import primitives
-from ..dims import Dim
-from ..exponents import multiplied, split
-from ..jobs import Job
-from ..signatures import JOINS, is_move, reducer_name
+from ..analysis.signatures import JOINS, is_move, reducer_name
+from ..exponents import decomposed, multiplied
+from ..ir.dims import Dim
+from ..ir.jobs import Job, total_type
+from ..reducers.table import Arrays, reducer_for
+from ..tiles.blocks import (
+    Block,
+    Extents,
+    Style,
+    elementwise,
+    first_of,
+    positions,
+    product_of,
+    reduced,
+)
+from ..tiles.operations import Operation
 from .attempts import attempts, scale
-from .blocks import Block, Extents, Style, elementwise, first_of, positions, product_of, reduced
-from .operations import Operation
-from .reducers import Arrays, reducer_for, total_type
 
 State: TypeAlias = list[Arrays]
 
@@ -64,7 +73,7 @@ class Lanes:
             if finds:
                 return first_of(self._name, terms)
             if self._name == "prod" and len(state[0]) > 1:
-                return functools.reduce(multiplied, (split(term) for (term,) in terms))
+                return functools.reduce(multiplied, (decomposed(term) for (term,) in terms))
             total = functools.reduce(JOINS[self._name], (term for (term,) in terms))
             return [total * cast(unit, dtype=total.dtype) if self.may_overflow else total]
 

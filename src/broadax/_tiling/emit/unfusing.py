@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from ..._jaxpr.graph import flood
-from ..jobs import Job, Tensor
-from ..signatures import INDEXINGS
-from ..work import kind_of
+from ..analysis.fusion import kind_of
+from ..analysis.signatures import INDEXINGS
+from ..ir.jobs import Job, Tensor
 
 
 def worth_storing(jobs: Sequence[Job]) -> set[Tensor]:

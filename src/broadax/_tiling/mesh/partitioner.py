@@ -33,8 +33,8 @@ from ..._internals import (
     module_for_each_device,
     register_partitioner,
 )
-from ..splits import MeshSizes
-from .families import Spec
+from ..ir.shards import MeshSizes
+from .groups import Spec
 
 PLATFORMS = frozenset({"cpu", "cuda", "rocm"})
 """Those whose partitioner calls back. The TPU's does not."""

@@ -8,7 +8,7 @@ from jax.interpreters import mlir
 from ..._compat import lowered_as_it_is
 from ..._jaxpr.equations import assembled
 from ..._jaxpr.graph import Op, Value, flood
-from ..growth import maker_of
+from ..analysis.values import maker_of
 
 
 class Whole(NamedTuple):

@@ -1,0 +1,77 @@
+"""Lowering the bounds for a program in which many arrays are alive together.
+
+One matrix of 250 MiB is faster stored than tiled. But the gradient of 50 steps of Sinkhorn's
+iteration keeps a hundred of them, and would take 25 GiB where a larger problem takes 40 MiB.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from itertools import accumulate
+from math import inf
+
+from ..._jaxpr.graph import Node, Op, Value
+from ..targets.target import Bounds
+from .fusion import is_stored
+from .growth import Growth
+from .regions import regions_of
+from .signatures import is_move
+from .values import bytes_of, maker_of, stored_bytes
+
+_LOWEST = 2**20, 2**24
+"""On the CPU and on an accelerator, no smaller array is worth a loop."""
+
+
+def uncrowded(
+    bounds: Bounds,
+    ops: Sequence[Op],
+    known: Callable[[Op], bool],
+    whole: Collection[Value],
+    lasting: Collection[Node] = (),
+    devices: int = 1,
+) -> Bounds:
+    """The highest bounds under which the arrays that are left alone take at most `together`.
+
+    What a `lasting` node reads stays until a backward pass, once for each step of the loops around.
+    Each array is taken to be split over all `devices`.
+    """
+    lowest, room = _LOWEST[not bounds.on_cpu], bounds.together * devices
+    if bounds.steps * sum(bytes_of(x) for op in ops for x in op.results) <= room:
+        return bounds
+    found = Growth(ops, known, bounds.lowered_to(lowest), whole.__contains__, with_layers=False)
+    values = {x for region in regions_of(found, lowest) if not region.rival for x in region.values}
+    spans = _spans(values, lasting, stacks=bounds.steps > 1)
+
+    def peak(most: int) -> int:
+        changes: list[tuple[float, int]] = []
+        for x, end in (span for span in spans if bytes_of(span[0]) <= most * devices):
+            nbytes = stored_bytes(x) * (bounds.steps if end == inf else 1)
+            changes += (maker_of(x).number, nbytes), (end, -nbytes)
+        return max(accumulate(change for _, change in sorted(changes)), default=0)
+
+    most = bounds.kept
+    while most > lowest and peak(most) > room:
+        most //= 2
+    return bounds if most == bounds.kept else bounds.lowered_to(most)
+
+
+def _spans(
+    values: set[Value], lasting: Collection[Node], stacks: bool
+) -> list[tuple[Value, float]]:
+    """Those that stock JAX stores, each with the number of the last operation that needs it.
+
+    A value that is fused into its reader is computed only then, and so keeps its operands alive.
+    """
+    spans: list[tuple[Value, float]] = []
+    fused: dict[Node, float] = {}
+    for x in sorted(values, key=lambda x: -maker_of(x).number):
+        op, numbers = maker_of(x), (getattr(node, "number", inf) for node in x.readers)
+        ends = (
+            inf if y in lasting else fused.get(y, n)
+            for y, n in zip(x.readers, numbers, strict=True)
+        )
+        end = max(ends, default=op.number + 1)
+        is_stacked = stacks and end == inf and not all(node in fused for node in x.readers)
+        if is_move(op) or not (is_stored(x) or is_stacked):
+            fused[op] = end
+        elif op not in lasting:
+            spans.append((x, end))
+    return spans

@@ -1,0 +1,63 @@
+"""The kinds of operations, and which of their results XLA stores in a program as it is."""
+
+from jax import lax
+
+from ..._jaxpr.graph import Op, Value
+from ..._jaxpr.primitives import primitives
+from ..markers import pin_p
+from .signatures import ELEMENTWISE, PLACEMENTS, REDUCERS, RESHAPES, is_move
+from .values import depth_of, readers_of
+
+_KINDS = {
+    **dict.fromkeys(ELEMENTWISE, "function"),
+    **dict.fromkeys(REDUCERS, "reduction"),
+    **dict.fromkeys(
+        PLACEMENTS
+        | {pin_p}
+        | primitives(
+            "abs add add_any and ceil clamp convert_element_type copy eq floor ge gt integer_pow "
+            "is_finite le lt max min mul name ne neg not or pvary round select_n sign square "
+            "stop_gradient sub xor"
+        ),
+        "arithmetic",
+    ),
+    **dict.fromkeys(primitives("div rem sqrt rsqrt"), "division"),
+    **dict.fromkeys(primitives("exp exp2 log tanh logistic erf"), "exp"),
+    **dict.fromkeys(primitives("argmin argmax"), "argmin"),
+    **dict.fromkeys(primitives("top_k sort"), "ranking"),
+    lax.gather_p: "copy",
+}
+FUSED = (
+    ELEMENTWISE
+    | RESHAPES
+    | REDUCERS.keys() - {lax.dot_general_p, lax.top_k_p}
+    | primitives(
+        "bitcast_convert_type broadcast_in_dim concatenate dynamic_slice dynamic_update_slice pad "
+        "reduce reduce_window reduce_window_max reduce_window_min reduce_window_sum reduce_xor rev "
+        "slice split stack tile transpose unstack"
+    )
+)
+"""XLA can compute the operands of these as it goes, and need not store them."""
+
+
+def kind_of(op: Op) -> str:
+    return _KINDS.get(op.primitive, "copy")
+
+
+def readers_past_moves(value: Value) -> set[Op]:
+    direct = readers_of(value)
+    return {
+        x for op in direct for x in (readers_past_moves(op.results[0]) if is_move(op) else [op])
+    }
+
+
+def is_stored(value: Value) -> bool:
+    """Whether XLA writes it out: it has several readers, or one that it cannot be fused with."""
+    readers = readers_past_moves(value)
+    fuses = (op.primitive in ELEMENTWISE or kind_of(op) == "reduction" for op in readers)
+    return len(readers) > 1 or not all(fuses) or any(map(depth_of, readers))
+
+
+def may_be_fused_away(value: Value) -> bool:
+    """Whether stock JAX may never store it."""
+    return all(node.primitive in FUSED for node in value.readers)

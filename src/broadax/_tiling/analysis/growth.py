@@ -1,0 +1,228 @@
+"""Finding the large values that need never be stored.
+
+A value is *virtual* if it has grown from much smaller arrays, and only operations that can run on a
+tile read it. A *view* only repeats a stored array, or counts along an axis, and costs nothing. Both
+can be computed again wherever they are needed.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import cached_property
+
+from jax import lax
+
+from ..._arrays.primitives import broadcast_p
+from ..._arrays.sharding import may_be_sharded
+from ..._jaxpr.graph import Op, Value, flood
+from ..._jaxpr.primitives import primitives
+from ..._views.primitives import read_p
+from ..targets.target import MINOR, Bounds
+from .signatures import ACCUMULATIONS, ELEMENTWISE, REDUCERS, RESHAPES, is_move
+from .values import bytes_of, depth_of, is_or_holds, made_from, maker_of, readers_of, size_of
+
+GROWTH = 2
+"""How many times larger than its sources a value has grown."""
+LAYER_WIDTH = 16
+"""A *layer* is a matmul as in a feed-forward block: it sums over so many features or more, and
+makes at most so many times as many. It is too costly for what it saves to be computed twice."""
+
+SELECTIONS = primitives(
+    "reduce_max reduce_min cummax cummin top_k approx_top_k sort scatter-max scatter-min"
+)
+RANKINGS = SELECTIONS | {lax.argmax_p, lax.argmin_p}
+BROADCASTS = frozenset({lax.broadcast_in_dim_p, broadcast_p, lax.iota_p})
+KEEP_VIEWS = ELEMENTWISE | {lax.transpose_p, lax.squeeze_p}
+JOINS_ARRAYS = primitives("concatenate stack")
+"""Their result has grown only as far as all their operands together have."""
+_PAIRINGS = ELEMENTWISE | JOINS_ARRAYS
+"""If such an operation grows, each of its elements or rows is for one pair."""
+_CHEAP = KEEP_VIEWS | BROADCASTS | REDUCERS.keys() - primitives("dot_general gather top_k")
+
+
+def is_table(value: Value) -> bool:
+    """Whether a gather or windows read each element several times, or several are added to each.
+
+    Such as the points of a neighbour list, or their gradient: any tile may need any of them.
+    """
+    gathers = (op for op in readers_of(value) if op.primitive in (lax.gather_p, read_p))
+    picked = [op.results[0] for op in gathers if op.operands[0] is value]
+    if value.maker and value.maker.primitive in ACCUMULATIONS:
+        picked.append(value.maker.operands[-1])
+    return any(size_of(x) >= GROWTH * size_of(value) for x in picked)
+
+
+class Growth:
+    """What the `known` operations among `ops` make. A value that is `stored` is not virtual.
+
+    Attributes:
+        views: See above.
+        virtual: See above.
+        grown: The virtual values that are large by themselves, and not by a large operand.
+        layers: The virtual values that are the results of layers.
+        lazy: Large values that follow cheaply from the arguments, as `keys / 8` does. A tile
+            computes its share of them, so that they are no copy of a whole operand. A mesh has
+            none: a weight would be gathered before its cast to 16 bits, and for each pass.
+        kept: The values that would be virtual if they were not stored.
+        unstored: The inputs that XLA may compute where they are read.
+
+    The inputs that are `fixed` are the same in each step of a loop. One copy of them serves all
+    steps, so `exp(g - cost)` has grown from `g` alone.
+    """
+
+    def __init__(
+        self,
+        ops: Sequence[Op],
+        known: Callable[[Op], bool],
+        bounds: Bounds,
+        stored: Callable[[Value], bool],
+        unstored: Collection[Value] = (),
+        with_layers: bool = True,
+        fixed: Collection[Value] = (),
+    ) -> None:
+        self.views: set[Value] = set()
+        self.virtual: set[Value] = set()
+        self.grown: set[Value] = set()
+        self.layers: set[Value] = set()
+        self.lazy: set[Value] = set()
+        self.kept: list[Value] = []
+        self.known, self.unstored = known, unstored
+        self._bounds, self._stored, self._with_layers = bounds, stored, with_layers
+        self._sources: dict[Value, int] = {}
+        """For each view and virtual value, the size of the largest stored array behind it."""
+        self._pairs: set[Value] = set()
+        """The virtual values that come from a broadcast of one array against another."""
+        self._repeats: set[Value] = set()
+        """The virtual values that only rearrange a view, as the result of `jnp.repeat` does."""
+        self._ops, self._fixed = ops, set(fixed)
+        for op in filter(known, ops):
+            self._visit(op)
+
+    @cached_property
+    def _ranked(self) -> set[Value]:
+        return _scores(self._ops, self._bounds.least // MINOR)
+
+    @cached_property
+    def _multiplied(self) -> set[Value]:
+        return _multiplied(self._ops)
+
+    def source(self, value: Value) -> int:
+        """The size of the largest stored array behind it."""
+        return self._sources.get(value) or size_of(value)
+
+    def _visit(self, op: Op) -> None:
+        arrays = [value for value in op.operands if value.shape]
+        source = max(map(self.source, arrays), default=1)
+        if self._fixed and all(x in self._fixed or x.is_literal for x in op.operands):
+            self._fixed.update(op.results)
+        elif self._fixed and op.primitive in ELEMENTWISE:
+            source = max((self.source(x) for x in arrays if x not in self._fixed), default=1)
+        if op.primitive in JOINS_ARRAYS and self.virtual.isdisjoint(arrays):
+            source = sum(map(self.source, arrays))
+        size = max(map(size_of, op.results), default=0)
+        inherited = max((size_of(x) for x in arrays if x in self.virtual), default=0)
+        repeats = op.primitive in KEEP_VIEWS and len(arrays) == 1 and arrays[0] in self.views
+        if op.primitive is lax.iota_p:
+            source = op.results[0].shape[op.eqn.params["dimension"]]
+        if (op.primitive in BROADCASTS and not inherited) or (repeats and size >= GROWTH * source):
+            self.views.update(op.results)
+            self._sources.update(dict.fromkeys(op.results, source))
+            return
+        nbytes = max(map(bytes_of, op.results), default=0)
+        if nbytes * MINOR <= self._bounds.least:
+            return
+        if inherited:
+            grows, stays = self._follows(op, size, nbytes, source, inherited)
+        else:
+            grows = stays = size >= GROWTH * source or self._makes_scores(op, size)
+        if not stays or (nbytes <= self._bounds.room and any(map(is_table, op.results))):
+            if not inherited and nbytes > self._bounds.tile and self._is_lazy(op):
+                self.lazy.update(op.results)
+            return
+        of_views = self._repeats.issuperset(self.virtual.intersection(arrays))
+        pairs = not self._pairs.isdisjoint(arrays) or (op.primitive in _PAIRINGS and of_views)
+        narrow = not pairs and size <= LAYER_WIDTH * source
+        layer = depth_of(op) >= LAYER_WIDTH and narrow and self._ranked.isdisjoint(op.results)
+        if any(map(self._stored, op.results)):
+            self.kept += op.results
+        elif not layer or (self._with_layers and nbytes > self._bounds.layer):
+            self._sources.update(dict.fromkeys(op.results, source))
+            marks = (self.virtual, True), (self.grown, grows), (self.layers, layer)
+            for values, holds in (
+                *marks,
+                (self._pairs, pairs),
+                (self._repeats, of_views and is_move(op)),
+            ):
+                values.update(op.results if holds else ())
+
+    def _makes_scores(self, op: Op, size: int) -> bool:
+        """A few queries times many keys may be no larger than the keys, and neither is a layer.
+
+        What tells them apart is that scores are ranked, or go into no further matmul.
+        """
+        return (
+            op.primitive is lax.dot_general_p
+            and size >= GROWTH * min(map(self.source, op.operands))
+            and (op.results[0] in self._ranked or op.results[0] not in self._multiplied)
+        )
+
+    def _follows(
+        self, op: Op, size: int, nbytes: int, source: int, inherited: int
+    ) -> tuple[bool, bool]:
+        """For a reader of a virtual value: whether its result has grown, and whether it is virtual.
+
+        A sum over the features of each pair leaves the pairs. One over a long axis is a sink.
+        """
+        lost = depth_of(op) or inherited / size
+        if size < inherited and lost**2 > size:
+            return False, False
+        grows = size >= GROWTH * source
+        if op.primitive is lax.dot_general_p:
+            # Unless it makes pairs or scores, it gives a total, such as a weight's gradient.
+            of_pairs = not self._pairs.isdisjoint(op.operands)
+            grows &= of_pairs or size >= GROWTH * inherited or op.results[0] in self._ranked
+            return grows, grows
+        return grows, grows or size >= inherited or nbytes > self._bounds.tile
+
+    def _is_lazy(self, op: Op) -> bool:
+        def is_at_hand(x: Value) -> bool:
+            if x in self.views:
+                return all(map(is_at_hand, made_from(x)))
+            is_argument = not made_from(x) and x not in self.unstored
+            return is_argument or x in self.lazy or bytes_of(x) <= self._bounds.tile
+
+        shapes = {tuple(n for n in x.shape if n != 1) for x in (*op.operands, *op.results)}
+        cheap = op.primitive in _CHEAP or (op.primitive in RESHAPES and len(shapes) == 1)
+        cheap &= not may_be_sharded(op.results[0].var.aval)
+        return cheap and all(map(is_at_hand, op.operands)) and not self._stored(op.results[0])
+
+
+def _scores(ops: Sequence[Op], least: int) -> set[Value]:
+    """The values over `least` bytes in each chain of about one size that is ranked, as by `max`.
+
+    The backward pass of a softmax is such a chain too, though its maximum may be stored already.
+    """
+
+    def alike(value: Value) -> Iterator[Value]:
+        for op in (*readers_of(value), value.maker):
+            if isinstance(op, Op) and op.primitive is not lax.dot_general_p:
+                near = (*op.operands, *op.results)
+                yield from (x for x in near if 1 / GROWTH < size_of(x) / size_of(value) < GROWTH)
+
+    def ranks(op: Op) -> bool:
+        if op.primitive is lax.exp_p and (shift := op.operands[0].maker):
+            return shift.primitive is lax.sub_p and size_of(shift.operands[1]) < size_of(
+                op.results[0]
+            )
+        return is_or_holds(op, RANKINGS)
+
+    large = ((op, x) for op in ops for x in op.operands if bytes_of(x) > least)
+    return flood((x for op, x in large if ranks(op)), alike)
+
+
+def _multiplied(ops: Sequence[Op]) -> set[Value]:
+    """The values that go into a matmul, at once or after operations that keep their size."""
+
+    def before(value: Value) -> list[Value]:
+        sources = made_from(value) if value.maker and not depth_of(maker_of(value)) else []
+        return [x for x in sources if size_of(x) <= GROWTH * size_of(value)]
+
+    return flood((x for op in ops if depth_of(op) for x in op.operands), before)

@@ -1,0 +1,389 @@
+"""The table of operations that can run on a tile, and how each carries its axes along.
+
+A signature is written as for `einsum`: axes with one label are one axis. An operation can be cut
+along a label of its results, and along any other if `REDUCERS` says how to merge the pieces.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from math import prod
+from typing import Any, NamedTuple, TypeAlias
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ..._arrays.primitives import broadcast_p, sum_p
+from ..._arrays.rounding import round_p
+from ..._integers.read_plan import plan_read
+from ..._jaxpr.graph import Op, Value
+from ..._jaxpr.primitives import primitive, primitives
+from ..._views.primitives import add_p, read_p
+from ..markers import pin_p, stored_p
+
+Labels: TypeAlias = tuple[int | None, ...]
+"""One for each axis. `None` marks an axis that cannot be cut, or that has one element."""
+
+_ELEMENTWISE = """
+abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e
+bessel_i1e cbrt ceil clamp clz complex conj convert_element_type copy cos cosh cospi
+digamma div eq eq_to erf erf_inv erfc exp exp2 exp2m1 expm1 floor fma fmuladd ge gt igamma
+igamma_grad_a igammac imag integer_pow is_finite le le_to lgamma log log1p log2 log2p1 logistic lt
+lt_to max min mul name ne neg nextafter not one_minus_square or polygamma polynomial
+population_count pow pvary real reduce_precision regularized_incomplete_beta rem round rsqrt
+select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt square
+stop_gradient sub tan tanh tanpi xor zeta
+"""
+PLACEMENTS = primitives("sharding_constraint reshard")
+"""These only say where on a mesh an array lies."""
+ELEMENTWISE = primitives(_ELEMENTWISE) | PLACEMENTS | {round_p, pin_p}
+REDUCERS = {
+    **dict.fromkeys((lax.reduce_sum_p, sum_p, lax.dot_general_p), "sum"),
+    **{primitive(f"reduce_{name}"): name for name in ("max", "min", "prod", "and", "or")},
+    lax.argmax_p: "argmax",
+    lax.argmin_p: "argmin",
+    lax.top_k_p: "top_k",
+    lax.gather_p: "pick",
+}
+JOINS: dict[str, Callable[[Any, Any], Any]] = {
+    "sum": lax.add,
+    "prod": lax.mul,
+    "max": lax.max,
+    "min": lax.min,
+    "and": lax.bitwise_and,
+    "or": lax.bitwise_or,
+}
+"""For the reducers that are one operation, that operation."""
+SCATTERS = {
+    lax.scatter_sub_p: "sum",
+    lax.scatter_add_p: "sum",
+    lax.scatter_mul_p: "prod",
+    lax.scatter_max_p: "max",
+    lax.scatter_min_p: "min",
+}
+"""These reduce their updates, as in a histogram."""
+ACCUMULATIONS = SCATTERS | {add_p: "sum"}
+"""A tile of these can take a running total for the array that it adds to."""
+INDEXINGS = primitives("gather scatter").union(SCATTERS)
+MAX_PLACES = 2**22
+"""Each tile of a table looks at all the indices into it, so these should be no more than a tile."""
+RESHAPES = primitives("reshape squeeze")
+"""These label no axis. Which axes match follows from their sizes."""
+
+
+def reducer_name(op: Op) -> str:
+    """A matmul of booleans adds by "or"."""
+    name = ACCUMULATIONS.get(op.primitive) or REDUCERS[op.primitive]
+    return {"sum": "or", "prod": "and"}.get(name, name) if op.results[0].dtype == bool else name
+
+
+def neutral(name: str, dtype: np.dtype) -> np.ndarray:
+    """The value that changes nothing in a reduction."""
+    if name in ("sum", "or", "prod"):
+        return np.array(name == "prod", dtype)
+    if name == "and":
+        return ~np.zeros((), dtype)
+    if dtype == np.bool_:
+        return np.array(name == "min")
+    if jnp.issubdtype(dtype, jnp.integer):
+        return np.array(getattr(jnp.iinfo(dtype), "min" if name == "max" else "max"), dtype)
+    most = np.inf if np.isinf(np.array(np.inf).astype(dtype)) else float(jnp.finfo(dtype).max)
+    end = -most if name == "max" else most
+    return np.array(complex(end, end) if jnp.issubdtype(dtype, jnp.complexfloating) else end, dtype)
+
+
+class Signature(NamedTuple):
+    operands: Sequence[Labels]
+    results: Sequence[Labels]
+    moves: bool = False
+    """Whether the result only repeats or rearranges its operand."""
+
+
+def _labelled(value: Value, labels: Iterable[int | None]) -> Labels:
+    return tuple(None if n == 1 else label for n, label in zip(value.shape, labels, strict=True))
+
+
+def _own(value: Value) -> Labels:
+    return _labelled(value, range(len(value.shape)))
+
+
+def _from_result(op: Op, labels: Iterable[int | None], moves: bool = True) -> Signature:
+    """The result's axes are labelled by their places, and the one operand's by `labels`."""
+    return Signature([_labelled(op.operands[0], labels)], [_own(op.results[0])], moves)
+
+
+def _elementwise(op: Op) -> Signature:
+    return Signature(list(map(_own, op.operands)), [_own(op.results[0])])
+
+
+def _except(op: Op, axes: Iterable[int]) -> Signature:
+    """All its arrays have the same axes, and it needs `axes` whole."""
+    whole = set(axes)
+
+    def labels(value: Value) -> Labels:
+        return tuple(None if label in whole else label for label in _own(value))
+
+    return Signature(list(map(labels, op.operands)), list(map(labels, op.results)))
+
+
+def _resized(op: Op) -> list[int]:
+    pairs = zip(op.operands[0].shape, op.results[0].shape, strict=True)
+    return [axis for axis, (before, after) in enumerate(pairs) if before != after]
+
+
+def order_of(reshape: Op) -> Sequence[int]:
+    """In which it reads the axes of its operand. The derivative of `prod` transposes them so."""
+    order = reshape.eqn.params["dimensions"] if reshape.primitive is lax.reshape_p else None
+    return order or range(len(reshape.operands[0].shape))
+
+
+def _reshape(op: Op) -> Signature:
+    return _except(op, range(max(len(x.shape) for x in (*op.operands, *op.results))))
+
+
+def _bitcast(op: Op) -> Signature | None:
+    return _elementwise(op) if op.operands[0].shape == op.results[0].shape else None
+
+
+def _top_k(op: Op) -> Signature:
+    return Signature([_own(op.operands[0])], _except(op, [op.eqn.params["axis"]]).results)
+
+
+def _tile(op: Op) -> Signature:
+    long = [i for i in _resized(op) if op.operands[0].shape[i] != 1]
+    return _except(op, long)._replace(moves=not long)
+
+
+def _stacking(op: Op) -> Signature:
+    axis = op.eqn.params["axis"]
+    stack, *pieces = (
+        (*op.results, *op.operands) if op.primitive is lax.stack_p else (*op.operands, *op.results)
+    )
+    piece = _own(pieces[0])
+    sides = [piece] * len(pieces), [(*piece[:axis], None, *piece[axis:])]
+    return Signature(*(sides if stack in op.results else sides[::-1]))
+
+
+def _reduce(op: Op) -> Signature | None:
+    if op.primitive is lax.reduce_prod_p and op.results[0].dtype.kind == "c":
+        return None  # in another order it could overflow, and it has no one exponent to keep apart
+    labels, params = _own(op.operands[0]), op.eqn.params
+    kept = params.get(
+        "positions", [i for i in range(len(labels)) if i not in params.get("axes", ())]
+    )
+    return Signature([labels], [_labelled(op.results[0], kept)])
+
+
+def _dot(op: Op) -> Signature:
+    (summed, summed_right), (batch, batch_right) = op.eqn.params["dimension_numbers"]
+    left, right = op.operands
+    shared = dict(zip((*summed_right, *batch_right), (*summed, *batch), strict=True))
+    rights = [shared.get(i, len(left.shape) + i) for i in range(len(right.shape))]
+    rows = [i for i in range(len(left.shape)) if i not in shared.values()]
+    columns = [label for label in rights if label >= len(left.shape)]
+    result = _labelled(op.results[0], (*batch, *rows, *columns))
+    return Signature([_own(left), _labelled(right, rights)], [result])
+
+
+class Indexing(NamedTuple):
+    """How a gather or a scatter relates its table, its indices, and what is picked or put."""
+
+    indexed: Sequence[int]
+    """The table's axes that the indices address."""
+    batches: dict[int, int]
+    """For each batch axis of the table, that of the indices."""
+    windows: dict[int, int]
+    """For each axis of the table that is taken by the slice, that of what is picked."""
+    places: Sequence[int]
+    """For each axis of the indices but the last, that of what is picked."""
+
+
+def indexing_of(op: Op) -> Indexing:
+    numbers, (table, _, *updates) = op.eqn.params["dimension_numbers"], op.operands
+    windows, dropped, indexed, batches, index_batches = numbers
+    sliced = [i for i in range(len(table.shape)) if i not in (*dropped, *batches)]
+    return Indexing(
+        indexed,
+        dict(zip(batches, index_batches, strict=True)),
+        dict(zip(sliced, windows, strict=True)),
+        [i for i in range(len((updates or op.results)[0].shape)) if i not in windows],
+    )
+
+
+def is_sparse(op: Op) -> bool:
+    """Whether a gather or a scatter addresses few of the elements of its table."""
+    table, indices, *updates = op.operands
+    batches = prod(table.shape[axis] for axis in indexing_of(op).batches)
+    is_smaller = 2 * prod((updates or op.results)[0].shape) <= prod(table.shape)
+    return is_smaller and prod(indices.shape[:-1]) <= batches * MAX_PLACES
+
+
+def _starts_neutral(scatter: Op) -> bool:
+    """Whether its table is filled with the number that changes nothing."""
+    value = scatter.operands[0]
+    while isinstance(op := value.maker, Op) and op.primitive in _KEEP_A_NUMBER:
+        value = op.operands[0]
+    start = neutral(reducer_name(scatter), scatter.results[0].dtype)
+    return value.is_literal and bool(np.all(value.var.val == start))
+
+
+def keeps_its_order(op: Op) -> bool:
+    """Whether it is a scatter that multiplies floats. In another order it could overflow.
+
+    So its tiles are stretches of the first axis of its updates, which go straight into the table.
+    """
+    return op.primitive is lax.scatter_mul_p and jnp.issubdtype(op.results[0].dtype, jnp.inexact)
+
+
+def may_reduce(scatter: Op) -> bool:
+    """Whether its table allows its updates to be cut. `scatters.py` sees to that."""
+    table = scatter.operands[0].maker
+    is_stored = keeps_its_order(scatter) and table is not None and table.primitive is stored_p
+    return is_stored or (not keeps_its_order(scatter) and _starts_neutral(scatter))
+
+
+_KEEP_A_NUMBER = PLACEMENTS | primitives("broadcast_in_dim copy pvary")
+
+
+def _indexing(op: Op) -> Signature | None:
+    """If it is sparse, a tile of the table serves the indices that it holds.
+
+    Otherwise the axes that they address stay whole, and a scatter adds up its updates tile by tile.
+    """
+    (table, indices, *updates), (indexed, batches, windows, places) = op.operands, indexing_of(op)
+    if op.primitive is lax.scatter_p and getattr(op.eqn.params["update_jaxpr"], "eqns", None):
+        return None  # `.at[].apply`
+    picked, sparse = (updates or op.results)[0], is_sparse(op)
+    single = all(picked.shape[windows[axis]] == 1 for axis in indexed if axis in windows)
+    labels = {axis: places[batch] for axis, batch in batches.items()}
+    labels |= {axis: at for axis, at in windows.items() if picked.shape[at] == table.shape[axis]}
+    labels = {axis: label for axis, label in labels.items() if axis not in indexed}
+    labels |= {axis: len(picked.shape) + axis for axis in indexed if single and sparse}
+    reduces = op.primitive in SCATTERS and not sparse and may_reduce(op)
+    cut = places[:1] if keeps_its_order(op) else places
+    shared = set(labels.values()).union(cut if reduces or not updates else ())
+    first = _labelled(table, map(labels.get, range(len(table.shape))))
+    second = _labelled(indices, [*(at if at in shared else None for at in places), None])
+    last = _labelled(picked, (at if at in shared else None for at in range(len(picked.shape))))
+    return (
+        Signature([first, second, last], [first]) if updates else Signature([first, second], [last])
+    )
+
+
+class Strides(NamedTuple):
+    """A layout, over a base whose axes are merged into groups that it never crosses."""
+
+    lengths: Sequence[int]
+    offsets: Sequence[int]
+    """For each group, where in it the first element lies."""
+    steps: dict[int, tuple[int, int]]
+    """For each axis of the layout that moves, its group, and its stride in that."""
+
+
+def strides_of(op: Op) -> Strides:
+    """Of `read_p` or `add_p`."""
+    layout, base = op.eqn.params["layout"], op.eqn.params["base"]
+    plan = plan_read(base, layout, max_waste=1)
+    moves = [(i, stride) for i, x in enumerate(plan.groups) for stride in x.layout.strides]
+    offsets, steps = [group.layout.offset for group in plan.groups], {}
+    for axis, number in zip(plan.positions, plan.order, strict=True):
+        group, stride = moves[number]
+        if layout.strides[axis] < 0:
+            offsets[group] += (layout.shape[axis] - 1) * stride
+        steps[axis] = group, stride if layout.strides[axis] > 0 else -stride
+    return Strides(plan.lengths, offsets, steps)
+
+
+def _strided(op: Op) -> Signature:
+    """The base stays whole, but for the axes that are only passed through."""
+    reads, (lengths, _, steps) = op.primitive is read_p, strides_of(op)
+    base, strided = (*op.operands, *op.results)[:: 1 if reads else -1]
+    passed = {
+        (prod(lengths[:group]), lengths[group]): axis
+        for axis, (group, stride) in steps.items()
+        if stride == 1 and strided.shape[axis] == lengths[group]
+    }
+    labels = (passed.get((prod(base.shape[:i]), n)) for i, n in enumerate(base.shape))
+    sides = [_labelled(base, labels)], [_own(strided)]
+    return Signature(*(sides if reads else sides[::-1]))
+
+
+def _triangular_solve(op: Op) -> Signature:
+    rank = len(op.results[0].shape)
+    _, right = _except(op, [rank - 2 if op.eqn.params["left_side"] else rank - 1]).operands
+    return Signature([(*right[:-2], None, None), right], [right])
+
+
+def _along(key: str) -> Callable[[Op], Signature]:
+    return lambda op: _except(op, [op.eqn.params[key] % len(op.operands[0].shape)])
+
+
+def _split(op: Op) -> Signature:
+    """`jacfwd` and `jacrev` split their results into one piece."""
+    if len(op.results) == 1:
+        return _from_result(op, range(len(op.results[0].shape)))
+    return _along("axis")(op)
+
+
+def _update(op: Op) -> Signature:
+    pairs = enumerate(zip(op.operands[0].shape, op.operands[1].shape, strict=True))
+    return _except(op, (axis for axis, (whole, part) in pairs if whole != part))
+
+
+def _pad(op: Op) -> Signature:
+    return _except(op, (i for i, edges in enumerate(op.eqn.params["padding_config"]) if any(edges)))
+
+
+def _transpose(op: Op) -> Signature:
+    permutation = list(op.eqn.params["permutation"])
+    return _from_result(op, map(permutation.index, range(len(permutation))))
+
+
+SIGNATURES: dict[Any, Callable[[Op], Signature | None]] = {
+    **dict.fromkeys(ELEMENTWISE, _elementwise),
+    **dict.fromkeys(REDUCERS, _reduce),
+    **dict.fromkeys(primitives("cumsum cumprod cummax cummin cumlogsumexp"), _along("axis")),
+    **dict.fromkeys(primitives("concatenate sort"), _along("dimension")),
+    **dict.fromkeys(primitives("slice dynamic_slice"), lambda op: _except(op, _resized(op))),
+    **dict.fromkeys(RESHAPES, _reshape),
+    **dict.fromkeys(primitives("stack unstack"), _stacking),
+    **dict.fromkeys(INDEXINGS, _indexing),
+    **dict.fromkeys((read_p, add_p), _strided),
+    lax.dynamic_update_slice_p: _update,
+    lax.approx_top_k_p: _along("reduction_dimension"),
+    lax.bitcast_convert_type_p: _bitcast,
+    lax.broadcast_in_dim_p: lambda op: _from_result(op, op.eqn.params["broadcast_dimensions"]),
+    broadcast_p: lambda op: _from_result(op, op.eqn.params["positions"]),
+    lax.dot_general_p: _dot,
+    lax.iota_p: _elementwise,
+    lax.pad_p: _pad,
+    lax.rev_p: lambda op: _except(op, op.eqn.params["dimensions"]),
+    lax.split_p: _split,
+    primitive("tile"): _tile,
+    lax.top_k_p: _top_k,
+    lax.transpose_p: _transpose,
+    lax.linalg.triangular_solve_p: _triangular_solve,
+}
+
+
+def _holds_numbers(value: Value) -> bool:
+    dtype: Any = value.dtype
+    numeric = dtype is not None and (dtype == jnp.bool_ or jnp.issubdtype(dtype, jnp.number))
+    return numeric and all(type(n) is int and n > 0 for n in value.shape)
+
+
+def signature_of(op: Op) -> Signature | None:
+    """`None` if `op` can only run on whole arrays."""
+    ordered = op.eqn.params.get("reduction_order") is not None
+    if op.primitive not in SIGNATURES or ordered or op.eqn.effects:
+        return None
+    return (
+        SIGNATURES[op.primitive](op)
+        if all(map(_holds_numbers, (*op.operands, *op.results)))
+        else None
+    )
+
+
+def is_move(op: Op) -> bool:
+    """Whether it only repeats or rearranges its operand, or counts."""
+    signature = signature_of(op)
+    return bool(signature and (signature.moves or op.primitive in (lax.iota_p, *RESHAPES)))

@@ -1,0 +1,1 @@
+"""Where JAX meets the compiler: `fast`, `plan`, and the primitive that holds a run."""

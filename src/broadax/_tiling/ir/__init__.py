@@ -1,0 +1,1 @@
+"""The intermediate representation: jobs over named dims, inside loops."""

@@ -1,0 +1,109 @@
+"""Jobs and tensors: operations and values whose axes have names."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import prod
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ..._arrays.operands import accumulator
+from ..._jaxpr.graph import Op, Value
+from ..._views.primitives import add_p, read_p
+from ..analysis.regions import Region
+from ..analysis.signatures import INDEXINGS, is_sparse
+from .dims import Axes, Dim, Sizes, flat
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """A value with names for its axes."""
+
+    value: Value
+    axes: Axes
+    dims: tuple[Dim, ...]
+    """Those that it varies along."""
+    computed: bool = False
+    """Whether each pass that needs it computes it, because it is never stored."""
+
+    def nbytes(self, sizes: Sizes) -> int:
+        """In a tile. Narrower elements are computed in four bytes."""
+        return extent(self.dims, sizes) * max(self.value.dtype.itemsize, 4)
+
+
+def extent(dims: Iterable[Dim], sizes: Sizes) -> int:
+    return prod(sizes.get(dim, dim.size) for dim in dims)
+
+
+class Softmax(NamedTuple):
+    """How a sum's terms come from `exp(scores - shift)`, where `shift` is the largest score."""
+
+    scores: Tensor
+    shift: Tensor
+    guarded: bool
+    """Whether the shift is 0 where the largest score is not finite."""
+    total: Tensor | None
+    """The sum of the exponentials, if the terms are divided by it."""
+    chain: tuple[Job, ...]
+    """The subtraction, the exponential, all that follows, and the sum."""
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """An operation with names for its axes."""
+
+    op: Op
+    region: Region
+    operands: tuple[Tensor, ...]
+    seen: tuple[Axes, ...]
+    """The axes that it sees each operand with, after any broadcasts, transposes and reshapes."""
+    results: tuple[Tensor, ...]
+    dims: tuple[Dim, ...]
+    whole: frozenset[Dim] = frozenset()
+    """The dims that it cannot be cut along."""
+    moves: bool = False
+    softmax: Softmax | None = None
+    """If set, it needs no shift beforehand: each tile uses its own largest score."""
+
+    @cached_property
+    def reduced(self) -> tuple[Dim, ...]:
+        return tuple(x for x in self.dims if x not in self.results[0].dims and x not in self.whole)
+
+
+def parts_of(job: Job) -> Sequence[Job]:
+    return job.softmax.chain if job.softmax else (job,)
+
+
+def picked_by(job: Job) -> Tensor | None:
+    """The elements that a strided read, a gather or a scatter moves, if it is not sparse."""
+    kind = job.op.primitive
+    if kind not in (read_p, add_p) and (kind not in INDEXINGS or is_sparse(job.op)):
+        return None
+    reads = kind in (read_p, lax.gather_p)
+    return job.results[0] if reads else replace(job.operands[-1], dims=flat(job.seen[-1]))
+
+
+def is_thin(matmul: Job, long: set[Dim]) -> bool:
+    """Whether it may run as a sum of a product that is no larger than an operand or the result."""
+    op = matmul.op
+    return (
+        all(jnp.issubdtype(x.dtype, jnp.floating) for x in (*op.operands, *op.results))
+        and not isinstance(op.eqn.params["precision"], lax.DotAlgorithm | lax.DotAlgorithmPreset)
+        and any(long.issubset(flat(x)) for x in (*matmul.seen, matmul.results[0].axes))
+    )
+
+
+def has_exponents(product: Job) -> bool:
+    """Whether it is held as a mantissa and an exponent. In another order it could overflow."""
+    return jnp.issubdtype(product.op.results[0].dtype, jnp.floating)
+
+
+def total_type(job: Job) -> np.dtype:
+    first, result = job.op.operands[0].dtype, job.op.results[0].dtype
+    is_matmul = job.op.primitive is lax.dot_general_p
+    return np.dtype(accumulator(result if is_matmul else first, result))

@@ -1,0 +1,1 @@
+"""Reducers: how the tiles' shares of a result are merged."""

@@ -1,0 +1,1 @@
+"""Rematerialisation: a large array is computed again, and not passed across a boundary."""

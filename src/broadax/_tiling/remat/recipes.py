@@ -1,0 +1,131 @@
+"""Which values are computed again where they are needed, so that they are never passed on."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import jax
+from jax.extend import core
+
+from ..._jaxpr.equations import assembled
+from ..._jaxpr.expansions import expansion_of, is_function
+from ..._jaxpr.graph import Node, Op, Scope, Value, flood, top_of
+from ..._jaxpr.inlining import is_choice_for_kernels, is_plain_call
+from ..._jaxpr.primitives import CUSTOM_CALLS, primitive, run_p
+from ..._jaxpr.wiring import bodies_of
+from ..analysis.crowding import uncrowded
+from ..analysis.growth import Growth
+from ..analysis.precheck import fits_a_run
+from ..analysis.regions import needed_whole, regions_of
+from ..analysis.signatures import is_move, signature_of
+from ..analysis.ties import companions_of, ties_of
+from ..analysis.values import bytes_of, depth_of, made_from, maker_of
+from ..targets.target import Bounds
+
+MAX_DEPTH = 256
+"""A matmul that sums over more features is computed again only if it is too large to keep."""
+_BACKWARD_RULE = primitive("custom_lin")
+
+
+def _may_repeat(op: Op) -> bool:
+    if is_function(op.eqn):
+        return all(map(_may_repeat, top_of(expansion_of(op.eqn)).ops))
+    is_call = is_plain_call(op.eqn) or is_choice_for_kernels(op.eqn)
+    if is_call or op.primitive in (*CUSTOM_CALLS, run_p):
+        return not op.eqn.effects and all(map(_may_repeat, top_of(bodies_of(op.eqn)[-1].jaxpr).ops))
+    is_constant = not (op.operands or op.eqn.effects)
+    return is_constant or op.primitive is _BACKWARD_RULE or signature_of(op) is not None
+
+
+def may_repeat(op: Op) -> bool:
+    return fits_a_run(op.eqn) and _may_repeat(op)
+
+
+def takes_arrays(op: Op) -> bool:
+    return all(type(v.var.aval) is jax.core.ShapedArray for v in (*op.operands, *op.results))
+
+
+def makers_of(values: Iterable[Value]) -> dict[Value, Op]:
+    """For `values`, and for the other results of their makers."""
+    ops = (value.maker for value in values)
+    return {x: op for op in ops if isinstance(op, Op) for x in op.results}
+
+
+class Companions(NamedTuple):
+    """Whoever runs one of these operations of a tie computes the `values` too."""
+
+    ops: set[Op]
+    values: set[Value]
+
+
+class Rematerialised(NamedTuple):
+    again: dict[Value, Op]
+    """The virtual values, the views and what is as cheap, with their makers."""
+    companions: list[Companions]
+
+    def makers(self) -> dict[Value, Op]:
+        """`again`, and all ways."""
+        return self.again | makers_of(x for each in self.companions for x in each.values)
+
+
+def rematerialised_in(
+    scope: Scope,
+    bounds: Bounds,
+    spared: Collection[tuple[Value, Node]] = (),
+    unrolled: Collection[Op] = (),
+    fixed: Collection[int] = (),
+    late: Collection[Op] = (),
+) -> Rematerialised:
+    """The values to compute again. The readers in `spared` can do so too.
+
+    The loops in `unrolled` count as elementwise operations. `fixed` is as in `Options`. The `late`
+    operations are those of a derivative, which run after all others.
+    """
+    known = {op for op in scope.ops if may_repeat(op)}.union(unrolled).__contains__
+    whole = needed_whole(scope.ops, known, spared)
+    bounds = uncrowded(bounds, scope.ops, known, whole, late)
+
+    def is_stored(x: Value) -> bool:
+        return x in whole or (depth_of(maker_of(x)) > MAX_DEPTH and bytes_of(x) <= bounds.kept)
+
+    constants = [x for i, x in enumerate(scope.inputs) if i in fixed]
+    found = Growth(scope.ops, known, bounds, is_stored, with_layers=False, fixed=constants)
+    regions = [x for x in regions_of(found, bounds.least) if not x.rival]
+    ties = ties_of(scope.ops, {value for region in regions for value in region.values}, known)
+    # The backward rule of a `custom_vjp` may compute the array again, whatever its size.
+    wanted = {x.value for x in ties if any(op.primitive is _BACKWARD_RULE for op in x.meetings)}
+    repeated = (x for x in regions if x.is_worth_repeating(bounds) or x.values & wanted)
+    virtual = {value for region in repeated for value in region.values}
+    companions = [
+        Companions({maker_of(tie.value), *tie.meetings}, companions_of(tie, virtual, known))
+        for tie in ties
+        if tie.value in virtual
+    ]
+
+    def cheap(value: Value) -> list[Value]:
+        """Passed on, `w.T` or `w / 8` would be a copy of `w`."""
+        made = (x for x in made_from(value) if x.maker and known(maker_of(x)))
+        return [x for x in made if x in found.lazy or x in found.views or is_move(maker_of(x))]
+
+    return Rematerialised(makers_of(flood(virtual, cheap) | found.views), companions)
+
+
+class Recipe(NamedTuple):
+    inputs: list[Value]
+    ops: list[Op]
+    outputs: Sequence[Value]
+
+    def jaxpr(self) -> core.Jaxpr:
+        inputs, outputs = ([x.var for x in values] for values in (self.inputs, self.outputs))
+        return assembled(inputs, [op.eqn for op in self.ops], outputs)
+
+
+def recipe_for(outputs: Sequence[Value], inside: Mapping[Value, Op]) -> Recipe:
+    """How `outputs` are computed from values that are not `inside`."""
+
+    def makers(values: Iterable[Value]) -> Iterable[Op]:
+        return (inside[value] for value in values if value in inside)
+
+    ops = sorted(flood(makers(outputs), lambda op: makers(op.operands)), key=lambda op: op.number)
+    read = (*(value for op in ops for value in op.operands), *outputs)
+    inputs = dict.fromkeys(x for x in read if x not in inside and not x.is_literal)
+    return Recipe(list(inputs), ops, outputs)

@@ -1,0 +1,1 @@
+"""Telling the user what has become of each large array, and why."""

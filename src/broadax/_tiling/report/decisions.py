@@ -1,0 +1,130 @@
+"""What becomes of each large array, and why, in the user's options."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+from jax import lax
+
+from ..._drawing.words import place
+from ..._integers.arguments import Shape
+from ..._jaxpr.graph import Op, Value, flood
+from ..._jaxpr.locations import place_of
+from ..._jaxpr.parameters import Eqn, name_of
+from ..._jaxpr.primitives import primitive
+from ..analysis.growth import GROWTH
+from ..analysis.signatures import is_move, signature_of
+from ..analysis.values import bytes_of, depth_of, made_from, maker_of, readers_of, size_of
+from ..ir.dims import Axes
+from ..ir.jobs import extent
+from ..ir.loops import Step, placed
+from ..markers import stored_p
+from ..options import Options
+
+RETURNED = "is returned"
+LAYER = "is a layer's result, which costs too much to compute twice"
+SAVED = "is kept for the backward pass"
+UNSEEN = "grows too little at each step to be looked at; pass a smaller `max_bytes`"
+CROSSED = "meets one of its own elements after control flow or a collective, so it is computed once"
+
+
+class Decision(NamedTuple):
+    """About `value`, and the values of about its size that `ops` make."""
+
+    value: Value
+    ops: Sequence[Op]
+    cause: str | Value | None
+    """`None` if it is tiled. Otherwise a reason, or the stored value that is to blame."""
+    tile: Shape | None = None
+    passes: int = 0
+
+
+def tiled(value: Value, axes: Axes, nests: Sequence[Sequence[Step]]) -> Decision:
+    places = [place for steps in nests for place in placed(steps, {}, by_folds=True)]
+    making = [sizes for job, sizes in places if job.results[0].value in job.region.values]
+    tiles = (
+        tuple(extent(axis, sizes) for axis in axes)
+        for sizes in making or [sizes for _, sizes in places]
+    )
+    ops = list(dict.fromkeys(job.op for job, _ in places))
+    return Decision(value, ops, None, min(tiles, key=prod), len(nests))
+
+
+def named(array: Any) -> str:
+    return f"{array.dtype}{list(array.shape)}"
+
+
+def at(eqn: Eqn) -> str:
+    name = "checkpoint" if eqn.primitive is primitive("remat2") else name_of(eqn)
+    return f"`{name}` at {place(*place_of(eqn))}"
+
+
+def reason_of(decision: Decision, options: Options) -> str | None:
+    """It reads on from the array's name: "is read whole by `cholesky` at gp.py:21"."""
+    value, ops, cause, *_ = decision
+    if not isinstance(cause, Value):
+        return cause
+    is_own = cause is value or cause.maker in ops
+    if is_own and (reason := _why_whole(cause, options)):
+        return reason
+    if cause is not value:
+        where = f", made by {at(cause.maker.eqn)}" if isinstance(cause.maker, Op) else ""
+        return f"is not much larger than {named(cause)}{where}, which is stored anyway"
+    op = maker_of(value)
+    if op.primitive is stored_p:
+        return CROSSED
+    if signature_of(op) is None:
+        return f"is made whole by {at(op.eqn)}"
+    if all(GROWTH * size_of(x) <= size_of(value) for x in op.operands) and depth_of(op):
+        return LAYER
+    if any(size_of(x) >= GROWTH * size_of(value) for x in op.operands):
+        return f"is the result of {at(op.eqn)} on a larger array"
+    return "is not much larger than the arrays that it is computed from"
+
+
+def _why_whole(value: Value, options: Options) -> str | None:
+    for reader in readers_of(value):
+        if reader.primitive is stored_p:
+            return CROSSED
+        if signature_of(reader) is None:
+            return f"is read whole by {at(reader.eqn)}"
+    if len(readers_of(value)) < len(value.readers):
+        return options.exit_of(maker_of(value).eqn) or RETURNED
+    return None
+
+
+def other_chains(
+    ops: Iterable[Op], decisions: Sequence[Decision], least: int, options: Options
+) -> Iterator[Decision]:
+    """One for each chain of values that `ops` store, over `least` bytes, and not yet decided on.
+
+    A chain goes on while the size stays. It is named for its first value. What is only returned
+    is no intermediate.
+    """
+
+    def is_returned(value: Value) -> bool:
+        later = [x for op in readers_of(value) for x in op.results if is_move(op)]
+        return _why_whole(value, options) == RETURNED or any(map(is_returned, later))
+
+    results = (x for op in ops for x in op.results if bytes_of(x) > least)
+    large = {x: None for x in results if not is_returned(x)}
+
+    def onward(value: Value) -> list[Value]:
+        near = *made_from(value), *(x for op in readers_of(value) for x in op.results)
+        return [x for x in near if x in large and size_of(x) == size_of(value) and _links(x, value)]
+
+    decided = (x for each in decisions if each.cause for x in _values_of(each) if x in large)
+    seen = flood(decided, onward)
+    for value in large:
+        if value not in seen and (not is_move(maker_of(value)) or _why_whole(value, options)):
+            seen |= flood([value], onward)
+            yield Decision(value, (), value)
+
+
+def _values_of(decision: Decision) -> list[Value]:
+    return [decision.value, *(x for op in decision.ops for x in op.results)]
+
+
+def _links(a: Value, b: Value) -> bool:
+    later = max(maker_of(a), maker_of(b), key=lambda op: op.number)
+    return later.primitive is not lax.dot_general_p and signature_of(later) is not None

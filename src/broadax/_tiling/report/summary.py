@@ -1,0 +1,121 @@
+"""`Plan`: what `fast` does to a function, as data, as text and as HTML."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ..._drawing import bars
+from ..._drawing.markup import html_prose, html_row, html_table, html_text, text_table
+from ..._drawing.words import count, memory, place
+
+MAX_ROWS = 20
+"""How many arrays are printed."""
+
+
+@dataclass(frozen=True)
+class Intermediate:
+    """A large array, or a chain of arrays of its size.
+
+    Attributes:
+        shape: That of the whole array.
+        dtype: The type of its elements.
+        nbytes: What it takes when it is stored whole.
+        filename: The user's file, also when a library ran the operation.
+        lineno: The line in that file.
+        library: The installed function that holds the operation, if it is not on the line itself.
+        tile: The shape of its tiles, or `None` if it is left as stock JAX has it.
+        reason: Why it is not tiled, or `None` if it is.
+    """
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    nbytes: int
+    filename: str
+    lineno: int
+    library: str | None
+    tile: tuple[int, ...] | None
+    reason: str | None
+
+    @property
+    def tiled(self) -> bool:
+        """Whether it is never stored whole."""
+        return self.tile is not None
+
+
+def _amount(nbytes: int | None, caveat: str) -> str:
+    return "an unknown amount" if nbytes is None else "up to " * bool(caveat) + memory(nbytes)
+
+
+def _row(array: Intermediate) -> tuple[str, ...]:
+    line = place(array.filename, array.lineno)
+    outcome = f"tiled as {list(array.tile)}" if array.tile is not None else f"stays: {array.reason}"
+    within = f" (in `{array.library}`)" if array.library else ""
+    return memory(array.nbytes), f"{array.dtype}{list(array.shape)}", line, outcome + within
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """What `plan` returns. It prints as a verdict and a table, and shows as HTML in a notebook.
+
+    Attributes:
+        scratch: The bytes that each device needs under `fast` besides arguments and results, from
+            XLA's memory analysis. If the compiler gives none, it is `None`, and the verdict
+            says why.
+        stock_scratch: The same without `fast`. It is `None` too if that does not compile.
+        arrays: An entry for each large intermediate or chain of them, largest first. Those that are
+            alike in all respects, as in the layers of a model, have one entry.
+        device: The kind of device that it was compiled for, such as `"cpu"` or `"NVIDIA H100"`.
+    """
+
+    scratch: int | None
+    stock_scratch: int | None
+    arrays: tuple[Intermediate, ...]
+    device: str
+    _caveats: tuple[str, str] = field(default=("", ""), kw_only=True)
+    """For each of the two figures, why it is missing or only an estimate."""
+
+    def _verdict(self) -> str:
+        tiled = sum(array.tiled for array in self.arrays)
+        what = f"tiles {tiled or 'none'} of {count(len(self.arrays), 'large array')}"
+        ours, theirs = map(_amount, (self.scratch, self.stock_scratch), self._caveats)
+        is_same = ours == theirs and self.scratch is not None
+        stock = "as in stock JAX" if is_same else f"against {theirs} in stock JAX"
+        what = what if self.arrays else "finds no large array"
+        whose = dict(
+            zip(("The program under `fast`", "Stock JAX's program"), self._caveats, strict=True)
+        )
+        whose = {"Each program": self._caveats[0]} if len({*self._caveats}) == 1 else whose
+        caveats = "".join(f" {program} {caveat}." for program, caveat in whose.items() if caveat)
+        return f"`fast` {what}: {ours} of scratch on {self.device}, {stock}.{caveats}"
+
+    def _table(self) -> tuple[list[tuple[str, ...]], str]:
+        hidden = len(self.arrays) - MAX_ROWS
+        rows = [("size", "array", "line", "outcome"), *map(_row, self.arrays[:MAX_ROWS])]
+        return rows, f"not shown: {count(hidden, 'smaller array')}" * (hidden > 0)
+
+    def __repr__(self) -> str:
+        rows, more = self._table()
+        table = f"\n\n{text_table(rows, right=[0])}\n  {more}".rstrip()
+        return self._verdict() + table * bool(self.arrays)
+
+    def _repr_html_(self) -> str:
+        most, right = max(self.scratch or 0, self.stock_scratch or 0, 1), "text-align:right"
+        figures = ("stock JAX", self.stock_scratch, bars.ORANGE), ("fast", self.scratch, bars.BLUE)
+        chart = [
+            html_row(
+                (name, memory(nbytes), bars.share(nbytes / most, colour)),
+                ("", right, "vertical-align:middle"),
+            )
+            for name, nbytes, colour in figures
+            if nbytes is not None
+        ]
+        parts = [html_prose(self._verdict(), "font-weight:bold"), html_table(chart)]
+        if self.arrays:
+            (header, *rows), more = self._table()
+            styles = [f"{right};white-space:nowrap", "white-space:nowrap", ""]
+            table = [html_row(header, [*styles, ""], "th")]
+            for array, row in zip(self.arrays, rows, strict=False):
+                mark = f"border-left:3px solid {bars.BLUE if array.tiled else bars.ORANGE}"
+                table.append(html_row((*row[:-1], row[-1].replace("`", "")), [*styles, mark]))
+            parts += html_table(table), html_text(more, "padding:0 10px 8px")
+        return f"<div>{''.join(parts)}</div>"

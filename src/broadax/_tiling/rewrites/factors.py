@@ -1,0 +1,251 @@
+"""Letting a `logsumexp` and its gradient share one pass, and one exponential.
+
+`sum(g * e / sum(e) * x)` needs a pass for `sum(e)` first. `g / sum(e) * sum(e * x)` does not. But
+without their factor the terms could overflow, and scaled down they could underflow. So they are
+scaled up, and only if a sum overflows is it taken again, scaled down. See `emit/attempts.py`.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from math import prod
+from typing import NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend import core
+from jax.interpreters import partial_eval
+
+from ..._cpu.tiles import MAX_FEATURES
+from ..._jaxpr.duplicates import without_duplicates
+from ..._jaxpr.equations import with_equations
+from ..._jaxpr.graph import Op, Value, flood, top_of
+from ..._jaxpr.inlining import traced_as
+from ..._jaxpr.parameters import Eqn
+from ..._jaxpr.primitives import primitives
+from ..analysis.signatures import SIGNATURES, signature_of
+from ..analysis.values import bytes_of, depth_of, made_from, maker_of, readers_of, unstretched
+from ..exponents import decomposed, joined
+from ..markers import retried_p, scale_p
+
+_ADDS = primitives("add add_any sub")
+_LINEAR = _ADDS | primitives("mul div neg broadcast_in_dim transpose reduce_sum dot_general")
+_KEEP_ORDER = primitives("broadcast_in_dim stop_gradient")
+
+_HEADROOM = 24
+"""For so many bits of `g`, in either direction, the terms are as safe as they are with it."""
+
+Changes: TypeAlias = dict[Op, list[Eqn]]
+"""What takes the place of some operations."""
+
+
+class _Factor(NamedTuple):
+    divides: bool
+    array: Value
+    rows: Sequence[int]
+    """The axes of the exponentials that it varies along."""
+
+
+class _Terms(NamedTuple):
+    """A value that is linear in the exponentials."""
+
+    axes: dict[int, int]
+    """Where their axes lie in it."""
+    factors: tuple[_Factor, ...]
+    """Those that it is computed without."""
+
+
+class _Powers(NamedTuple):
+    """`exp(x - x.max(axes))`."""
+
+    exp: Op
+    peak: Op
+    guarded: bool
+    """Whether the shift is 0 where the maximum is not finite."""
+
+
+def _rewritten(
+    rewrite: Callable[[Sequence[_Powers]], Changes], flat: core.Jaxpr, least: int
+) -> core.Jaxpr:
+    """`flat`, which has no duplicates, changed where exponentials take over `least` bytes."""
+    if not any(eqn.primitive is lax.exp_p for eqn in flat.eqns):
+        return flat
+    ops = top_of(flat).ops
+    exps = (x for x in ops if x.primitive is lax.exp_p and bytes_of(x.results[0]) > least)
+    return _changed(flat, ops, rewrite([x for x in map(_as_powers, exps) if x]))
+
+
+def with_shared_powers(flat: core.Jaxpr, least: int) -> core.Jaxpr:
+    return _rewritten(_shared_powers, flat, least)
+
+
+def with_late_factors(flat: core.Jaxpr, least: int) -> core.Jaxpr:
+    """The result may run only if `has_its_attempts` holds for its schedule."""
+    return _rewritten(_late_factors, flat, least)
+
+
+def _is_number(x: Value, number: float) -> bool:
+    source, _ = unstretched(x)
+    return source.is_literal and bool(np.asarray(source.var.val) == number)
+
+
+def _as_powers(exp: Op) -> _Powers | None:
+    (x,), guarded = exp.operands, False
+    if not (x.maker and x.maker.primitive is lax.sub_p and x.dtype in (np.float32, np.float64)):
+        return None
+    scores, shift = made_from(x)
+    _, rows = unstretched(shift)
+    while shift.maker:
+        match shift.maker.primitive, made_from(shift):
+            case lax.reduce_max_p, [source] if source is scores:
+                axes = maker_of(shift).eqn.params["axes"]
+                kept = [i for i, n in enumerate(scores.shape) if n != 1 and i not in axes]
+                return _Powers(exp, maker_of(shift), guarded) if kept == rows else None
+            case lax.max_p, [lowest, rest] if _is_number(lowest, -np.inf):
+                shift = rest
+            case lax.select_n_p, [test, zero, rest] if _is_number(zero, 0) and test.maker:
+                if test.maker.primitive is not lax.is_finite_p or made_from(test) != [rest]:
+                    return None
+                shift, guarded = rest, True
+            case kind, [rest] if kind in _KEEP_ORDER:
+                shift = rest
+            case _:
+                return None
+    return None
+
+
+def _shared_powers(found: Sequence[_Powers]) -> Changes:
+    """A `logsumexp` guards its shift, and the softmax in its gradient does not.
+
+    They differ only where the maximum is not finite, and there the sum is its exponential.
+    """
+    plain, changes = {x.peak: x.exp for x in found if not x.guarded}, Changes()
+    for exp, peak, guarded in found:
+        axes, ends = peak.eqn.params["axes"], [peak.operands[0].var, peak.results[0].var]
+        match exp.results[0].readers:
+            case [Op() as total] if guarded and peak in plain and _sums(total, axes):
+                for op in exp, plain[peak]:
+                    changes[op] = traced_as(op.eqn, partial(_powers, axes=axes), ends)
+                changes[total] = _followed_by(total, _unless_infinite, [peak.results[0]])
+    return changes
+
+
+def _sums(op: Op, axes: Sequence[int]) -> bool:
+    return op.primitive is lax.reduce_sum_p and op.eqn.params["axes"] == axes
+
+
+def _powers(scores: jax.Array, peak: jax.Array, axes: Sequence[int]) -> jax.Array:
+    return lax.exp(scores - lax.expand_dims(peak, axes))
+
+
+def _unless_infinite(total: jax.Array, peak: jax.Array) -> jax.Array:
+    return lax.select(lax.is_finite(peak), total, lax.exp(peak))
+
+
+def _followed_by(op: Op, fn: Callable[..., jax.Array], others: Sequence[Value]) -> list[Eqn]:
+    bare = core.Var(op.results[0].var.aval)
+    rest = traced_as(op.eqn, fn, [bare, *(x.var for x in others)])
+    return [op.eqn.replace(outvars=[bare]), *rest]
+
+
+def _late_factors(found: Sequence[_Powers]) -> Changes:
+    changes = Changes()
+    for exp, peak, _ in found:
+        new = _without_factors(exp.results[0], peak)
+        changes |= new if changes.keys().isdisjoint(new) else {}
+    return changes
+
+
+def _changed(flat: core.Jaxpr, ops: Sequence[Op], changes: Changes) -> core.Jaxpr:
+    if not changes:
+        return flat
+    new = with_equations(flat, [eqn for op in ops for eqn in changes.get(op, [op.eqn])])
+    new = without_duplicates(new, SIGNATURES)
+    return partial_eval.dce_jaxpr(new, [True] * len(new.outvars), instantiate=True)[0]
+
+
+def _without_factors(powers: Value, peak: Op) -> Changes:
+    """No change, unless all that the factors go into ends in sums along the softmax's axes."""
+    terms = {powers: _Terms({i: i for i, n in enumerate(powers.shape) if n != 1}, ())}
+    waiting, changes = set(readers_of(powers)), Changes()
+    summed = terms[powers].axes.keys() & peak.eqn.params["axes"]
+    count = prod(powers.shape[axis] for axis in summed)
+    shifts = _HEADROOM, -_HEADROOM - count.bit_length()
+    while waiting and summed:
+        waiting.remove(op := min(waiting, key=lambda op: op.number))
+        x, new = next(x for x in op.operands if x in terms), _after(op, terms, peak)
+        if new is None:
+            if any(terms[each].factors for each in op.operands if each in terms):
+                return {}
+            continue
+        (result,) = op.results
+        if new.factors != terms[x].factors:
+            scaled = partial(_scaled, None if terms[x].factors else shifts)
+            changes[op] = traced_as(op.eqn, scaled, [x.var])
+        if not summed.isdisjoint(new.axes):
+            if new.factors and len(readers_of(result)) < len(result.readers):
+                return {}
+            terms[result] = new
+            waiting.update(readers_of(result))
+        elif new.factors:
+            arrays = [factor.array for factor in new.factors]
+            changes[op] = _followed_by(op, partial(_with_factors, new, shifts), arrays)
+    return changes
+
+
+def _after(op: Op, terms: dict[Value, _Terms], peak: Op) -> _Terms | None:
+    """What the result of `op` is, or `None` if the factors cannot pass it."""
+    places = [i for i, x in enumerate(op.operands) if x in terms]
+    own, result = terms[op.operands[places[0]]], op.results[0]
+    if op.primitive not in _LINEAR or not (signature := signature_of(op)):
+        return None
+    if op.primitive in _ADDS:
+        return own if [terms.get(x) for x in op.operands] == [own, own] else None
+    if len(places) > 1 or (op.primitive is lax.div_p and places != [0]):
+        return None
+    labels, kept = signature.operands[places[0]], signature.results[0]
+    axes = {i: kept.index(labels[at]) for i, at in own.axes.items() if labels[at] in kept}
+    new = prod(n for label, n in zip(kept, result.shape, strict=True) if label not in labels)
+    if (
+        result.dtype != op.operands[places[0]].dtype
+        or (depth_of(op) and new > MAX_FEATURES)
+        or not all(axis in axes for factor in own.factors for axis in factor.rows)
+    ):
+        return None
+    factors = own.factors
+    if op.primitive in (lax.mul_p, lax.div_p) and op.operands[places[0]].shape == result.shape:
+        array, along = unstretched(op.operands[1 - places[0]])
+        rows = {at: i for i, at in axes.items() if i not in peak.eqn.params["axes"]}
+        if rows.keys() >= set(along) and _waits_for(array, peak):
+            factors += (_Factor(op.primitive is lax.div_p, array, [rows[at] for at in along]),)
+    return _Terms(axes, factors)
+
+
+def _waits_for(x: Value, peak: Op) -> bool:
+    """Any other factor, such as a bandwidth, stays where the program has it."""
+
+    def later_sources(value: Value) -> list[Value]:
+        return made_from(value) if value.maker and maker_of(value).number > peak.number else []
+
+    return peak.results[0] in flood([x], later_sources)
+
+
+def _scaled(shifts: Sequence[int] | None, x: jax.Array) -> jax.Array:
+    return x * scale_p.bind(shifts=shifts, dtype=x.dtype) if shifts else x
+
+
+def _with_factors(
+    terms: _Terms, shifts: Sequence[int], first: jax.Array, *arrays: jax.Array
+) -> jax.Array:
+    """The exponents are kept apart, so that nothing overflows or underflows before the end."""
+    fits = lax.is_finite(first)
+    total, exponent = decomposed(lax.select(fits, first, retried_p.bind(first)))
+    exponent -= jnp.where(fits, np.int32(shifts[0]), np.int32(shifts[1]))
+    for factor, array in zip(terms.factors, arrays, strict=True):
+        places = [terms.axes[axis] for axis in factor.rows]
+        ordered = array.squeeze().transpose(np.argsort(places))
+        mantissa, bits = decomposed(lax.broadcast_in_dim(ordered, total.shape, sorted(places)))
+        total = total / mantissa if factor.divides else total * mantissa
+        exponent = exponent - bits if factor.divides else exponent + bits
+    return joined(total, exponent)

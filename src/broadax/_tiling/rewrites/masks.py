@@ -1,0 +1,203 @@
+"""Writing a reduction over the pairs of a triangle as a masked one over all pairs.
+
+In `f(d[triu_indices(n, 1)]).sum()`, each array with an axis of `n * (n - 1) / 2` pairs gets one of
+`n * n`. The gather is then a reshape, `x[i]` a broadcast, and the sum leaves out the other pairs.
+That holds only if no step depends on where a pair lies, as a sort or an `argmin` would.
+"""
+
+from collections.abc import Iterable, Sequence
+from math import prod
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend import core
+from jax.interpreters import partial_eval
+
+from ..._arrays.sharding import explicit_sharding
+from ..._jaxpr.equations import with_equations
+from ..._jaxpr.graph import Op, Value, top_of
+from ..._jaxpr.inlining import traced_as
+from ..._jaxpr.parameters import Eqn
+from ..._jaxpr.primitives import primitives
+from ..._views.primitives import add_p, read_p
+from ..analysis.signatures import (
+    INDEXINGS,
+    JOINS,
+    REDUCERS,
+    RESHAPES,
+    SCATTERS,
+    indexing_of,
+    neutral,
+    reducer_name,
+    signature_of,
+)
+from ..analysis.values import bytes_of, size_of
+from .triangles import triangle_p
+
+_SHAPES = "shape", "new_sizes", "limit_indices", "reps"
+"""The parameters that give a size for each axis of the result."""
+_PROMISES = "unique_indices", "indices_are_sorted"
+_KEEP_INDICES = RESHAPES | primitives("broadcast_in_dim copy pvary")
+
+
+def with_masks(flat: core.Jaxpr, least: int) -> core.Jaxpr:
+    """`flat`, changed for each triangle whose indices take over `least` bytes."""
+    found = (eqn for eqn in flat.eqns if eqn.primitive is triangle_p)
+    for count in dict.fromkeys(eqn.params["avals"][0].size for eqn in found):
+        scope = top_of(flat)
+        ops = {op for op in scope.ops if any(count in x.shape for x in (*op.operands, *op.results))}
+        first, *others = (op for op in scope.ops if op in ops and op.primitive is triangle_p)
+        if (
+            bytes_of(first.results[0]) > max(least, 2**7)  # no other size may happen to be `count`
+            and all(op.eqn.params == first.eqn.params for op in others)
+            and not any(count in x.shape for x in (*scope.inputs, *scope.outputs))
+            and all(op.primitive is triangle_p or _takes_any_pairs(op, count) for op in ops)
+        ):
+            square = _Square(count, first)
+            eqns = [x for op in scope.ops for x in (square.steps(op) if op in ops else [op.eqn])]
+            used = [True] * len(flat.outvars)
+            flat, _ = partial_eval.dce_jaxpr(with_equations(flat, eqns), used, instantiate=True)
+    return flat
+
+
+def _takes_any_pairs(op: Op, count: int) -> bool:
+    """Whether it treats each place on the axis of `count` pairs alike, or reduces over them all."""
+    arrays, signature = (*op.operands, *op.results), signature_of(op)
+    if not signature or any(
+        x.shape.count(count) > 1 or explicit_sharding(x.var.aval) for x in arrays
+    ):
+        return False
+    if op.primitive in RESHAPES:
+        before = {prod(x.shape[: x.shape.index(count)]) if count in x.shape else 0 for x in arrays}
+        return len(before) == 1 and not (
+            op.primitive is lax.reshape_p and op.eqn.params["dimensions"]
+        )
+    if op.primitive is lax.iota_p:
+        return op.results[0].shape[op.eqn.params["dimension"]] != count
+    if op.primitive in INDEXINGS and count in (arrays[0].shape[i] for i in indexing_of(op).indexed):
+        return False
+    if op.primitive in (read_p, add_p):
+        return False
+    if op.primitive in SCATTERS and count not in op.results[0].shape:
+        return count in op.operands[1].shape
+    sides = zip(arrays, (*signature.operands, *signature.results), strict=True)
+    labels = {labels[x.shape.index(count)] for x, labels in sides if count in x.shape}
+    if len(labels) > 1 or None in labels:
+        return False
+    kept = all(count in x.shape for x in op.results)
+    return kept or REDUCERS.get(op.primitive) in JOINS
+
+
+def _coordinates(indices: Value) -> tuple[int, ...]:
+    """For each component, 0 if it is the triangle's row and 1 if its column. Or else nothing."""
+    if not isinstance(op := indices.maker, Op):
+        return ()
+    if op.primitive is triangle_p:
+        return (op.results.index(indices),)
+    if op.primitive is lax.concatenate_p and op.eqn.params["dimension"] == 1:
+        parts = list(map(_coordinates, op.operands))
+        return sum(parts, ()) if all(parts) else ()
+    if op.primitive is lax.select_n_p and (test := op.operands[0].maker):  # for a negative index
+        is_below_zero = test.primitive is lax.lt_p and test.operands[1].is_literal
+        if is_below_zero and test.operands[0] is op.operands[1] and test.operands[1].var.val == 0:
+            return _coordinates(op.operands[1])
+    widens = op.primitive is lax.convert_element_type_p and indices.dtype in (np.int32, np.int64)
+    same = (widens or op.primitive in _KEEP_INDICES) and size_of(op.operands[0]) == size_of(indices)
+    return _coordinates(op.operands[0]) if same and len(_coordinates(op.operands[0])) == 1 else ()
+
+
+class _Square:
+    """Rewrites the operations on the `count` pairs of `triangle`, for all its rows and columns."""
+
+    def __init__(self, count: int, triangle: Op) -> None:
+        self.count, self.params = count, triangle.eqn.params
+        self.shape = self.params["shape"]
+        self.variables: dict[Value, Any] = {}
+
+    def _sizes(self, sizes: Iterable[int], *pairs: int) -> tuple[int, ...]:
+        pairs = pairs or (prod(self.shape),)
+        return tuple(x for n in sizes for x in (pairs if n == self.count else [n]))
+
+    def _variable(self, x: Value) -> Any:
+        if self.count in x.shape and x not in self.variables:
+            self.variables[x] = core.Var(x.var.aval.update(shape=self._sizes(x.shape)))
+        return self.variables.get(x, x.var)
+
+    def _indices(self, dtype: np.dtype) -> list[jax.Array]:
+        return [lax.broadcasted_iota(dtype, self.shape, axis).ravel() for axis in (0, 1)]
+
+    def _masked(self, x: jax.Array, axis: int, name: str) -> jax.Array:
+        rows, columns = self._indices(np.dtype(np.int32))
+        inside = (lax.ge if self.params["upper"] else lax.le)(columns, rows + self.params["offset"])
+        return jnp.where(lax.broadcast_in_dim(inside, x.shape, [axis]), x, neutral(name, x.dtype))
+
+    def _parameters(self, op: Op) -> dict[str, Any]:
+        params = op.eqn.params | dict.fromkeys(op.eqn.params.keys() & _PROMISES, False)
+        for key in params.keys() & {*_SHAPES, "slice_sizes"}:
+            axes = zip(
+                params[key], (op.results if key in _SHAPES else op.operands)[0].shape, strict=True
+            )
+            params[key] = tuple(
+                prod(self.shape) if n == size == self.count else n for n, size in axes
+            )
+        return params
+
+    def steps(self, op: Op) -> list[Eqn]:
+        operands, results = (list(map(self._variable, xs)) for xs in (op.operands, op.results))
+        eqn = op.eqn.replace(invars=operands, outvars=results)
+        if op.primitive is triangle_p:
+            return traced_as(eqn, lambda: self._indices(op.results[0].dtype), [])
+        eqn = eqn.replace(params=self._parameters(op))
+        if op.primitive in (lax.gather_p, lax.scatter_add_p) and (axes := self._table_axes(op)):
+            return self._without_indices(op, eqn, axes)
+        if self.count in op.results[0].shape:
+            return [eqn]
+        before = []
+        for i, x in enumerate(op.operands):
+            if self.count in x.shape and not (op.primitive in SCATTERS and i == 1):
+                axis, name, new = (
+                    x.shape.index(self.count),
+                    reducer_name(op),
+                    core.Var(operands[i].aval),
+                )
+                masked = lambda x, axis=axis, name=name: self._masked(x, axis, name)  # noqa: E731
+                before += traced_as(eqn.replace(outvars=[new]), masked, [operands[i]])
+                operands[i] = new
+        return [*before, eqn.replace(invars=operands)]
+
+    def _table_axes(self, op: Op) -> Sequence[int] | None:
+        """Where each axis of the table lies in what is picked, whose pairs count as two axes.
+
+        `None` unless the indices are the triangle's own, and span the table.
+        """
+        (table, indices, *updates), (indexed, _, windows, places) = op.operands, indexing_of(op)
+        picked, coordinates = (updates or op.results)[0], _coordinates(indices)
+        if indices.shape != (self.count, len(set(coordinates))) or not coordinates:
+            return None
+        axes = {axis: at + (at > places[0]) for axis, at in windows.items()}
+        axes |= {axis: places[0] + i for axis, i in zip(indexed, coordinates, strict=True)}
+        order, square = [axes[i] for i in range(len(axes))], self._sizes(picked.shape, *self.shape)
+        whole = tuple(square[at] for at in order) == table.shape
+        return (
+            order
+            if whole and all(picked.shape[windows[i]] == 1 for i in indexed if i in windows)
+            else None
+        )
+
+    def _without_indices(self, op: Op, eqn: Eqn, axes: Sequence[int]) -> list[Eqn]:
+        picked = op.results[0] if op.primitive is lax.gather_p else op.operands[2]
+        square, order = self._sizes(picked.shape, *self.shape), np.argsort(axes).tolist()
+
+        def gather(table: jax.Array) -> jax.Array:
+            pairs = lax.broadcast_in_dim(table.transpose(order), square, sorted(axes))
+            return pairs.reshape(self._sizes(picked.shape))
+
+        def scatter(table: jax.Array, updates: jax.Array) -> jax.Array:
+            pairs = self._masked(updates, picked.shape.index(self.count), "sum").reshape(square)
+            others = tuple(axis for axis in range(len(square)) if axis not in axes)
+            return table + pairs.sum(others, table.dtype).transpose(np.argsort(order).tolist())
+
+        return traced_as(eqn, gather if op.primitive is lax.gather_p else scatter, eqn.invars[::2])

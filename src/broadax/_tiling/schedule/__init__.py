@@ -1,0 +1,1 @@
+"""Choosing loops for each region, from shapes alone."""

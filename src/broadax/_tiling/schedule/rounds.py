@@ -1,0 +1,83 @@
+"""Running one loop several times, so that a local tie has one place. See NOTE [Ties].
+
+Take `(d == d.max(0)).sum(1)`, in tiles of rows. A first loop for the maximum and a second for the
+comparison would each compute `d` in their own way. So there is one loop, and it runs twice. The
+maximum is *lagged*: the second round reads what the first has found.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from ..._cpu.tiles import MAX_SPLIT
+from ..._jaxpr.graph import Value, flood
+from ..analysis.signatures import SCATTERS
+from ..analysis.values import depth_of
+from ..ir.dims import Dim
+from ..ir.jobs import Job, Tensor
+
+
+class Rounds(NamedTuple):
+    lagged: tuple[tuple[Job, ...], ...]
+    """For each round but the last, the jobs whose results it leaves for the later ones."""
+    shared: frozenset[Job]
+    """The jobs that make the tied values, in one place for all rounds."""
+    only: tuple[frozenset[Job], ...]
+    """For each round, the jobs that it runs after the shared ones."""
+
+
+def lagged_in(jobs: Sequence[Job], cut: Collection[Dim]) -> list[Job]:
+    """Those that need all tiles along the `cut` dims, and whose results another reads."""
+    read = {x for job in jobs for x in job.operands}
+    reducing = (job for job in jobs if any(dim in cut for dim in job.reduced))
+    return [job for job in reducing if not read.isdisjoint(job.results)]
+
+
+def rounds_of(
+    jobs: Sequence[Job], sinks: Iterable[Job], cut: Collection[Dim], isolated: Collection[Value]
+) -> Rounds:
+    """The rounds share the `isolated` values. Other work is cheaper repeated than passed on."""
+    lagged, ready, makers = lagged_in(jobs, cut), Counter[Tensor](), _makers(jobs)
+    first = {}
+    for job in jobs:
+        first[job] = max((ready[x] for x in job.operands), default=0)
+        ready.update(dict.fromkeys(job.results, first[job] + (job in lagged)))
+    count = max(first[job] for job in lagged) + 1
+    ends = [tuple(job for job in lagged if first[job] == number) for number in range(count)]
+
+    def before(job: Job) -> Iterable[Job]:
+        return (makers[x] for x in job.operands if x in makers and makers[x] not in lagged)
+
+    goals = *ends, set(sinks).difference(lagged)
+    uses = Counter(job for each in goals for job in flood(each, before))
+    twice = (job for job, count in uses.items() if count > 1)
+    passed = {job for job in twice if any(x.value in isolated for x in job.results)}
+    shared = flood(passed, before)
+    passed.update(job for job in shared if depth_of(job.op) > MAX_SPLIT)
+    own = (flood(each, lambda job: () if job in passed else before(job)) for each in goals)
+    return Rounds(tuple(ends), frozenset(shared), tuple(frozenset(each - passed) for each in own))
+
+
+def copies_in(jobs: Sequence[Job], cut: Collection[Dim]) -> dict[Job, Job]:
+    """The totals that repeat a lagged one, under other names for the axes of a small table."""
+
+    def key(job: Job) -> Hashable:
+        is_table = job.op.primitive in SCATTERS and job.whole.issuperset(job.results[0].dims)
+        return (job.op, job.operands[1:]) if is_table else job
+
+    first = {key(job): job for job in lagged_in(jobs, cut)}
+    return {job: first[key(job)] for job in jobs if first.get(key(job), job) is not job}
+
+
+def with_forms(
+    jobs: Sequence[Job], sinks: Sequence[Job], forms: Mapping[Job, Job]
+) -> tuple[tuple[Job, ...], tuple[Job, ...]]:
+    """The jobs and the sinks, with some in other `forms`, and without what only those needed."""
+    jobs, sinks = ([forms.get(job, job) for job in each] for each in (jobs, sinks))
+    makers = _makers(jobs)
+    needed = flood(sinks, lambda job: (makers[x] for x in job.operands if x in makers))
+    return tuple(job for job in jobs if job in needed), tuple(sinks)
+
+
+def _makers(jobs: Iterable[Job]) -> dict[Tensor, Job]:
+    return {x: job for job in jobs for x in job.results}

@@ -1,0 +1,234 @@
+"""Turning passes into loops: how much of its dim a tile takes, and which loops run inside it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from math import isqrt
+from typing import NamedTuple
+
+from jax import lax
+
+from ..._cpu.tiles import MAX_SPLIT, UNSHARED
+from ..analysis.signatures import ELEMENTWISE
+from ..analysis.values import depth_of
+from ..ir.dims import Dim, Sizes, flat
+from ..ir.jobs import Job, Tensor, extent, parts_of
+from ..ir.loops import Loop, Pass, Step
+from ..targets.target import MINOR
+from .ordering import Ordering, Rules
+from .rounds import copies_in, lagged_in, rounds_of, with_forms
+
+PIECES = 8
+"""So many pieces of a matmul's share take as much as a tile."""
+
+
+def row_bytes(jobs: Sequence[Job], dim: Dim, sizes: Sizes) -> int:
+    """The most that is alive at a time for each element of `dim`, in program order."""
+    sizes = {**sizes, dim: 1}
+    alive: dict[Tensor, int] = {}
+    total = peak = 0
+    for job in reversed([part for each in jobs for part in parts_of(each)]):
+        for x in job.operands:
+            if dim in x.dims and x not in alive:
+                alive[x] = x.nbytes(sizes)
+                total += alive[x]
+        own = sum(x.nbytes(sizes) for x in job.results if dim in x.dims)
+        # A job that sees a broadcast may have to write it out.
+        seen = (4 * extent(flat(axes), sizes) for axes in job.seen if dim in flat(axes))
+        peak = max(peak, total, own, *(() if job.op.primitive in ELEMENTWISE else seen))
+        total -= sum(alive.pop(x, 0) for x in job.results)
+    return max(peak, 1)
+
+
+def even_block(size: int, most: int, least: int = 1) -> int:
+    """Up to `most`: a near divisor of `size` if there is one, and whole vectors if many.
+
+    It is never under `least`, and is over `most` only for that reason.
+    """
+    if most >= size or size < 2 * least:
+        return size
+    count = max(-(-size // most), 1)
+    if -(-size // count) < least:
+        return -(-size // (size // least))
+    for unit in 128, 16, 1:
+        blocks = range(most // unit * unit, max(most // 2, least - 1), -unit)
+        if (unit > 1 or most < 32) and (exact := next((n for n in blocks if size % n == 0), 0)):
+            return exact
+    block = -(-size // count)
+    return rounded if (rounded := -(-block // 16) * 16) <= most and block >= 32 else block
+
+
+class Sizing(NamedTuple):
+    """One way to choose blocks."""
+
+    tile: int
+    """The bytes that a tile's intermediates should take."""
+    room: int
+    """The bytes that they may take before the tile is cut along another dim too."""
+    matmul_rows: int
+    rows: int
+    """The least block of any other loop. If over 1, tiles that are cut twice are about square."""
+    adds_in_place: bool
+    """Whether a matmul can add its result to a total without storing it first."""
+    on_cpu: bool
+
+
+def _least_block(job: Job, dim: Dim, sizes: Sizes, sizing: Sizing) -> int:
+    if job.op.primitive is lax.top_k_p and dim in job.reduced:
+        return max(job.op.eqn.params["k"], sizing.rows)
+    if depth_of(job.op) > MAX_SPLIT:
+        left, right = (set(flat(axes)) for axes in job.seen)
+        for side, other in (left - right, right - left), (right - left, left - right):
+            if dim in side and extent(other, {}) > MAX_SPLIT:  # else it is a few weighted sums
+                return -(-sizing.matmul_rows // extent(side - {dim}, sizes))
+    return sizing.rows
+
+
+def _blocks(
+    passes: Sequence[Sequence[Job]], dim: Dim, rules: Rules, sizing: Sizing, sizes: Sizes
+) -> tuple[int, int | None]:
+    """The block for `dim`. If that is too large, also one for a tile that is cut again."""
+    row = max(row_bytes(jobs, dim, sizes) for jobs in passes)
+    jobs = {job for each in passes for job in each if dim in job.dims}
+    least = min(max(_least_block(job, dim, sizes, sizing) for job in jobs), dim.size)
+    block = even_block(dim.size, max(sizing.tile // row, least), least)
+    block -= sizing.on_cpu and block in UNSHARED and least < block < dim.size
+    if least * row <= (sizing.room if least > 1 else sizing.tile):
+        return block, None
+    others = (x.size for x in rules.order if x is not dim and x not in sizes)
+    side = isqrt(sizing.tile * max(others, default=1) // row) if sizing.rows > 1 else 1
+    return block, even_block(dim.size, max(least, side), least)
+
+
+def as_loops(
+    passes: Sequence[Pass], rules: Rules, sizing: Sizing, sizes: Sizes
+) -> dict[Pass, tuple[Step, ...]]:
+    """For each pass of one region, its loop, after the jobs that are the same in all its tiles."""
+    groups, loops = defaultdict(list), {}
+    for each in passes:
+        if lagged_in(each.jobs, [each.dim]):
+            loops[each] = _in_rounds(each, rules, sizing, sizes)
+        else:
+            groups[each.dim].append(each)
+    for dim, group in groups.items():
+        block, outer = _blocks([each.jobs for each in group], dim, rules, sizing, sizes)
+        if outer and (bodies := _nested(group, rules, sizing, {**sizes, dim: outer})):
+            block = outer
+        else:
+            inner = {**sizes, dim: block}
+            bodies = [[_in_pieces(job, sizing, inner) for job in each.jobs] for each in group]
+        for each, body in zip(group, bodies, strict=True):
+            loops[each] = hoisted(Loop(dim, block, tuple(body), each.sinks))
+    return {each: loops[each] for each in passes}
+
+
+def _in_rounds(each: Pass, rules: Rules, sizing: Sizing, sizes: Sizes) -> tuple[Step, ...]:
+    """However many dims are cut, all jobs share the innermost body, which is their one place."""
+    (dim, jobs, sinks), cut, tile = each, dict[Dim, int](), sizes
+    while dim not in cut:
+        block, outer = _blocks([jobs], dim, rules, sizing, tile)
+        others = (x for x in rules.order if _may_cut(jobs, x, [*cut, dim], sizes))
+        inner = next(others, None) if outer else None
+        cut[dim] = outer if inner and outer else block
+        tile, dim = {**sizes, **cut}, inner or dim
+        online = {job: form for job, form in rules.online.items() if inner in job.reduced}
+        whole = {job: form for job, form in online.items() if not sizes.keys() & job.reduced}
+        jobs, sinks = with_forms(jobs, sinks, whole)
+    lagged, shared, only = rounds_of(jobs, sinks, cut, rules.isolated)
+    # An accelerator would wait for the choice of a branch. That pays only to skip a matmul.
+    skips = sizing.on_cpu or any(depth_of(job.op) > MAX_SPLIT for own in only for job in own)
+    ends = tuple(dict.fromkeys((*sinks, *(job for own in lagged for job in own))))
+    copies = copies_in(jobs, cut)
+    body = tuple(_in_pieces(job, sizing, tile) for job in jobs if job not in copies)
+    loop = Loop(dim, cut.pop(dim), body, ends, shared=shared, only=only if skips else ())
+    for dim, block in reversed(cut.items()):
+        loop = Loop(
+            dim, block, (loop._replace(sinks=tuple(x for x in ends if x not in copies)),), ends
+        )
+    return hoisted(loop._replace(lagged=lagged, copies=tuple(copies.items())))
+
+
+def _may_cut(jobs: Sequence[Job], dim: Dim, cut: Sequence[Dim], around: Sizes) -> bool:
+    """Whether one body can run `jobs` with `dim` cut too. No total may get a share twice."""
+    if dim in cut or dim in around or not any(dim in job.dims for job in jobs):
+        return False
+    for job in jobs:
+        is_total = any(x is dim or x in cut or x in around for x in job.reduced)
+        if dim in job.whole or (dim in job.reduced and job.results[0].computed):
+            return False
+        if is_total and not {dim, *cut}.issubset(job.dims):
+            return False
+    return True
+
+
+def _in_pieces(job: Job, sizing: Sizing, sizes: Sizes) -> Step:
+    """A tile's share of a weight's gradient is as large as the weight, so it may need a loop."""
+    (result, *_), is_share = job.results, not sizes.keys().isdisjoint(job.reduced)
+    uncut = [dim for dim in result.dims if dim not in sizes]
+    nbytes = result.nbytes(sizes)
+    if (
+        sizing.adds_in_place
+        or job.softmax
+        or not (is_share and uncut and depth_of(job.op))
+        or nbytes <= sizing.tile
+    ):
+        return job
+    dim = max(uncut, key=lambda dim: dim.size)
+    most = max(sizing.tile // PIECES * dim.size // nbytes, sizing.matmul_rows)
+    return Loop(dim, even_block(dim.size, most), (job,), (job,))
+
+
+def _nested(
+    group: Sequence[Pass], rules: Rules, sizing: Sizing, sizes: Sizes
+) -> list[Sequence[Step]] | None:
+    """The bodies of passes whose tiles are tiled again, or `None` if one cannot be."""
+
+    def is_large(dims: Sequence[Dim]) -> bool:
+        return 4 * extent(dims, sizes) * MINOR > sizing.tile and not sizes.keys() >= set(dims)
+
+    makers = (job for each in group for job in each.jobs if job.results[0].computed)
+    large = (job for job in makers if any(is_large(x.dims) for x in job.results))
+    is_computed = {x for job in large for x in job.results}.__contains__
+
+    def is_sink(job: Job) -> bool:
+        seen = zip(job.op.operands, job.seen, strict=True)
+        views = (flat(axes) for x, axes in seen if x in job.region.values)
+        reads = any(map(is_computed, job.operands)) or any(
+            is_large([x for x in dims if x in job.dims]) for dims in views
+        )
+        return reads and not is_computed(job.results[0])
+
+    def may_hold(x: Tensor) -> bool:
+        return rules.may_hold(x) or x.nbytes(sizes) <= sizing.tile
+
+    inner, bodies = {group[0].jobs[0].region: rules._replace(may_hold=may_hold)}, []
+    for each in group:
+        ordering = Ordering(each.jobs, set(filter(is_sink, each.jobs)), is_computed, inner, sizes)
+        if ordering.blockers:
+            return None
+        bodies.append(ordering.steps(x.value for job in each.sinks for x in job.results))
+    if not (passes := [step for body in bodies for step in body if isinstance(step, Pass)]):
+        return None
+    loops = as_loops(passes, rules, sizing, sizes)
+    return [
+        list(dict.fromkeys(x for step in body for x in loops.get(step, (step,))))  # type: ignore
+        for body in bodies
+    ]
+
+
+def hoisted(loop: Loop) -> tuple[Step, ...]:
+    before, body = [], []
+    varying = {x for jobs in loop.lagged for job in jobs for x in job.results}
+    for step in loop.body:
+        if (
+            isinstance(step, Job)
+            and loop.dim not in step.dims
+            and varying.isdisjoint(step.operands)
+        ):
+            before.append(step)
+        else:
+            body.append(step)
+            jobs = step.sinks if isinstance(step, Loop) else [step]
+            varying.update(x for job in jobs for x in job.results)
+    return (*before, loop._replace(body=tuple(body)))

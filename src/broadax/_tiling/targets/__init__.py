@@ -1,0 +1,1 @@
+"""What differs between platforms: bounds, prices, and what their compilers do well."""

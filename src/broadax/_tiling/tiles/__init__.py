@@ -1,0 +1,1 @@
+"""One tile: where it lies, what it holds, and running a job on it."""

@@ -1,0 +1,321 @@
+"""Running one job on the blocks of a tile."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from math import prod
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ..._arrays.operands import accumulator, is_narrow
+from ..._arrays.rounding import cast
+from ..._compat import unfused
+from ..._cpu.tiles import VECTOR
+from ..._jaxpr.primitives import primitive
+from ..._views.primitives import add_p, read_p
+from ..analysis.signatures import (
+    ACCUMULATIONS,
+    ELEMENTWISE,
+    INDEXINGS,
+    JOINS,
+    PLACEMENTS,
+    REDUCERS,
+    RESHAPES,
+    SCATTERS,
+    indexing_of,
+    neutral,
+    order_of,
+    reducer_name,
+    strides_of,
+)
+from ..exponents import joined
+from ..ir.dims import Axes, Dim, flat
+from ..ir.jobs import Job, Tensor, has_exponents, is_thin, total_type
+from .blocks import (
+    Block,
+    Style,
+    as_array,
+    block_of,
+    elementwise,
+    first_extreme,
+    product_of,
+    reduced,
+)
+from .spans import Spans, extents_of, in_array, in_tile, index_type, is_cut
+from .strided import in_reading_order, patch_for
+
+Read = Callable[[Tensor, bool], Block]
+"""From a tensor, and whether it is wanted styled, to its block."""
+
+_SCATTER = {kind: getattr(lax, kind.name.replace("-", "_")) for kind in INDEXINGS - {lax.gather_p}}
+"""These trace the function that joins two elements anew, for a tile's dtype and mesh."""
+_VARY = primitive("pvary")
+_SIZE_PARAMETERS = "limit_indices", "slice_sizes"
+
+
+class Operation:
+    """A job on the tile at `spans`. `zero`, if given, is added to each product to round it."""
+
+    def __init__(self, job: Job, read: Read, spans: Spans, style: Style, zero: Any = None) -> None:
+        self.job, self.op, self.read, self.spans, self.style = job, job.op, read, spans, style
+        self.zero = zero
+        self.extents = extents_of(job.dims, spans)
+        self.partial = is_cut(job.reduced, spans)
+        """Whether this tile has only a share of the result, which then stays in float32."""
+
+    def run(self) -> list[Block]:
+        """The job's results. If they are `partial`, what the job's reducer takes as a share."""
+        kind = self.op.primitive
+        if self.job.moves:
+            return [self.read(self.job.operands[0], False)]
+        if kind is lax.iota_p:
+            return [
+                self.places(self.job.dims).map(lambda x: cast(x, dtype=self.op.results[0].dtype))
+            ]
+        if kind in ELEMENTWISE:
+            blocks = [self.read(x, True) for x in self.job.operands]
+            return [elementwise(self._bind, blocks, self.extents, self.style).map(self._rounded)]
+        if kind is lax.dot_general_p:
+            return [self._matmul()]
+        if kind in (lax.argmax_p, lax.argmin_p):
+            return self._first_extreme()
+        if kind is lax.reduce_prod_p and has_exponents(self.job):
+            return self._product()
+        if REDUCERS.get(kind) in JOINS:
+            return [self._reduce()]
+        if kind is read_p:
+            return [self._read_strided()]
+        if kind is add_p or (kind in SCATTERS and self.partial):
+            name, dtype = reducer_name(self.op), self.op.results[0].dtype
+            start = neutral(name, total_type(self.job) if name in ("sum", "prod") else dtype)
+            dims = extents_of(self.job.results[0].dims, self.spans)
+            total = self.scattered(jnp.full(tuple(dims.values()), start))
+            dtype = total.dtype if self.partial else self.op.results[0].dtype
+            return [block_of(cast(total, dtype=dtype), dims)]
+        return self._on_arrays()
+
+    def operand(self, place: int, styled: bool) -> Block:
+        """For a reduction: with a neutral value in the stale elements."""
+        x = self.job.operands[place]
+        name = (ACCUMULATIONS | REDUCERS)[self.op.primitive].removeprefix("arg")
+        return self.only_fresh(self.read(x, styled), neutral(name, x.value.dtype))
+
+    def only_fresh(self, block: Block, nothing: np.ndarray) -> Block:
+        for dim in self.job.reduced:
+            if (span := self.spans.get(dim)) and span.stale is not None:
+                blocks = block, block_of(span.fresh(), {dim: span.size})
+                masked = elementwise(
+                    lambda x, fresh: jnp.where(fresh, x, nothing), blocks, self.extents, self.style
+                )
+                block = replace(masked, styled=block.styled)
+        return block
+
+    def _bind(self, *parts: jax.Array) -> jax.Array:
+        eqn = self.op.eqn
+        if eqn.primitive in PLACEMENTS or (self.style.on_mesh and eqn.primitive is _VARY):
+            return parts[0]
+        return eqn.primitive.bind(*parts, **self._params())
+
+    def _params(self) -> dict[str, Any]:
+        """Without the sharding of the whole result."""
+        params = self.op.eqn.params
+        return params | dict.fromkeys(params.keys() & {"sharding", "out_sharding"})
+
+    def places(self, factors: Sequence[Dim]) -> Block:
+        """Where each element lies on the whole axis that has these `factors`."""
+        extents = extents_of(factors, self.spans)
+        index = lax.iota(index_type(prod(x.full_size for x in factors)), prod(extents.values()))
+        return block_of(in_array(index, factors, self.spans), extents)
+
+    def _widened(self, x: jax.Array) -> jax.Array:
+        return cast(x, dtype=accumulator(self.op.operands[0].dtype, self.op.results[0].dtype))
+
+    def _reduce(self) -> Block:
+        name, dtype = reducer_name(self.op), self.op.results[0].dtype
+        result = reduced(name, self.terms(), self.job.reduced, self.extents, self.style)
+        return result if self.partial else result.map(lambda x: cast(x, dtype=dtype))
+
+    def _product(self) -> list[Block]:
+        parts = product_of(self.terms(), self.job.reduced, self.extents, self.style)
+        if self.partial:
+            return parts
+        whole = replace(parts[0], parts={(): joined(*(x.parts[()] for x in parts))})
+        return [whole.map(lambda x: cast(x, dtype=self.op.results[0].dtype))]
+
+    def _first_extreme(self) -> list[Block]:
+        name, dtype, over = REDUCERS[self.op.primitive], self.op.results[0].dtype, self.job.reduced
+        block = self.operand(0, True)
+        places = first_extreme(name, block, over, self.extents, self.style)
+        wide = index_type(prod(dim.full_size for dim in over))
+        places = places.map(lambda x: in_array(cast(x, dtype=wide), over, self.spans))
+        if not self.partial:
+            return [places.map(lambda x: cast(x, dtype=dtype))]
+        return [reduced(name.removeprefix("arg"), block, over, self.extents, self.style), places]
+
+    def _is_thin(self) -> bool:
+        """Whether a matmul is best run as a product and a sum, as over three coordinates is."""
+        if self.style.sweep or self.style.max_split == 1:
+            return bool(self.style.sweep)
+        splits = (self.read(x, True).split for x in self.job.operands)
+        return is_thin(
+            self.job, {dim for dim, n in self.extents.items() if n != 1}.difference(*splits)
+        )
+
+    def terms(self) -> Block:
+        """What a reduction or a thin matmul joins."""
+        if reducer_name(self.op) not in ("sum", "prod"):
+            # In a sweep a stale element has the same bits as before, and so changes no extreme.
+            return (
+                self.read(self.job.operands[0], True) if self.style.sweep else self.operand(0, True)
+            )
+        factors = [self.operand(i, True).map(self._widened) for i in range(len(self.job.operands))]
+        if len(factors) == 1:
+            return factors[0]
+        return elementwise(lambda a, b: self._rounded(a * b), factors, self.extents, self.style)
+
+    def _rounded(self, product: jax.Array) -> jax.Array:
+        return product if self.zero is None else product + cast(self.zero, dtype=product.dtype)
+
+    def _matmul(self) -> Block:
+        """Each operand goes in as it lies in memory: the dims say what is summed."""
+        if self._is_thin():
+            return self._reduce()
+        blocks = [self.operand(i, False) for i in range(2)]
+        left, right = (
+            [dim for dim in dict.fromkeys((*block.dims, *flat(seen))) if self.extents[dim] != 1]
+            for block, seen in zip(blocks, self.job.seen, strict=True)
+        )
+        batch = [dim for dim in self.job.results[0].dims if dim in left and dim in right]
+        summed = [dim for dim in left if dim in self.job.reduced]
+        numbers = tuple(
+            (tuple(map(left.index, dims)), tuple(map(right.index, dims)))
+            for dims in (summed, batch)
+        )
+        params = self._params() | {"dimension_numbers": numbers}
+        if self.partial and is_narrow(self.op.results[0].dtype):
+            params["preferred_element_type"] = np.dtype(np.float32)
+        arrays = (
+            as_array(block, extents_of(dims, self.spans), self.style)
+            for block, dims in zip(blocks, (left, right), strict=True)
+        )
+        free = (dim for dim in (*left, *right) if dim not in batch and dim not in summed)
+        product = lax.dot_general_p.bind(*arrays, **params)
+        return block_of(product, extents_of((*batch, *free), self.spans))
+
+    def _shape(self, axes: Axes) -> tuple[int, ...]:
+        return tuple(prod(extents_of(axis, self.spans).values()) for axis in axes)
+
+    def _array(self, block: Block, axes: Axes) -> jax.Array:
+        """With the shape that the program has, but for the dims that are cut."""
+        extents = extents_of(flat(axes), self.spans)
+        return as_array(block, extents, self.style).reshape(self._shape(axes))
+
+    def _read_strided(self) -> Block:
+        (base,), (axes,), result = self.job.operands, self.job.seen, self.job.results[0]
+        strides, tile = strides_of(self.op), extents_of(result.dims, self.spans)
+        is_styled = False
+        if self.style.on_cpu:
+            own = in_reading_order(strides, result.axes, tile)
+            is_styled = [*own.values()][-1] >= VECTOR
+            tile = own if is_styled else {dim: tile[dim] for dim in self.style.order(tile, tile)}
+        patch = patch_for(strides, axes, result.axes, tile, self.spans, self.style.on_cpu)
+        block = block_of(patch.read(self._array(self.read(base, False), axes)), tile)
+        return replace(block, styled=is_styled)
+
+    def _added_back(self, total: jax.Array) -> jax.Array:
+        block, (axes,) = self.operand(0, True), self.job.seen
+        others = (dim for dim in flat(axes) if dim not in block.dims)
+        tile = extents_of((*others, *block.dims), self.spans)
+        patch = patch_for(
+            strides_of(self.op),
+            self.job.results[0].axes,
+            axes,
+            tile,
+            self.spans,
+            self.style.on_cpu,
+        )
+        return patch.added(total, cast(block.array(tile), dtype=total.dtype))
+
+    def scattered(self, total: jax.Array) -> jax.Array:
+        """`total`, which has the dims of the result, with the fresh updates of this tile."""
+        if self.op.primitive is add_p:
+            return self._added_back(total)
+        (_, indices, _), (table, *axes) = self.job.operands, self.job.seen
+        blocks = self.read(indices, False), self.operand(2, False)
+        places, updates = map(self._array, blocks, axes)
+        arrays = total.reshape(self._shape(table)), places, cast(updates, dtype=total.dtype)
+        return self._scatter(*arrays, self.op.eqn.params["mode"]).reshape(total.shape)
+
+    def _scatter(self, table: Any, indices: Any, updates: Any, mode: Any) -> jax.Array:
+        numbers = self.op.eqn.params["dimension_numbers"]
+        return _SCATTER[self.op.primitive](table, indices, updates, numbers, mode=mode)
+
+    def _on_arrays(self) -> list[Block]:
+        job, kind, params = self.job, self.op.eqn.primitive, self._params()
+        arrays = list(map(self._array, (self.read(x, False) for x in job.operands), job.seen))
+        if kind in RESHAPES:
+            results = [lax.transpose(arrays[0], order_of(self.op))]
+        elif kind is lax.top_k_p:
+            # XLA:CPU sorts whole rows, unless it is given a matrix and both results are read.
+            rows = jnp.moveaxis(arrays[0], params["axis"], -1)
+            best = kind.bind(rows.reshape(-1, rows.shape[-1]), **params | {"axis": 1})
+            # XLA:GPU fails to compile its own kernel if that writes straight into a loop's output.
+            best = unfused(best) if self.style.on_cpu else lax.optimization_barrier(best)
+            results = [
+                jnp.moveaxis(x.reshape(*rows.shape[:-1], -1), -1, params["axis"]) for x in best
+            ]
+        elif kind in INDEXINGS:
+            results = self._indexed(arrays, params)
+        else:
+            for key in params.keys() & _SIZE_PARAMETERS:
+                sizes = zip(params[key], job.results[0].axes, strict=True)
+                params[key] = tuple(self._resized(*size) for size in sizes)
+            results = kind.bind(*arrays, **params)
+            results = results if kind.multiple_results else [results]
+        if kind is lax.top_k_p and self.partial:
+            results[1] = in_array(results[1], job.seen[0][params["axis"]], self.spans)
+        made = job.results * (len(results) // len(job.results))
+        pairs = zip(results, made, strict=True)
+        return [block_of(x, extents_of(tensor.dims, self.spans)) for x, tensor in pairs]
+
+    def _resized(self, size: int, axis: Sequence[Dim]) -> int:
+        return self._shape((tuple(axis),))[0] if is_cut(axis, self.spans) else size
+
+    def _indexed(self, arrays: list[jax.Array], params: dict[str, Any]) -> list[jax.Array]:
+        """A gather or a scatter. A gather's share has what it picks, and which of that is valid."""
+        (table, indices, *updates), axes = arrays, self.job.seen[0]
+        indexing, kind = indexing_of(self.op), self.op.eqn.primitive
+        if not updates:
+            sizes = enumerate(params["slice_sizes"])
+            params["slice_sizes"] = tuple(min(n, table.shape[axis]) for axis, n in sizes)
+        if not is_cut(flat(axes[axis] for axis in indexing.indexed), self.spans):
+            if updates:
+                return [self._scatter(table, indices, updates[0], params["mode"])]
+            return [kind.bind(*arrays, **params)]
+        # Where the indices were promised to be in bounds, XLA clamps a gather and drops a scatter.
+        mode, modes = params["mode"], lax.GatherScatterMode
+        drops = mode != modes.CLIP if updates else mode == modes.FILL_OR_DROP
+        places, inside = [], jnp.bool_(True)
+        for i, axis in enumerate(indexing.indexed):
+            size = self.op.operands[0].shape[axis]
+            place = _clamped(indices[..., i], -drops, size - 1 + drops)
+            inside &= (place >= 0) & (place < size)
+            place, held = in_tile(place, axes[axis], self.spans, only_fresh=not updates)
+            places.append(place)
+            inside &= held
+        indices = jnp.where(inside[..., None], jnp.stack(places, -1), max(table.shape))
+        if updates:
+            return [self._scatter(table, indices, updates[0], "drop")]
+        params |= {"unique_indices": False, "indices_are_sorted": False}
+        result = kind.bind(table, indices, **params | {"mode": lax.GatherScatterMode.CLIP})
+        return [result, lax.broadcast_in_dim(inside, result.shape, indexing.places)]
+
+
+def _clamped(indices: jax.Array, low: int, high: int) -> jax.Array:
+    """In a signed type that holds `high`, whatever their own."""
+    own = jnp.iinfo(indices.dtype)
+    inside = jnp.clip(indices, max(low, own.min), min(high, own.max))
+    return cast(inside, dtype=index_type(high + 1))
