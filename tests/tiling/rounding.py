@@ -17,6 +17,7 @@ from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
 from broadax._tiling.frontend import lowering
+from broadax._tiling.targets import target_for
 
 _MARK = lax.Tolerance(ulps=77)
 """`fast` must know the primitive, so it is a `tan` that asks for this accuracy."""
@@ -53,10 +54,11 @@ jittered.defjvp(lambda primals, tangents: (jittered(*primals), tangents[0]))
 def as_on_a_gpu(fn):
     """`fn` with the loops that a GPU gets. XLA:CPU cannot run all that an export for one holds."""
 
-    run = lowering._Run
+    def target(_, max_bytes):
+        return target_for("cuda", max_bytes)
 
     def call(*args):
-        with mock.patch.object(lowering, "_Run", lambda *fields: run(*fields[:-1], on_cpu=False)):
+        with mock.patch.object(lowering, "target_for", target):
             return jax.jit(lambda *args: fn(*args))(*args)
 
     return call

@@ -20,7 +20,7 @@ from broadax._tiling.frontend import runs
 from broadax._tiling.ir.loops import Loop, Nest, placed
 from broadax._tiling.schedule import search
 from broadax._tiling.schedule.sizing import even_block
-from broadax._tiling.targets.target import bounds_for
+from broadax._tiling.targets import lowest_bounds, target_for
 from tests.tiling import programs
 from tests.tiling.cases import distances, kernel
 from tests.tiling.heads import plain
@@ -31,12 +31,12 @@ def traced(fn, *shapes):
     return jax.make_jaxpr(fn)(*types)
 
 
-def schedule_of(fn, *shapes, max_bytes=None, on_cpu=True):
+def schedule_of(fn, *shapes, max_bytes=None, platform="cpu"):
     closed = traced(fn, *shapes)
     flat = open_jaxpr(inlined(closed, lambda x: is_plain_call(x) or x.primitive in CUSTOM_CALLS))
     flat, _ = partial_eval.dce_jaxpr(flat, [True] * len(flat.outvars), instantiate=True)
     scope = top_of(without_duplicates(flat, SIGNATURES))
-    return search.scheduled(scope, bounds_for(max_bytes, on_cpu))
+    return search.scheduled(scope, target_for(platform, max_bytes))
 
 
 def loops_in(steps):
@@ -63,7 +63,7 @@ def jobs_in(schedule):
 def test_on_an_accelerator_a_heads_tiles_save_what_its_total_costs(tokens, features, whole_rows):
     h, w = (jax.ShapeDtypeStruct((n, features), jnp.bfloat16) for n in (tokens, 131_072))
     labels = jax.ShapeDtypeStruct((tokens,), jnp.int32)
-    schedule = schedule_of(jax.value_and_grad(plain, (0, 1)), h, w, labels, on_cpu=False)
+    schedule = schedule_of(jax.value_and_grad(plain, (0, 1)), h, w, labels, platform="cuda")
     rows, words = schedule.decisions[0].tile
     assert rows * words <= tokens * 131_072 / 2
     assert (words == 131_072) == whole_rows
@@ -95,17 +95,17 @@ def test_sorts_along_both_axes_get_a_loop_each():
 
 
 def test_returned_distances_are_not_cut_along_their_features():
-    schedule = schedule_of(distances, (3000, 768), (3000, 768), on_cpu=False)
+    schedule = schedule_of(distances, (3000, 768), (3000, 768), platform="cuda")
     (decision,) = (x for x in schedule.decisions if x.tile)
     assert decision.tile[2] == 768
 
 
-@pytest.mark.parametrize("on_cpu", [True, False])
+@pytest.mark.parametrize("platform", ["cpu", "cuda"])
 @pytest.mark.parametrize("tokens", [(100,), (130,), (8192,), (8, 1024), (1024, 8), (3, 5, 701)])
-def test_the_tile_of_a_matmul_has_128_rows_if_there_are_so_many(tokens, on_cpu):
+def test_the_tile_of_a_matmul_has_128_rows_if_there_are_so_many(tokens, platform):
     labels = jax.ShapeDtypeStruct(tokens, jnp.int32)
     shapes = (*tokens, 512), (3_000_000, 512), labels
-    schedule = schedule_of(jax.grad(plain, (0, 1)), *shapes, on_cpu=on_cpu)
+    schedule = schedule_of(jax.grad(plain, (0, 1)), *shapes, platform=platform)
     (decision,) = (x for x in schedule.decisions if x.tile)
     assert jnp.prod(jnp.array(decision.tile[:-1])) >= min(128, labels.size)
 
@@ -168,7 +168,7 @@ def test_the_precheck_misses_nothing_that_would_be_tiled(seed):
     fn, args = programs.program(seed), programs.arguments(seed, "float32")
     for max_bytes in 300, 3000, 10_000:
         tiles = loops_in(schedule_of(fn, *args, max_bytes=max_bytes).steps)
-        assert not tiles or precheck(traced(fn, *args)).may_tile(bounds_for(max_bytes, True))
+        assert not tiles or precheck(traced(fn, *args)).may_tile(lowest_bounds(max_bytes))
 
 
 @given(*[st.integers(1, 5000)] * 3)

@@ -62,17 +62,17 @@ MAX_JOINED = 64
 """Up to so many rows are joined by one loop, where the library is slow for their length."""
 
 
-def reduce_long_rows(name: str, x: jax.Array, axes: tuple[int, ...], steps: int) -> jax.Array:
-    """`reduce_floats`, with the library computing the tile wherever it can be trusted to."""
-    if LIBRARY_FUSES_WRONGLY or name.startswith("arg"):
-        return reduce_floats(name, x, axes, steps)
-    if name == "sum":
-        return run_plan(plan_for(x.shape, axes, x.dtype), x)
-    return getattr(lax, f"reduce_{name}")(x, axes)
+def reduce_floats(
+    name: str, x: jax.Array, axes: tuple[int, ...], steps: int, long_rows: bool
+) -> jax.Array:
+    """The "sum", "max", "min", "argmax" or "argmin" of a tile that `steps` operations compute.
 
-
-def reduce_floats(name: str, x: jax.Array, axes: tuple[int, ...], steps: int) -> jax.Array:
-    """The "sum", "max", "min", "argmax" or "argmin" of a tile that `steps` operations compute."""
+    With `long_rows`, the library computes the tile too, wherever it can be trusted to.
+    """
+    if long_rows and not (LIBRARY_FUSES_WRONGLY or name.startswith("arg")):
+        if name == "sum":
+            return run_plan(plan_for(x.shape, axes, x.dtype), x)
+        return getattr(lax, f"reduce_{name}")(x, axes)
     if name == "sum" and axes[-1] == x.ndim - 1 and 0 < steps <= MAX_FUSED_STEPS:
         return run_plan(plan_for(x.shape, axes, x.dtype, in_place=False), x, in_place=False)
     # Otherwise one plain loop computes the tile, and the library reduces it from the cache.

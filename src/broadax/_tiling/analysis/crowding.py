@@ -16,9 +16,6 @@ from .regions import regions_of
 from .signatures import is_move
 from .values import bytes_of, maker_of, stored_bytes
 
-_LOWEST = 2**20, 2**24
-"""On the CPU and on an accelerator, no smaller array is worth a loop."""
-
 
 def uncrowded(
     bounds: Bounds,
@@ -33,7 +30,7 @@ def uncrowded(
     What a `lasting` node reads stays until a backward pass, once for each step of the loops around.
     Each array is taken to be split over all `devices`.
     """
-    lowest, room = _LOWEST[not bounds.on_cpu], bounds.together * devices
+    lowest, room = bounds.lowest, bounds.together * devices
     if bounds.steps * sum(bytes_of(x) for op in ops for x in op.results) <= room:
         return bounds
     found = Growth(ops, known, bounds.lowered_to(lowest), whole.__contains__, with_layers=False)

@@ -38,7 +38,7 @@ from .unfusing import worth_storing
 
 
 def run_nest(
-    nest: Nest, schedule: Schedule, style: Style, read: Callable[[Tensor], Any]
+    nest: Nest, schedule: Schedule, read: Callable[[Tensor], Any], on_mesh: bool = False
 ) -> dict[Tensor, jax.Array]:
     """The results of its sinks, with an axis for each dim. `read` gives a stored array."""
     places = list(placed(nest.steps, {}))
@@ -46,10 +46,12 @@ def run_nest(
     has_products = any(x.value in schedule.rounded for job, _ in places for x in job.results)
     zero = hidden_zero() if has_products else None
     dtype = index_type(max(dim.size for dim in looped))
-    style = style._replace(sweep=nest.sweep)
+    style = Style(schedule.target, nest.region.has_long_rows, on_mesh, nest.sweep)
     collectives = Collectives([job for job, _ in places])
     stored = (
-        worth_storing([job for job, _ in places]) if style.on_cpu and not style.sweep else set()
+        worth_storing([job for job, _ in places])
+        if style.target.needs_layouts and not style.sweep
+        else set()
     )
     setting = _Setting(schedule, style, read, looped, zero, dtype, collectives, stored)
     tile = _Tile(setting, {})
@@ -157,7 +159,7 @@ class _Tile:
             else:
                 blocks = self.made(step)
                 if any(x.value in self.setting.schedule.isolated for x in step.results):
-                    blocks = isolated(blocks, self.setting.style.on_cpu)
+                    blocks = isolated(blocks, self.setting.style.target)
                 elif x in self.setting.unfused:
                     blocks = unfused(blocks)
                 self.keep(step.results, blocks)
@@ -242,8 +244,8 @@ class _Tile:
             aval = own.update(shape=shape, dtype=number.dtype, weak_type=False, sharding=sharding)
         fill: Any = number
         is_large = self.setting.style.sweep or x.nbytes({}) > cpu.MIN_BYTES
-        if self.setting.style.on_cpu and not self.spans and is_large:
-            fill = cpu.once_ready(number, map(self._stored, _stored_behind(x, loop)))
+        if (once_ready := self.setting.style.target.once_ready) and not self.spans and is_large:
+            fill = once_ready(number, map(self._stored, _stored_behind(x, loop)))
         return jnp.full_like(ad.zeros_like_aval(aval), fill)
 
     def _begun(self, job: Job, loop: Loop) -> _Total:

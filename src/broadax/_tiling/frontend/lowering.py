@@ -43,8 +43,8 @@ from ..rewrites.scatters import with_neutral_tables
 from ..rewrites.slices import with_early_slices
 from ..rewrites.solvers import with_expansions
 from ..schedule.search import FASTER, Schedule, scheduled
-from ..targets.target import Bounds, bounds_for
-from ..tiles.styles import style_for
+from ..targets import target_for
+from ..targets.target import Bounds, Target
 from .runs import opens, wrapped
 
 Rule = Callable[..., Sequence[Any]]
@@ -62,10 +62,13 @@ def lower(
 ) -> Any:
     """One rule for all platforms: JAX cannot export several rules that it may not cache."""
     platforms = set(context.platforms or context.module_context.platforms)
-    kinds = [True] * ("cpu" in platforms) + [False] * (platforms != {"cpu"})
+    kinds = ["cpu"] * ("cpu" in platforms) + sorted(platforms - {"cpu"})[:1]
     with wide_if(precheck(jaxpr).is_wide):
         jaxpr = without_functions(jaxpr)
-        rules = [_Run(context, operands, jaxpr, options, on_cpu).rule() for on_cpu in kinds]
+        rules = [
+            _Run(context, operands, jaxpr, options, target_for(x, options.max_bytes)).rule()
+            for x in kinds
+        ]
         if len(rules) == 1:
             return rules[0](context, *operands)
         cpu, other = (
@@ -88,11 +91,11 @@ class _Run(NamedTuple):
     operands: Sequence[Any]
     jaxpr: core.Jaxpr
     options: Options
-    on_cpu: bool
+    target: Target
 
     @property
     def bounds(self) -> Bounds:
-        return bounds_for(self.options.max_bytes, self.on_cpu)
+        return self.target.bounds
 
     def rule(self) -> Rule:
         checked, avals = precheck(self.jaxpr), {*self.context.avals_in, *self.context.avals_out}
@@ -104,14 +107,20 @@ class _Run(NamedTuple):
         ):
             return mlir.lower_fun(partial(jax.core.eval_jaxpr, wrapped(opened, self.options), ()))
         if all(is_whole(self.context, aval) for aval in avals):
-            return self._on_one_device(may_tile, self.on_cpu and checked.has_sums)
+            return self._on_one_device(
+                may_tile, self.target.has_kernel_library and checked.has_sums
+            )
         return self._on_a_mesh(may_tile)
 
     def _on_one_device(self, may_tile: bool, plans_sums: bool) -> Rule:
         if not (may_tile or plans_sums or log.is_on()):
             return self._plain(self.jaxpr)
         flat = self._flat()
-        flat = with_matmuls(flat, self.bounds.least) if may_tile and self.on_cpu else flat
+        flat = (
+            with_matmuls(flat, self.bounds.least)
+            if may_tile and self.target.has_kernel_library
+            else flat
+        )
         alone: set[core.Var] = set()
         if may_tile or log.is_on():
             scope, schedule = self._scheduled(flat, on_mesh=False)
@@ -120,9 +129,9 @@ class _Run(NamedTuple):
             alone = {op.eqn.outvars[0] for op in stock}
             if may_tile and schedule.tilings:
                 equation = self._planner_of_sums(scope, alone) if plans_sums else lambda op: op.eqn
-                return mlir.lower_fun(partial(_in_tiles, scope, schedule, equation, self.on_cpu))
+                return mlir.lower_fun(partial(_in_tiles, scope, schedule, equation))
         if not plans_sums:
-            return self._plain(flat if may_tile and self.on_cpu else self.jaxpr)
+            return self._plain(flat if may_tile and self.target.has_kernel_library else self.jaxpr)
         # Without tiles, duplicates stay: XLA then stores just what it would without `fast`.
         scope = top_of(flat)
         return self._plain(
@@ -133,7 +142,7 @@ class _Run(NamedTuple):
         if not (may_tile or log.is_on()):
             return self._plain(self.jaxpr)
         scope, schedule = self._scheduled(self._flat(), on_mesh=True)
-        mesh = OnMesh(self.context, scope, schedule, schedule.bounds, self.options, self.on_cpu)
+        mesh = OnMesh(self.context, scope, schedule, self.options)
         self._tell(
             schedule, [*mesh.decisions, *(x for x in schedule.decisions if x.cause)], may_tile
         )
@@ -155,7 +164,7 @@ class _Run(NamedTuple):
 
     def _scheduled(self, flat: core.Jaxpr, on_mesh: bool) -> tuple[Scope, Schedule]:
         least = self.bounds.least
-        one_cpu, flat = self.on_cpu and not on_mesh, with_masks(flat, least)
+        one_cpu, flat = self.target.has_kernel_library and not on_mesh, with_masks(flat, least)
         flat = with_neutral_tables(with_top_k(flat, least) if one_cpu else flat, least)
         flat = without_duplicates(with_early_slices(flat, least), SIGNATURES)
         if one_cpu:
@@ -171,7 +180,7 @@ class _Run(NamedTuple):
         inputs = zip(scope.inputs, self.operands, strict=True)
         devices = device_count(self.context) if on_mesh else None
         unstored = {x for x, operand in inputs if not _is_stored(operand)}
-        return scope, scheduled(scope, self.bounds, unstored, devices)
+        return scope, scheduled(scope, self.target, unstored, devices)
 
     def _tell(self, schedule: Schedule, decisions: Sequence[Decision], may_tile: bool) -> None:
         """Unless it `may_tile`, the schedule was made only for its reasons, and does not run."""
@@ -188,7 +197,7 @@ class _Run(NamedTuple):
 
 
 def _in_tiles(
-    scope: Scope, schedule: Schedule, equation: Callable[[Op], Eqn], on_cpu: bool, *arguments: Any
+    scope: Scope, schedule: Schedule, equation: Callable[[Op], Eqn], *arguments: Any
 ) -> list[Any]:
     """`equation` gives that of each operation outside the nests."""
     values = dict(zip(scope.inputs, arguments, strict=True))
@@ -200,7 +209,7 @@ def _in_tiles(
         def stored(x: Tensor) -> Any:
             return given[x.value] if x.value in given else read(x.value)
 
-        return run_nest(nest, schedule, style_for(nest.region, on_cpu), stored)
+        return run_nest(nest, schedule, stored)
 
     for is_plain, group in itertools.groupby(schedule.steps, lambda x: isinstance(x, Op)):
         steps: list[Any] = list(group)

@@ -27,7 +27,7 @@ from ..report import log
 from ..report.decisions import Decision, at, other_chains
 from ..report.scratch import scratch_of
 from ..report.summary import Intermediate, Plan
-from ..targets.target import bounds_for
+from ..targets import target_for
 from .fast import SWITCHED_OFF, with_runs
 
 OUTSIDE = "is computed outside `fast`"
@@ -74,7 +74,7 @@ def plan(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
     given = (x.devices.flat for x in meshes if isinstance(x, jax.sharding.Mesh))
     device = ours.device or stock.device or next(iter(next(given, jax.devices())))
     least = min(
-        bounds_for(x.max_bytes, device.platform == "cpu").tile for x in options or [Options(None)]
+        target_for(device.platform, x.max_bytes).bounds.tile for x in options or [Options(None)]
     )
     with log.recording() as others:
         log.tell(_outside_runs(closed, least), Options(None))

@@ -21,7 +21,8 @@ from ..analysis.values import bytes_of
 from ..options import exits_for
 from ..remat.recipes import makers_of, rematerialised_in
 from ..report.decisions import SAVED
-from ..targets.target import Bounds, bounds_for
+from ..targets import lowest_bounds
+from ..targets.target import Bounds
 from .runs import wrapped
 
 
@@ -43,7 +44,7 @@ def _overruled(policy: Callable[..., Any], jaxpr: core.Jaxpr, bounds: Bounds) ->
 def split_by_policy(policy: Callable[..., Any], unknown: Any, needed: Any, eqn: Eqn) -> Any:
     """Into a run for the forward pass and one for the backward pass, as JAX splits a call."""
     jaxpr, options = eqn.params["jaxpr"], eqn.params["options"]
-    bounds = bounds_for(options.max_bytes, on_cpu=True)
+    bounds = lowest_bounds(options.max_bytes)
     call_p = core.primitives.closed_call_p
     call = eqn.replace(primitive=call_p, params={"call_jaxpr": closed_jaxpr(jaxpr)})
     rule: Any = partial_eval.partial_eval_jaxpr_custom_rules[call_p]

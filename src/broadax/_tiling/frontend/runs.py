@@ -35,7 +35,8 @@ from ..rewrites.expansions import with_einsums_expanded
 from ..rewrites.solvers import to_expand_for
 from ..rewrites.triangles import with_triangles
 from ..rewrites.unrolling import with_short_loops_unrolled
-from ..targets.target import Bounds, bounds_for
+from ..targets import lowest_bounds
+from ..targets.target import Bounds
 
 _MATMULS = primitives("dot_general conv_general_dilated")
 
@@ -99,7 +100,7 @@ def wrapped(
     matmul or a convolution stands between two runs, unless it reads or makes a virtual value.
     """
     flattened = partial(inlined, opens=partial(opens, max_bytes=options.max_bytes))
-    bounds = bounds_for(options.max_bytes, on_cpu=True)  # the lowest of any platform
+    bounds = lowest_bounds(options.max_bytes)
     bounds, checked = bounds._replace(steps=options.steps), precheck(maybe_closed)
     constants = [x for i, x in enumerate(open_jaxpr(maybe_closed).invars) if i in options.fixed]
     may_tile = checked.may_tile(bounds) or any(is_large(x, bounds.least) for x in constants)

@@ -24,7 +24,6 @@ from ..reducers.reducer import has_collective
 from ..report.decisions import Decision, at, named, tiled
 from ..schedule.candidates import Candidate, Tiler
 from ..schedule.search import FASTER
-from ..targets.target import Bounds
 
 Spec: TypeAlias = tuple[MeshAxes, ...]
 """For each axis of an array, the mesh axes that it is split over."""
@@ -88,9 +87,7 @@ def _probes(passes: Sequence[Pass], at_once: bool) -> dict[Pass, list[Tensor]]:
     return found
 
 
-def groups_of(
-    tiler: Tiler, chosen: Candidate, bounds: Bounds, at_once: bool
-) -> dict[Pass, "Group"]:
+def groups_of(tiler: Tiler, chosen: Candidate, at_once: bool) -> dict[Pass, "Group"]:
     """The layers of a model are not one group for sharing a mask.
 
     With `at_once`, all shardings are known from the start.
@@ -107,7 +104,7 @@ def groups_of(
         if each not in groups:
             kin = flood([each], lambda x: (other for key in keys[x] for other in members[key]))
             probes = _probes([x for x in chosen.loops if x in kin], at_once)
-            groups |= dict.fromkeys(probes, Group(tiler, chosen, probes, bounds))
+            groups |= dict.fromkeys(probes, Group(tiler, chosen, probes))
     return groups
 
 
@@ -115,14 +112,10 @@ class Group:
     """The `passes` of a region that compute the same large arrays, and the `probes` of each."""
 
     def __init__(
-        self,
-        tiler: Tiler,
-        chosen: Candidate,
-        probes: Mapping[Pass, list[Tensor]],
-        bounds: Bounds,
+        self, tiler: Tiler, chosen: Candidate, probes: Mapping[Pass, list[Tensor]]
     ) -> None:
         self.passes, self.probes = list(probes), probes
-        self._tiler, self._chosen, self._bounds = tiler, chosen, bounds
+        self._tiler, self._chosen = tiler, chosen
         ends = (x for each in self.passes for x in (*operands_of(each), *results_of(each)))
         self._axes = {axis for x in ends for axis in x.axes if len(axis) > 1}
         self._jobs = list(dict.fromkeys(job for each in self.passes for job in each.jobs))
@@ -212,7 +205,7 @@ class Group:
         """Why these shards are better left alone."""
         region, nbytes = self._tiler.region, main.nbytes({})
         share = nbytes / bytes_of(region.largest)
-        if not region.is_large(self._bounds, share):
+        if not region.is_large(self._tiler.target.bounds, share):
             return SMALL_SHARDS
         for x in gathered:  # XLA may rather move the large array
             if extent(x.dims, {}) > extent(main.dims, {}):

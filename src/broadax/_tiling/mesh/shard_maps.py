@@ -27,8 +27,6 @@ from ..options import Options
 from ..report import log
 from ..report.decisions import Decision
 from ..schedule.search import Schedule
-from ..targets.target import Bounds
-from ..tiles.styles import style_for
 from .groups import Group, Sharded, Spec, groups_of, operands_of, results_of
 from .partitioner import PLATFORMS, ForEachDevice, Question, ask, partition_spec
 from .whole import Whole
@@ -63,15 +61,13 @@ class OnMesh:
         context: mlir.LoweringRuleContext,
         scope: Scope,
         schedule: Schedule,
-        bounds: Bounds,
         options: Options,
-        on_cpu: bool,
     ) -> None:
-        self._scope, self._schedule, self._options, self._on_cpu = scope, schedule, options, on_cpu
+        self._scope, self._schedule, self._options = scope, schedule, options
         self._groups: dict[Pass, Group] = {}
         self._passes: dict[Any, Pass] = {}
         for region, (tiler, chosen) in schedule.tilings.items():
-            self._groups |= groups_of(tiler, chosen, bounds, bool(_typed_mesh(region.largest)))
+            self._groups |= groups_of(tiler, chosen, bool(_typed_mesh(region.largest)))
             self._passes |= {steps: each for each, steps in chosen.loops.items()}
         self._decided: dict[Pass, Sharded | None] = {}
         self.decisions: list[Decision] = []
@@ -120,11 +116,10 @@ class OnMesh:
     def _program(self, each: Pass, sharded: Sharded) -> ForEachDevice:
         operands, results = operands_of(each), results_of(each)
         schedule = self._schedule._replace(isolated=sharded.isolated)
-        style = style_for(sharded.nest.region, self._on_cpu)._replace(on_mesh=True)
 
         def fn(*arrays: jax.Array) -> list[jax.Array]:
             given = dict(zip(map(sharded.shards.get, operands), arrays, strict=True))
-            made = run_nest(sharded.nest, schedule, style, given.__getitem__)
+            made = run_nest(sharded.nest, schedule, given.__getitem__, on_mesh=True)
             return [made[x].reshape(_shape_of(x)) for x in map(sharded.shards.__getitem__, results)]
 
         return ForEachDevice(fn, *(list(map(sharded.spec, xs)) for xs in (operands, results)))

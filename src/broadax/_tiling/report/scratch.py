@@ -6,6 +6,7 @@ import jax
 
 from ..._cpu.library import largest_hidden
 from ..._cpu.tiles import TILE_BYTES
+from ..targets import target_for
 from ..targets.target import MINOR
 
 
@@ -27,8 +28,8 @@ def scratch_of(lowered: jax.stages.Lowered) -> Scratch:
     if (analysis := compiled.memory_analysis()) is None:
         return Scratch(None, "has no memory analysis from this compiler", device)
     nbytes = analysis.temp_size_in_bytes
-    on_cpu = (device or jax.devices()[0]).platform == "cpu"
-    hidden = largest_hidden(compiled.as_text() or "") if on_cpu else 0
+    has_library = target_for((device or jax.devices()[0]).platform).has_kernel_library
+    hidden = largest_hidden(compiled.as_text() or "") if has_library else 0
     if hidden > max(TILE_BYTES, MINOR * nbytes):  # it may hold that, and what that is made from
         why = "runs in a kernel library whose buffers XLA does not count, so they are estimated"
         return Scratch(nbytes + 2 * hidden, why, device)

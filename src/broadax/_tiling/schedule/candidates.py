@@ -19,7 +19,7 @@ from ..ir.naming import Graph
 from ..ir.shards import Sharder
 from ..reducers.softmax import online_forms
 from ..report.decisions import LAYER
-from ..targets.target import MATMUL_ROWS, MAX_PASSES, MINOR, Bounds
+from ..targets.target import MATMUL_ROWS, MAX_PASSES, MINOR, Target
 from .costs import cost_of, peak_of
 from .ordering import Rules
 from .sizing import Sizing, as_loops
@@ -96,15 +96,15 @@ class Ties(NamedTuple):
 class Tiler:
     """Makes the candidates for the region of `graph`."""
 
-    def __init__(self, graph: Graph, found: Growth, bounds: Bounds, ties: Ties) -> None:
+    def __init__(self, graph: Graph, found: Growth, target: Target, ties: Ties) -> None:
         self.graph, self.region = graph, graph.region
-        self._found, self._bounds, self._ties = found, bounds, ties
-        self._tile = self.region.tile_bytes(bounds)
+        self.target, self._bounds, self._found, self._ties = target, target.bounds, found, ties
+        self._tile = self.region.tile_bytes(target.bounds)
         self._isolated = graph.behind({*ties.compared, *ties.unrepeatable})
         self.tied = graph.behind(ties.values) | self._isolated
         self._online = online_forms(graph.jobs, graph.sinks)
         self._dims = self._ranked_dims()
-        self._unrolled = unrolled_in(graph) if bounds.on_cpu else None
+        self._unrolled = unrolled_in(graph) if target.has_sweeps else None
         self.may_sweep = self._unrolled is not None and ties.repeat_in_sweeps
         self.orders = min(len(self._dims), MAX_ORDERS)
 
@@ -197,13 +197,13 @@ class Tiler:
                     yield x.value
 
     def _sizings(self) -> Iterator[Sizing]:
-        tile, platform = self._tile, (self._bounds.adds_in_place, self._bounds.on_cpu)
+        tile, target = self._tile, self.target
         costly = self.region.has_costly_matmul
-        yield Sizing(tile, self._bounds.room if costly else tile, MATMUL_ROWS, 1, *platform)
+        yield Sizing(tile, self._bounds.room if costly else tile, MATMUL_ROWS, 1, target)
         for rows, room in self._bounds.taller if costly else ():
-            yield Sizing(tile, room, rows, 1, *platform)
-        yield Sizing(tile, tile, MATMUL_ROWS, SQUARE_FROM, *platform)
-        yield Sizing(tile, tile, 1, 1, *platform)  # only for a bound too tight for the others
+            yield Sizing(tile, room, rows, 1, target)
+        yield Sizing(tile, tile, MATMUL_ROWS, SQUARE_FROM, target)
+        yield Sizing(tile, tile, 1, 1, target)  # only for a bound too tight for the others
 
     def _judged(self, loops: dict[Pass, tuple[Step, ...]], choice: Choice, room: int) -> Candidate:
         places: defaultdict[Value, list[tuple[Job, Sizes]]] = defaultdict(list)
@@ -222,9 +222,9 @@ class Tiler:
         to_store |= {x: LAYER for x in self._found.layers & places.keys() if repeats[x] > 1.5}
         to_store |= dict.fromkeys(self._iterated(loops), ITERATED)
         peak = max((peak_of(steps, {}) for steps in loops.values()), default=0)
-        cost = sum(cost_of(steps, self._bounds, {}) for steps in loops.values())
+        cost = sum(cost_of(steps, self.target, {}) for steps in loops.values())
         excess = max(peak - room, 0)
-        if not self._bounds.on_cpu:  # where nothing else weighs tiles against leaving it alone
+        if self.target.charges_for_totals:
             excess += _shortfall(places, self.region.largest)
         return Candidate((bool(to_store), excess, cost), loops, isolated, to_store, choice)
 
@@ -262,7 +262,7 @@ class Tiler:
             if picks <= set().union(*bodies) and not any(picks <= body for body in bodies)
         }
         broken |= dict.fromkeys(self._named_twice, TIED)
-        for loop in () if self._bounds.on_cpu else every:
+        for loop in () if self.target.scatters_in_order else every:
             repeated = (job.results[0].value for job, _ in placed([loop], {}) if loop.lagged)
             broken |= {x: UNORDERED for x in repeated if x in self._ties.unordered}
         return broken

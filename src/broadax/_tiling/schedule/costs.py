@@ -7,7 +7,7 @@ from ..analysis.values import depth_of
 from ..ir.dims import Sizes
 from ..ir.jobs import Job, Tensor, extent, parts_of, picked_by
 from ..ir.loops import Loop, Step
-from ..targets.target import Bounds
+from ..targets.target import Target
 from .sizing import row_bytes
 
 STEP = 2**16
@@ -22,21 +22,21 @@ def _moved(x: Tensor, sizes: Sizes) -> float:
 
 
 def cost_of(
-    steps: Iterable[Step], bounds: Bounds, sizes: Sizes, around: Loop | None = None
+    steps: Iterable[Step], target: Target, sizes: Sizes, around: Loop | None = None
 ) -> float:
     """A tile writes each result, reads what it has not made, and updates its totals."""
     total, known = 0.0, set[Tensor]()
     for step in steps:
         if isinstance(step, Loop):
-            body = cost_of(step.body, bounds, {**sizes, step.dim: step.block}, step)
+            body = cost_of(step.body, target, {**sizes, step.dim: step.block}, step)
             cost = step.count * (len(step.lagged) + 1) * (STEP + body)
         else:
-            cost = _cost_of_job(step, bounds, sizes, known)
+            cost = _cost_of_job(step, target, sizes, known)
         total += cost * (around.share_of(step) if around else 1)
     return total
 
 
-def _cost_of_job(step: Job, bounds: Bounds, sizes: Sizes, known: set[Tensor]) -> float:
+def _cost_of_job(step: Job, target: Target, sizes: Sizes, known: set[Tensor]) -> float:
     """Its arrays join those that are `known`, which cost nothing more."""
     cost = 0.0
     for job in parts_of(step):
@@ -48,7 +48,7 @@ def _cost_of_job(step: Job, bounds: Bounds, sizes: Sizes, known: set[Tensor]) ->
         if most == inf and not sizes.keys().isdisjoint(job.reduced):
             cost += (6 if step.softmax else 2) * sum(_moved(x, sizes) for x in job.results)
         if depth_of(job.op):
-            cost += extent(job.dims, sizes) * bounds.multiply_add
+            cost += extent(job.dims, sizes) * target.multiply_add
     return cost
 
 

@@ -23,7 +23,7 @@ from ..ir.jobs import Job
 from ..ir.loops import Nest, Pass
 from ..ir.naming import Graph
 from ..report.decisions import LAYER, Decision, tiled
-from ..targets.target import MINOR, Bounds
+from ..targets.target import MINOR, Target
 from .candidates import ITERATED, Candidate, Choice, Ties, Tiler
 from .ordering import Ordering
 from .stock import is_sure_to_be_stored
@@ -48,8 +48,8 @@ class Schedule(NamedTuple):
     """The values that a tile writes out once, for all their readers."""
     tilings: Mapping[Region, tuple[Tiler, Candidate]]
     """How the nests of each region came about. On a mesh they are sized again, for a shard."""
-    bounds: Bounds
-    """Those that it keeps to."""
+    target: Target
+    """With the bounds that it keeps to."""
 
     def stored_by(self) -> Iterator[Op]:
         """The operations whose results lie in memory, unless XLA fuses them away."""
@@ -58,7 +58,7 @@ class Schedule(NamedTuple):
 
 
 def scheduled(
-    scope: Scope, bounds: Bounds, unstored: Collection[Value] = (), devices: int | None = None
+    scope: Scope, target: Target, unstored: Collection[Value] = (), devices: int | None = None
 ) -> Schedule:
     """Each try plans all regions, and stores the values that turn out to be in the way.
 
@@ -67,7 +67,8 @@ def scheduled(
     """
     signatures = {op: signature for op in scope.ops if (signature := signature_of(op))}
     whole = needed_whole(scope.ops, signatures.__contains__)
-    bounds = uncrowded(bounds, scope.ops, signatures.__contains__, whole, devices=devices or 1)
+    bounds = uncrowded(target.bounds, scope.ops, signatures.__contains__, whole, (), devices or 1)
+    target = target._replace(bounds=bounds)
     stored: dict[Value, str] = {}
     dropped: set[Value] = set()
     decisions: list[Decision] = []
@@ -85,11 +86,11 @@ def scheduled(
             found.lazy.clear()
         regions, kept = [], set(found.kept)
         for region in regions_of(found, bounds.least):
-            if cause := _obstacle(region, bounds, kept, stored):
+            if cause := _obstacle(region, target, kept, stored):
                 drop(region, cause)
             else:
                 regions.append(region)
-        plan = _Try(scope, signatures, found, regions, bounds, bool(devices))
+        plan = _Try(scope, signatures, found, regions, target, bool(devices))
         before = len(stored), len(dropped)
         for region, candidate in plan.chosen.items():
             is_minor = MINOR * sum(map(bytes_of, candidate.to_store)) <= bytes_of(region.largest)
@@ -106,16 +107,17 @@ def scheduled(
     for value in dict.fromkeys((*stored, *(x for x in found.kept if x in whole))):
         if bytes_of(value) > bounds.least and value not in blamed:
             decisions.append(Decision(value, (), stored.get(value, value)))
-    return plan.schedule(decisions, bounds)
+    return plan.schedule(decisions, target)
 
 
 def _obstacle(
-    region: Region, bounds: Bounds, kept: Collection[Value], stored: Mapping[Value, str]
+    region: Region, target: Target, kept: Collection[Value], stored: Mapping[Value, str]
 ) -> str | Value | None:
     """Why a region is left alone, whatever its tiles: a reason, or a value that is stored."""
+    bounds = target.bounds
     results = (x for op in region.ops if op in region.sinks for x in op.results)
     added = (x for x in results if x in kept and bytes_of(x) > bounds.tile and may_be_fused_away(x))
-    if is_sure_to_be_stored(region, bounds.on_cpu):  # beside which a minor array does not count
+    if is_sure_to_be_stored(region, target):  # beside which a minor array does not count
         added = (x for x in added if MINOR * bytes_of(x) > bytes_of(region.largest))
     value = region.rival or next((x for x in added if stored.get(x) != ITERATED), None)
     if value is not None:
@@ -150,7 +152,7 @@ class _Try:
         signatures: Mapping[Op, Signature],
         found: Growth,
         regions: Sequence[Region],
-        bounds: Bounds,
+        target: Target,
         on_mesh: bool,
     ) -> None:
         self.steps: Sequence[Op | Job | Pass] = scope.ops
@@ -188,7 +190,7 @@ class _Try:
             )
             local = {x for _, x in needs.local if needs.unrepeatable}
             graph = Graph(region, signatures, computed, is_nearby, sinks, local)
-            self.tilers[region] = Tiler(graph, found, bounds, needs)
+            self.tilers[region] = Tiler(graph, found, target, needs)
         graphs = [tiler.graph for tiler in self.tilers.values()]
         plain = (op for op in scope.ops if op not in sinks and virtual.isdisjoint(op.results))
         self._program: list[Op | Job] = [*plain, *(job for graph in graphs for job in graph.jobs)]
@@ -237,7 +239,7 @@ class _Try:
             for x, choice in choices.items()
         }
 
-    def schedule(self, decisions: Sequence[Decision], bounds: Bounds) -> Schedule:
+    def schedule(self, decisions: Sequence[Decision], target: Target) -> Schedule:
         loops = {each: steps for x in self.chosen.values() for each, steps in x.loops.items()}
         steps = tuple(
             Nest(step.sinks[0].region, loops[step]) if isinstance(step, Pass) else step
@@ -250,4 +252,4 @@ class _Try:
         ]
         isolated = {x for each in self.chosen.values() for x in each.isolated}
         rounded = frozenset(self._rounded)
-        return Schedule(steps, (*made, *decisions), rounded, isolated, tilings, bounds)  # type: ignore[arg-type]
+        return Schedule(steps, (*made, *decisions), rounded, isolated, tilings, target)  # type: ignore[arg-type]

@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 from jax import lax
 
-from ..._cpu.tiles import MAX_SPLIT, UNSHARED
+from ..._cpu.tiles import MAX_SPLIT
 from ..analysis.signatures import ELEMENTWISE
 from ..analysis.values import depth_of
 from ..ir.dims import Dim, Sizes, flat
 from ..ir.jobs import Job, Tensor, extent, parts_of
 from ..ir.loops import Loop, Pass, Step
-from ..targets.target import MINOR
+from ..targets.target import MINOR, Target
 from .ordering import Ordering, Rules
 from .rounds import copies_in, lagged_in, rounds_of, with_forms
 
@@ -69,9 +69,7 @@ class Sizing(NamedTuple):
     matmul_rows: int
     rows: int
     """The least block of any other loop. If over 1, tiles that are cut twice are about square."""
-    adds_in_place: bool
-    """Whether a matmul can add its result to a total without storing it first."""
-    on_cpu: bool
+    target: Target
 
 
 def _least_block(job: Job, dim: Dim, sizes: Sizes, sizing: Sizing) -> int:
@@ -93,7 +91,8 @@ def _blocks(
     jobs = {job for each in passes for job in each if dim in job.dims}
     least = min(max(_least_block(job, dim, sizes, sizing) for job in jobs), dim.size)
     block = even_block(dim.size, max(sizing.tile // row, least), least)
-    block -= sizing.on_cpu and block in UNSHARED and least < block < dim.size
+    if block in sizing.target.slow_blocks and least < block < dim.size:
+        block -= 1
     if least * row <= (sizing.room if least > 1 else sizing.tile):
         return block, None
     others = (x.size for x in rules.order if x is not dim and x not in sizes)
@@ -136,8 +135,8 @@ def _in_rounds(each: Pass, rules: Rules, sizing: Sizing, sizes: Sizes) -> tuple[
         whole = {job: form for job, form in online.items() if not sizes.keys() & job.reduced}
         jobs, sinks = with_forms(jobs, sinks, whole)
     lagged, shared, only = rounds_of(jobs, sinks, cut, rules.isolated)
-    # An accelerator would wait for the choice of a branch. That pays only to skip a matmul.
-    skips = sizing.on_cpu or any(depth_of(job.op) > MAX_SPLIT for own in only for job in own)
+    repeats_a_matmul = any(depth_of(job.op) > MAX_SPLIT for own in only for job in own)
+    skips = sizing.target.has_cheap_branches or repeats_a_matmul
     ends = tuple(dict.fromkeys((*sinks, *(job for own in lagged for job in own))))
     copies = copies_in(jobs, cut)
     body = tuple(_in_pieces(job, sizing, tile) for job in jobs if job not in copies)
@@ -168,7 +167,7 @@ def _in_pieces(job: Job, sizing: Sizing, sizes: Sizes) -> Step:
     uncut = [dim for dim in result.dims if dim not in sizes]
     nbytes = result.nbytes(sizes)
     if (
-        sizing.adds_in_place
+        sizing.target.adds_in_place
         or job.softmax
         or not (is_share and uncut and depth_of(job.op))
         or nbytes <= sizing.tile

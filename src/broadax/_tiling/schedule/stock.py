@@ -17,7 +17,7 @@ from ..analysis.fusion import is_stored, kind_of, readers_past_moves
 from ..analysis.regions import Region
 from ..analysis.signatures import ELEMENTWISE, is_move
 from ..analysis.values import bytes_of, depth_of, maker_of, readers_of, size_of
-from ..targets.target import MINOR
+from ..targets.target import MINOR, Target
 from .work import Work, words_of
 
 _LIBRARY = primitives(
@@ -125,14 +125,14 @@ def is_stored_for_a_sum(region: Region) -> bool:
     )
 
 
-def is_sure_to_be_stored(region: Region, on_cpu: bool) -> bool:
+def is_sure_to_be_stored(region: Region, target: Target) -> bool:
     """Whether one of its largest values would be, if it were left alone.
 
     An accelerator stores a value that several read. The CPU's library may fuse even that, unless
     it is an old one, for which `sums.py` has the operand of each sum written out.
     """
     large = (x for x in region.values if MINOR * bytes_of(x) > bytes_of(region.largest))
-    if not on_cpu:
+    if not target.has_kernel_library:
         return any(is_stored(x) and not is_move(maker_of(x)) for x in large)
     readers = (op for x in large for op in readers_of(x))
     return LIBRARY_FUSES_WRONGLY and any(as_sum_to_shape(op.eqn) is not None for op in readers)

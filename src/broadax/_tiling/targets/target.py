@@ -1,9 +1,8 @@
-"""From which size on a broadcast is tiled, and how large the tiles are."""
+"""`Target`: all that the compiler knows of a platform."""
 
+from collections.abc import Callable, Collection
 from math import inf
-from typing import NamedTuple
-
-from ..._cpu import tiles as cpu
+from typing import Any, NamedTuple
 
 MAX_PASSES = 8
 """A value that more passes need, as in an iteration, is faster stored than computed in each."""
@@ -11,14 +10,10 @@ MINOR = 16
 """A value that is this many times under a bound is simply stored."""
 MATMUL_ROWS = 128
 """With fewer rows in a tile, a matmul spends its time on reading its other operand."""
-_ACCELERATOR_MULTIPLY_ADD = 1 / 100
-"""An H100's data sheet gives over 100 multiply-adds in bfloat16 for each byte from its memory."""
-_ACCELERATOR_ROWS = (2048, 2**32), (512, 2**32)
-"""Only with many rows does updating a weight's gradient cost little beside computing it."""
 
 
 class Bounds(NamedTuple):
-    """The sizes are in bytes."""
+    """From which size on an array is tiled, and how large its tiles are. Sizes are in bytes."""
 
     least: int
     """A broadcast that is no larger is not tiled."""
@@ -36,40 +31,74 @@ class Bounds(NamedTuple):
     """The largest value that is stored where that is faster."""
     layer: int
     """In place of `kept`, for the result of a layer."""
-    together: float
-    """The most that the values under those bounds may take at one time. See `crowding.py`."""
-    taller: tuple[tuple[int, int], ...]
+    taller: tuple[tuple[int, int], ...] = ()
     """More rows to try in the tile of a matmul, each with the bytes that they may take."""
-    multiply_add: float
-    """How many bytes are moved in the time of one multiply-add of a matmul."""
-    adds_in_place: bool
-    """Whether a matmul can add its result to a total without storing it first."""
-    on_cpu: bool
+    together: float = inf
+    """The most that the arrays under these bounds may take at one time. See `crowding.py`."""
+    lowest: int = 0
+    """To meet `together`, the bounds are lowered no further than this."""
+    tiles_shrink: bool = True
+    """Whether the tiles are lowered with them."""
     steps: int = 1
     """How many copies of a residual the `scan`s around it would stack."""
 
     def lowered_to(self, most: int) -> "Bounds":
-        """With no array of over `most` bytes left alone, but for layers. A tile is no larger."""
-        few_rows, product = (min(x, most) for x in self.repeated)
+        """With no array of over `most` bytes left alone, but for layers."""
         new = self._replace(
             least=min(self.least, most),
             least_product=min(self.least_product, most),
-            repeated=(few_rows, product),
+            repeated=(min(self.repeated[0], most), min(self.repeated[1], most)),
             kept=min(self.kept, most),
         )
-        if self.on_cpu:  # whose tiles are small anyway
-            return new
-        return new._replace(tile=most, product_tile=most, room=4 * most, taller=())
+        shrunk = new._replace(tile=most, product_tile=most, room=4 * most, taller=())
+        return shrunk if self.tiles_shrink else new
 
 
-def bounds_for(max_bytes: int | None, on_cpu: bool) -> Bounds:
-    matmuls = (
-        (cpu.MULTIPLY_ADD, False, True) if on_cpu else (_ACCELERATOR_MULTIPLY_ADD, True, False)
-    )
-    if max_bytes is None and on_cpu:
-        least = cpu.MIN_BYTES, cpu.MIN_PRODUCT_BYTES, (cpu.FRESH_BYTES, cpu.LARGE_BYTES - 1)
-        tiles = cpu.TILE_BYTES, cpu.PRODUCT_TILE_BYTES, cpu.ROOM_BYTES
-        return Bounds(*least, *tiles, 2**30, 2**30, 2**30, ((256, cpu.ROOM_BYTES // 2),), *matmuls)
-    bound, rows = (2**30, _ACCELERATOR_ROWS) if max_bytes is None else (max_bytes, ())
-    kept = bound, bound, 4 * bound if max_bytes is None else inf
-    return Bounds(bound, bound, (bound, bound), bound, bound, 4 * bound, *kept, rows, *matmuls)
+def bounds_at(nbytes: int) -> Bounds:
+    """All that is larger is tiled, and a tile may be as large."""
+    return Bounds(nbytes, nbytes, (nbytes, nbytes), nbytes, nbytes, 4 * nbytes, nbytes, nbytes)
+
+
+class Target(NamedTuple):
+    """Each field names one way in which platforms differ. The defaults ask for nothing special."""
+
+    bounds: Bounds
+    multiply_add: float
+    barrier: Callable[[Any], Any]
+    """Makes the compiler store a tree of arrays, and not fuse it into its readers."""
+
+    # What the compiler does with a program as it is.
+    has_kernel_library: bool = False
+    """Whether it hands reductions and matmuls to a library, which fuses more than XLA does."""
+    sorts_whole_rows: bool = False
+    """Whether it would, for a `sort` of which only one end is read, and for `approx_min_k`."""
+    scatters_in_order: bool = False
+    """Whether a scatter adds its updates in the same order on each run."""
+
+    # Which loops suit it.
+    has_sweeps: bool = False
+    """Whether a region may run in sweeps, as well as in tiles."""
+    has_cheap_branches: bool = False
+    """If not, the device waits while the host chooses the branch of a `switch`."""
+    adds_in_place: bool = True
+    """Whether a matmul can add its result to a total without storing it first."""
+    slow_blocks: Collection[int] = ()
+    """A loop should not take so many elements of its dim at a time."""
+    charges_for_totals: bool = True
+    """Whether tiles come last if their float32 totals take more memory than they save."""
+
+    # How a tile is computed.
+    needs_layouts: bool = False
+    """Whether we say how a tile is laid out, and what of it is stored. Else the compiler does."""
+    max_split: int = 1
+    """A last axis of up to this size is held as separate arrays."""
+    min_run: int = 1
+    """If the last axis is shorter than this, the longest takes its place."""
+    reduce_floats: Callable[..., Any] | None = None
+    """Reduces a tile faster than `lax` would. See `Style.reduce`."""
+    once_ready: Callable[..., Any] | None = None
+    """Keeps the compiler from filling a loop's results long before the loop runs."""
+
+    def within(self, max_bytes: int | None) -> "Target":
+        """With the user's bound, if there is one, in place of its own."""
+        return self if max_bytes is None else self._replace(bounds=bounds_at(max_bytes))

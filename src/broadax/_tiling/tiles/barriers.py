@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..._compat import unfused
+from ..targets.target import Target
 
 
 def hidden(number: Any) -> Any:
@@ -23,7 +23,7 @@ def hidden_zero() -> jax.Array:
     return lax.fori_loop(np.int32(0), hidden(np.int32(1)), lambda _, x: -x, np.float32(0))
 
 
-def isolated(arrays: Any, on_cpu: bool) -> Any:
+def isolated(arrays: Any, target: Target) -> Any:
     """A tree of arrays, in memory. XLA may not keep a narrow float in float32 instead."""
 
     def rounded(x: jax.Array) -> jax.Array:
@@ -31,4 +31,4 @@ def isolated(arrays: Any, on_cpu: bool) -> Any:
             return x
         return lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, jnp.finfo(x.dtype).nmant)
 
-    return (unfused if on_cpu else lax.optimization_barrier)(jax.tree.map(rounded, arrays))
+    return target.barrier(jax.tree.map(rounded, arrays))

@@ -20,26 +20,33 @@ from ..analysis.signatures import JOINS
 from ..exponents import product
 from ..ir.dims import Dim
 from ..ir.loops import Sweep
+from ..targets.target import Target
 
 Extents: TypeAlias = Mapping[Dim, int]
 """How much of each dim a block has, in the order that the program has them."""
-Reduce = Callable[[str, jax.Array, tuple[int, ...], int], jax.Array]
-"""From a name such as "sum" or "argmin", an array, axes and `Block.steps`, to the result."""
 
 
 class Style(NamedTuple):
-    """How a platform wants its tiles."""
+    """How the tiles of one nest are laid out and reduced."""
 
-    max_split: int
-    """A last axis of up to this size is held as separate arrays."""
-    min_run: int
-    """If the last axis is shorter than this, the longest takes its place."""
-    reduce: Reduce
-    on_cpu: bool
+    target: Target
+    has_long_rows: bool
     on_mesh: bool = False
     """Whether the tiles are of a device's shard, whose types say nothing of the program's mesh."""
     sweep: Sweep | None = None
     """If set, it says which dims are split and how the others are ordered."""
+
+    @property
+    def max_split(self) -> int:
+        return 1 if self.has_long_rows else self.target.max_split
+
+    def reduce(self, name: str, x: jax.Array, axes: tuple[int, ...], steps: int) -> jax.Array:
+        """`name` is that of a reducer, such as "sum" or "argmin". `steps` is as in `Block`."""
+        if self.target.reduce_floats and name != "prod" and jnp.issubdtype(x.dtype, jnp.floating):
+            return self.target.reduce_floats(name, x, axes, steps, self.has_long_rows)
+        if name in JOINS:
+            return getattr(lax, f"reduce_{name}")(x, axes)
+        return getattr(lax, name)(x, *axes, jax.dtypes.canonicalize_dtype(int))
 
     def splits(self, dims: Sequence[Dim], looped: Collection[Dim]) -> list[Dim]:
         if self.sweep:
@@ -50,7 +57,7 @@ class Style(NamedTuple):
         if self.sweep:
             return tuple(dim for dim in self.sweep.lanes if dim in dims)
         dims = [dim for dim in extents if dim in dims]
-        short = dims and extents[dims[-1]] < self.min_run
+        short = dims and extents[dims[-1]] < self.target.min_run
         return tuple(sorted(dims, key=extents.__getitem__) if short else dims)
 
 
@@ -119,14 +126,11 @@ def laid_out(block: Block) -> Block:
 
 def as_array(block: Block, extents: Extents, style: Style) -> jax.Array:
     """`block.array`, for a block of about a tile's size."""
-    moves = (
-        style.sweep
-        or block.split
-        or block.dims != tuple(dim for dim in extents if dim in block.dims)
-    )
-    return (laid_out(unfused(block)) if style.on_cpu and block.styled and moves else block).array(
-        extents
-    )
+    in_order = tuple(dim for dim in extents if dim in block.dims)
+    is_rearranged = style.sweep or block.split or block.dims != in_order
+    if style.target.needs_layouts and block.styled and is_rearranged:
+        block = laid_out(unfused(block))
+    return block.array(extents)
 
 
 def positions(split: Sequence[Dim], extents: Extents) -> Iterable[dict[Dim, int]]:
@@ -167,7 +171,7 @@ def elementwise(
     wanted = {dim for block in blocks for dim in block.dims if extents[dim] != 1}.difference(split)
     complete = (block.dims for block in blocks if set(block.dims) == wanted)
     dims = next(complete, style.order(wanted, extents))
-    if style.on_cpu:
+    if style.target.needs_layouts:
         blocks = [_turned(block, dims, extents) for block in blocks]
     made = _built(split, dims, extents, lambda at: fn(*(b.part(at, dims, extents) for b in blocks)))
     return replace(made, steps=1 + sum(block.steps for block in blocks))
@@ -263,9 +267,3 @@ def first_extreme(
 
 def _lies_at(key: Sequence[int], split: Sequence[Dim], at: Mapping[Dim, int]) -> bool:
     return all(at.get(dim, i) == i for dim, i in zip(split, key, strict=True))
-
-
-def plain_reduce(name: str, x: jax.Array, axes: tuple[int, ...], _: int) -> jax.Array:
-    if name in JOINS:
-        return getattr(lax, f"reduce_{name}")(x, axes)
-    return getattr(lax, name)(x, *axes, jax.dtypes.canonicalize_dtype(int))

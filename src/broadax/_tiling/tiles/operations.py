@@ -12,7 +12,6 @@ from jax import lax
 
 from ..._arrays.operands import accumulator, is_narrow
 from ..._arrays.rounding import cast
-from ..._compat import unfused
 from ..._cpu.tiles import VECTOR
 from ..._jaxpr.primitives import primitive
 from ..._views.primitives import add_p, read_p
@@ -217,11 +216,11 @@ class Operation:
         (base,), (axes,), result = self.job.operands, self.job.seen, self.job.results[0]
         strides, tile = strides_of(self.op), extents_of(result.dims, self.spans)
         is_styled = False
-        if self.style.on_cpu:
+        if self.style.target.needs_layouts:
             own = in_reading_order(strides, result.axes, tile)
             is_styled = [*own.values()][-1] >= VECTOR
             tile = own if is_styled else {dim: tile[dim] for dim in self.style.order(tile, tile)}
-        patch = patch_for(strides, axes, result.axes, tile, self.spans, self.style.on_cpu)
+        patch = patch_for(strides, axes, result.axes, tile, self.spans, self.style.target)
         block = block_of(patch.read(self._array(self.read(base, False), axes)), tile)
         return replace(block, styled=is_styled)
 
@@ -235,7 +234,7 @@ class Operation:
             axes,
             tile,
             self.spans,
-            self.style.on_cpu,
+            self.style.target,
         )
         return patch.added(total, cast(block.array(tile), dtype=total.dtype))
 
@@ -263,7 +262,7 @@ class Operation:
             rows = jnp.moveaxis(arrays[0], params["axis"], -1)
             best = kind.bind(rows.reshape(-1, rows.shape[-1]), **params | {"axis": 1})
             # XLA:GPU fails to compile its own kernel if that writes straight into a loop's output.
-            best = unfused(best) if self.style.on_cpu else lax.optimization_barrier(best)
+            best = self.style.target.barrier(best)
             results = [
                 jnp.moveaxis(x.reshape(*rows.shape[:-1], -1), -1, params["axis"]) for x in best
             ]

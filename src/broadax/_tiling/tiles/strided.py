@@ -17,6 +17,7 @@ from ..._views.lowering.general import pad
 from ..._views.reading import add_back, read
 from ..analysis.signatures import Strides
 from ..ir.dims import Axes, Dim, flat
+from ..targets.target import Target
 from .blocks import Extents
 from .spans import Spans, extents_of, index_type, is_cut, start_of
 
@@ -32,11 +33,11 @@ class Patch(NamedTuple):
     sizes: tuple[int, ...]
     layout: Layout
     """Of the tile, within the patch."""
-    on_cpu: bool
+    target: Target
 
     def apart(self, x: jax.Array) -> jax.Array:
         """XLA:CPU would fuse the sums with their neighbours, into a loop that is not vectorised."""
-        return unfused(x) if self.on_cpu else x
+        return unfused(x) if self.target.needs_layouts else x
 
     def _of(self, base: jax.Array) -> jax.Array:
         return lax.dynamic_slice(base.reshape(self.lengths), self.starts, self.sizes)
@@ -47,7 +48,7 @@ class Patch(NamedTuple):
     def added(self, base: jax.Array, tile: jax.Array) -> jax.Array:
         """`base`, with each element of `tile` added where it would be read."""
         tile, layout = self.apart(tile), self.layout
-        while self.on_cpu and (pair := _shifted_copies(layout)):
+        while self.target.needs_layouts and (pair := _shifted_copies(layout)):
             tile, layout = _added_along(tile, layout, *pair)
         patch = self._of(base) + self.apart(add_back(tile, layout, self.sizes))
         new = lax.dynamic_update_slice(base.reshape(self.lengths), patch, self.starts)
@@ -87,7 +88,7 @@ def in_reading_order(strides: Strides, axes: Axes, extents: Extents) -> Extents:
 
 
 def patch_for(
-    strides: Strides, base: Axes, axes: Axes, tile: Extents, spans: Spans, on_cpu: bool
+    strides: Strides, base: Axes, axes: Axes, tile: Extents, spans: Spans, target: Target
 ) -> Patch:
     """`axes` are those of the strided array. A tile has their dims in the order of `tile`."""
     lengths, dtype = list(strides.lengths), index_type(max(strides.lengths))
@@ -112,4 +113,4 @@ def patch_for(
         sum(n * unit for n, unit in zip(before, units, strict=True)),
     )
     starts = [start - np.array(n, dtype) for start, n in zip(starts, before, strict=True)]
-    return Patch(lengths, starts, tuple(sizes), layout, on_cpu)
+    return Patch(lengths, starts, tuple(sizes), layout, target)
