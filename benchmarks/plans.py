@@ -80,8 +80,8 @@ def on_meshes(count):
         placed = zip(programs.arguments(seed, np.float32, True), programs.specs(seed), strict=True)
         fn = bx.fast(larger.as_stock("gradient", seed), max_bytes=300)
         yield f"automatic mesh {seed}", fn, [put(x, AUTO, *spec) for x, spec in placed]
-    for name in "density", "Chamfer", "softmax both ways", "by matmuls", "both axes", "forces":
-        for i, mesh in enumerate((AUTO, EXPLICIT)):
+    for i, (mesh, more) in enumerate([(AUTO, ["softmax both ways", "by matmuls"]), (EXPLICIT, [])]):
+        for name in "density", "Chamfer", "both axes", "forces", *more:
             args = [put(np.ones((n, 3), np.float32), mesh, x) for n, x in ((52, "a"), (48, "b"))]
             loss = cases.loss_of(cases.PROGRAMS[name])
             yield from on_either_side(

@@ -6,21 +6,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from jax import lax
-from jax.interpreters import partial_eval
 
 import broadax as bx
 from broadax._compat import open_jaxpr
-from broadax._jaxpr.duplicates import without_duplicates
-from broadax._jaxpr.graph import top_of
-from broadax._jaxpr.inlining import inlined, is_plain_call
-from broadax._jaxpr.primitives import CUSTOM_CALLS
 from broadax._tiling.analysis.precheck import precheck
-from broadax._tiling.analysis.signatures import SIGNATURES
 from broadax._tiling.frontend import runs
 from broadax._tiling.ir.loops import Loop, Nest, placed
+from broadax._tiling.options import Options, Setting
+from broadax._tiling.rewrites.driver import rewritten
+from broadax._tiling.rewrites.tidying import calls, dead_code, duplicates
 from broadax._tiling.schedule import search
 from broadax._tiling.schedule.sizing import even_block
-from broadax._tiling.targets import lowest_bounds, target_for
+from broadax._tiling.targets import target_for
 from tests.tiling import programs
 from tests.tiling.cases import distances, kernel
 from tests.tiling.heads import plain
@@ -32,11 +29,9 @@ def traced(fn, *shapes):
 
 
 def schedule_of(fn, *shapes, max_bytes=None, platform="cpu"):
-    closed = traced(fn, *shapes)
-    flat = open_jaxpr(inlined(closed, lambda x: is_plain_call(x) or x.primitive in CUSTOM_CALLS))
-    flat, _ = partial_eval.dce_jaxpr(flat, [True] * len(flat.outvars), instantiate=True)
-    scope = top_of(without_duplicates(flat, SIGNATURES))
-    return search.scheduled(scope, target_for(platform, max_bytes))
+    setting = Setting(Options(max_bytes), target_for(platform, max_bytes))
+    flat = rewritten(open_jaxpr(traced(fn, *shapes)), [calls, dead_code, duplicates], setting)
+    return search.scheduled(flat, setting)
 
 
 def loops_in(steps):
@@ -168,7 +163,9 @@ def test_the_precheck_misses_nothing_that_would_be_tiled(seed):
     fn, args = programs.program(seed), programs.arguments(seed, "float32")
     for max_bytes in 300, 3000, 10_000:
         tiles = loops_in(schedule_of(fn, *args, max_bytes=max_bytes).steps)
-        assert not tiles or precheck(traced(fn, *args)).may_tile(lowest_bounds(max_bytes))
+        assert not tiles or precheck(traced(fn, *args)).may_tile(
+            target_for("cpu", max_bytes).bounds
+        )
 
 
 @given(*[st.integers(1, 5000)] * 3)

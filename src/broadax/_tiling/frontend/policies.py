@@ -18,10 +18,9 @@ from ..._jaxpr.parameters import Eqn
 from ..._jaxpr.primitives import run_p
 from ..analysis.precheck import precheck
 from ..analysis.values import bytes_of
-from ..options import exits_for
+from ..options import early_setting, exits_for
 from ..remat.recipes import makers_of, rematerialised_in
 from ..report.decisions import SAVED
-from ..targets import lowest_bounds
 from ..targets.target import Bounds
 from .runs import wrapped
 
@@ -44,7 +43,7 @@ def _overruled(policy: Callable[..., Any], jaxpr: core.Jaxpr, bounds: Bounds) ->
 def split_by_policy(policy: Callable[..., Any], unknown: Any, needed: Any, eqn: Eqn) -> Any:
     """Into a run for the forward pass and one for the backward pass, as JAX splits a call."""
     jaxpr, options = eqn.params["jaxpr"], eqn.params["options"]
-    bounds = lowest_bounds(options.max_bytes)
+    bounds = early_setting(options._replace(steps=1)).target.bounds
     call_p = core.primitives.closed_call_p
     call = eqn.replace(primitive=call_p, params={"call_jaxpr": closed_jaxpr(jaxpr)})
     rule: Any = partial_eval.partial_eval_jaxpr_custom_rules[call_p]

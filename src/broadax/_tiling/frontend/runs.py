@@ -9,7 +9,6 @@ numbers, and builds no graph unless something may be tiled.
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -18,34 +17,22 @@ from jax.extend import core
 from ..._compat import open_jaxpr
 from ..._jaxpr.equations import assembled, depending_on, variables_in, with_equations
 from ..._jaxpr.graph import Op, Value, flood, top_of
-from ..._jaxpr.inlining import inlined, is_choice_for_kernels, is_plain_call
+from ..._jaxpr.inlining import inlined
 from ..._jaxpr.parameters import Eqn, replaced
 from ..._jaxpr.primitives import primitives, run_p
 from ..._jaxpr.wiring import bodies_of
 from ..analysis.precheck import fits_a_run, is_large, obstacle, precheck
 from ..analysis.signatures import REDUCERS
-from ..options import Options, exits_for
-from ..remat.crossings import with_crossing_ties_secured
-from ..remat.inputs import Enclosure, fixed_in, repeats_of
+from ..options import Options, early_setting, exits_for
+from ..pipeline import prepared
+from ..remat.inputs import fixed_in, repeats_of
 from ..remat.recipes import makers_of, rematerialised_in
-from ..remat.residuals import without_large_residuals
 from ..report import log
 from ..report.decisions import RETURNED, SAVED, at
-from ..rewrites.expansions import with_einsums_expanded
-from ..rewrites.solvers import to_expand_for
-from ..rewrites.triangles import with_triangles
-from ..rewrites.unrolling import with_short_loops_unrolled
-from ..targets import lowest_bounds
+from ..rewrites.expansions import to_expand_for
 from ..targets.target import Bounds
 
 _MATMULS = primitives("dot_general conv_general_dilated")
-
-
-def opens(eqn: Eqn, max_bytes: int | None) -> bool:
-    """Whether the equations that it holds can be merged into a run with this bound."""
-    if eqn.primitive is run_p:
-        return eqn.params["options"].max_bytes in (None, max_bytes)
-    return is_plain_call(eqn) or is_choice_for_kernels(eqn)
 
 
 def _dead_in(jaxpr: core.Jaxpr) -> set[int]:
@@ -99,22 +86,15 @@ def wrapped(
     separate the forward pass from its derivative without opening a run. With `matmuls_apart`, a
     matmul or a convolution stands between two runs, unless it reads or makes a virtual value.
     """
-    flattened = partial(inlined, opens=partial(opens, max_bytes=options.max_bytes))
-    bounds = lowest_bounds(options.max_bytes)
-    bounds, checked = bounds._replace(steps=options.steps), precheck(maybe_closed)
+    setting, checked = early_setting(options, is_body=owner is not None), precheck(maybe_closed)
+    bounds = setting.target.bounds
     constants = [x for i, x in enumerate(open_jaxpr(maybe_closed).invars) if i in options.fixed]
     may_tile = checked.may_tile(bounds) or any(is_large(x, bounds.least) for x in constants)
     is_one_run = checked.is_straight and not matmuls_apart
     if may_tile or any(late) or not is_one_run:
-        maybe_closed = flattened(maybe_closed)
+        maybe_closed = inlined(maybe_closed, options.opens)
     if may_tile:
-        maybe_closed = with_einsums_expanded(maybe_closed)
-        maybe_closed = with_short_loops_unrolled(with_triangles(maybe_closed, bounds.least), bounds)
-        if owner is None:
-            maybe_closed = with_crossing_ties_secured(maybe_closed, bounds.least)
-        maybe_closed = without_large_residuals(
-            maybe_closed, Enclosure(flattened, bounds, options.fixed)
-        )
+        maybe_closed = prepared(maybe_closed, setting)
     jaxpr = open_jaxpr(maybe_closed)
     eqns, after, dead = jaxpr.eqns, depending_on(jaxpr, late), _dead_in(jaxpr)
     again = _again(maybe_closed, bounds, dead, options.fixed, after) if may_tile else _Again({}, ())

@@ -21,9 +21,8 @@ from ..ir.jobs import Job, Tensor, extent, parts_of
 from ..ir.loops import Nest, Pass
 from ..ir.shards import MeshSizes, Sharder, shards_of
 from ..reducers.reducer import has_collective
-from ..report.decisions import Decision, at, named, tiled
+from ..report.decisions import FASTER, Decision, at, named, tiled
 from ..schedule.candidates import Candidate, Tiler
-from ..schedule.search import FASTER
 
 Spec: TypeAlias = tuple[MeshAxes, ...]
 """For each axis of an array, the mesh axes that it is split over."""

@@ -16,14 +16,14 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from ..._arrays.sharding import explicit_sharding, mesh_axes, partitions
 from ..._jaxpr.fingerprints import fingerprint
-from ..._jaxpr.graph import Op, Scope, Value
+from ..._jaxpr.graph import Op, Value
 from ..._jaxpr.locations import as_if_from_here
 from ..analysis.precheck import precheck
+from ..emit.device import Run
 from ..emit.nests import run_nest
 from ..ir.jobs import Tensor, extent
 from ..ir.loops import Pass
 from ..ir.shards import MeshSizes
-from ..options import Options
 from ..report import log
 from ..report.decisions import Decision
 from ..schedule.search import Schedule
@@ -49,21 +49,15 @@ def _typed_spec(x: Value) -> Spec:
 
 
 class OnMesh:
-    """The nests of the `schedule` of `scope`, for the mesh of `context`.
+    """Emits a schedule on a mesh.
 
     Attributes:
         decisions: Those that are made by now. The partitioner's are logged when it asks.
-        may_tile: Whether any nest may yet run in tiles.
+        has_tiles: Whether any nest may yet run in tiles.
     """
 
-    def __init__(
-        self,
-        context: mlir.LoweringRuleContext,
-        scope: Scope,
-        schedule: Schedule,
-        options: Options,
-    ) -> None:
-        self._scope, self._schedule, self._options = scope, schedule, options
+    def __init__(self, run: Run, schedule: Schedule) -> None:
+        self._scope, self._schedule, self._options = schedule.scope, schedule, run.setting.options
         self._groups: dict[Pass, Group] = {}
         self._passes: dict[Any, Pass] = {}
         for region, (tiler, chosen) in schedule.tilings.items():
@@ -72,10 +66,11 @@ class OnMesh:
         self._decided: dict[Pass, Sharded | None] = {}
         self.decisions: list[Decision] = []
         for each, group in self._groups.items():
-            if decided := self._decide(context, group, each):
+            if decided := self._decide(run.context, group, each):
                 self.decisions += decided[:1] if each is group.passes[0] else ()
                 self._decided[each] = decided[1]
-        self.may_tile = any(self._decided.get(each, True) for each in self._groups)
+        self.decisions += (x for x in schedule.decisions if x.cause)
+        self.has_tiles = any(self._decided.get(each, True) for each in self._groups)
 
     def _decide(
         self, context: mlir.LoweringRuleContext, group: Group, each: Pass

@@ -13,18 +13,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import core
-from jax.interpreters import partial_eval
 
 from ..._compat import open_jaxpr
 from ..._jaxpr.equations import equation, with_equations
 from ..._jaxpr.graph import Link, Node, Op, Program, Scope, Value, flood, top_of
 from ..._jaxpr.inlining import is_plain_call, traced_as
 from ..._jaxpr.parameters import Eqn, replaced
-from ..._jaxpr.primitives import CUSTOM_CALLS, primitive, primitives
+from ..._jaxpr.primitives import CUSTOM_CALLS, primitives
 from ..analysis.growth import BROADCASTS
 from ..analysis.ties import Tie, arrays_of, originals_of, picked_from, tie_of
-from ..analysis.values import bytes_of, unstretched
+from ..analysis.values import bytes_of
 from ..markers import pin_p, stored_p
+from ..options import Setting
 from .recipes import may_repeat
 
 _SCALES = primitives("mul div")
@@ -37,12 +37,12 @@ class _Pin(NamedTuple):
     largest: bool
 
 
-def with_crossing_ties_secured(flat: Any, least: int) -> Any:
-    """`flat`, changed in any of its bodies, for the arrays of over `least` bytes."""
-    if all(map(may_repeat, top_of(flat).ops)):
+def crossing_ties(flat: Any, setting: Setting) -> Any:
+    """Pins or stores the large arrays of such ties, in `flat` and in all its bodies."""
+    if setting.is_body or all(map(may_repeat, top_of(flat).ops)):
         return flat
     program = Program(flat, warns=False)
-    large, marks = _large_in(program, least), dict[Value, _Pin | None]()
+    large, marks = _large_in(program, setting.least), dict[Value, _Pin | None]()
     results = {x for op in program.ops for x in op.results}
     for pick in (op for op in program.ops if not op.bodies):
         for value in picked_from(pick, large):
@@ -186,22 +186,3 @@ def _marking(like: Eqn, source: Any, target: Any, pin: _Pin | None) -> list[Eqn]
         return pin_p.bind(x, *both, largest=pin.largest)
 
     return traced_as(like.replace(outvars=[target]), pinned, [source])
-
-
-def without_idle_pins(flat: core.Jaxpr) -> core.Jaxpr:
-    """The run that finds the extreme to keep has no other to put in its place."""
-    if not any(eqn.primitive is pin_p for eqn in flat.eqns):
-        return flat
-
-    def is_idle(op: Op) -> bool:
-        own, kept = (unstretched(x)[0] for x in op.operands[1:])
-        return kept.maker is not None and kept.maker.operands == [own]
-
-    eqns = [
-        equation(op.eqn, primitive("stop_gradient"), op.eqn.invars[0], op.eqn.outvars[0])
-        if op.primitive is pin_p and is_idle(op)
-        else op.eqn
-        for op in top_of(flat).ops
-    ]
-    used = [True] * len(flat.outvars)
-    return partial_eval.dce_jaxpr(with_equations(flat, eqns), used, instantiate=True)[0]

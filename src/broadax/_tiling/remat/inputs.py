@@ -12,12 +12,13 @@ from jax.extend import core
 from ..._compat import open_jaxpr
 from ..._jaxpr.equations import depending_on, with_equations
 from ..._jaxpr.graph import Node, Op, Scope, Value, top_of
-from ..._jaxpr.inlining import spliced
+from ..._jaxpr.inlining import inlined, spliced
 from ..._jaxpr.parameters import Eqn
 from ..._jaxpr.ports import Port, Ports, ports_of
 from ..._jaxpr.primitives import primitive, primitives
 from ..._jaxpr.wiring import Body, bodies_of, wiring_of
 from ..analysis.values import bytes_of
+from ..options import Options
 from ..targets.target import MAX_PASSES, Bounds
 from .recipes import Recipe, recipe_for, rematerialised_in, takes_arrays
 
@@ -51,12 +52,12 @@ def repeats_of(eqn: Eqn, body: Body, is_fixed: Callable[[Any], bool]) -> tuple[i
 
 
 class Enclosure(NamedTuple):
-    """Where a jaxpr stands."""
+    """What the control flow around a jaxpr means for it."""
 
-    flatten: Callable[[Any], Any]
-    """Inlines the calls in a body."""
+    options: Options
     bounds: Bounds
     fixed: Collection[int]
+    """As in `Options`."""
     spared: Collection[int] = ()
     """The outputs that may be computed elsewhere instead."""
 
@@ -64,7 +65,7 @@ class Enclosure(NamedTuple):
         return bytes_of(value) > self.bounds.least
 
     def ports(self, op: Op) -> Ports:
-        return ports_of(op.eqn, [self.flatten(body.jaxpr) for body in bodies_of(op.eqn)])
+        return ports_of(op.eqn, [inlined(x.jaxpr, self.options.opens) for x in bodies_of(op.eqn)])
 
     def within(self, scope: Scope, ports: Ports) -> "Enclosure":
         """For the `bodies` of `ports`, which is in `scope`."""
@@ -76,7 +77,7 @@ class Enclosure(NamedTuple):
             if (port.role == "constant" if steps != 1 else is_fixed(port.outer))
         ]
         steps = self.bounds.steps * (steps if type(steps) is int else 1)
-        return Enclosure(self.flatten, self.bounds._replace(steps=steps), fixed)
+        return Enclosure(self.options, self.bounds._replace(steps=steps), fixed)
 
     def rematerialised(
         self, scope: Scope, readings: Collection[tuple[Value, Node]] = ()

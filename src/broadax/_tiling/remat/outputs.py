@@ -25,11 +25,11 @@ from ..analysis.values import bytes_of, readers_of, size_of
 from .inputs import ONCE, Enclosure, has_ports
 from .recipes import Recipe, may_repeat, recipe_for
 
-Rewrite = Callable[[Any, Enclosure], Any]
+Inside = Callable[[Any, Enclosure], Any]
 _ADDS = primitives("add add_any")
 
 
-def with_results_computed_outside(jaxpr: Any, enclosure: Enclosure, inside: Rewrite) -> Any:
+def with_results_computed_outside(jaxpr: Any, enclosure: Enclosure, inside: Inside) -> Any:
     """The flat `jaxpr`. `inside` does this to a body, with all that has to come before."""
     # The last comes first, since it may start from the total of another.
     for number, eqn in reversed(list(enumerate(jaxpr.eqns))):
@@ -51,7 +51,7 @@ def _is_only_reduced(total: Value, exits: Collection[Node]) -> bool:
     return all(may_repeat(node) if isinstance(node, Op) else node in exits for node in readers)
 
 
-def _apart(scope: Scope, op: Op, enclosure: Enclosure, inside: Rewrite) -> list[Eqn] | None:
+def _apart(scope: Scope, op: Op, enclosure: Enclosure, inside: Inside) -> list[Eqn] | None:
     """`op` without such results, and then the equations that give them."""
     exits = [scope.exits[i] for i in enclosure.spared]
     large = [i for i, x in enumerate(op.results) if bytes_of(x) > enclosure.bounds.kept]

@@ -20,6 +20,7 @@ from ..._jaxpr.graph import Op, Scope, Value, top_of
 from ..._jaxpr.ports import Port, Ports
 from ..._jaxpr.wiring import bodies_of
 from ..analysis.values import readers_of
+from ..options import Setting
 from .inputs import (
     HALVED,
     Enclosure,
@@ -32,14 +33,20 @@ from .outputs import with_results_computed_outside
 from .recipes import makers_of, recipe_for
 
 
-def without_large_residuals(jaxpr: Any, enclosure: Enclosure) -> Any:
-    """`jaxpr`, whose calls are inlined already."""
+def control_flow(flat: Any, setting: Setting) -> Any:
+    """Passes small arrays in place of each virtual value that enters or leaves control flow."""
+    return _uncrossed(
+        flat, Enclosure(setting.options, setting.target.bounds, setting.options.fixed)
+    )
+
+
+def _uncrossed(jaxpr: Any, enclosure: Enclosure) -> Any:
     if not any(map(has_ports, top_of(jaxpr).ops)):
         return jaxpr
     jaxpr = _with_recipes_passed(jaxpr, enclosure)
-    new = with_results_computed_outside(jaxpr, enclosure, without_large_residuals)
+    new = with_results_computed_outside(jaxpr, enclosure, _uncrossed)
     # A residual that follows from a result is virtual only once that result has gone.
-    return jaxpr if new is jaxpr else without_large_residuals(new, enclosure)
+    return jaxpr if new is jaxpr else _uncrossed(new, enclosure)
 
 
 def _with_recipes_passed(jaxpr: Any, enclosure: Enclosure) -> Any:

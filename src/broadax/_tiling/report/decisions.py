@@ -23,6 +23,7 @@ from ..options import Options
 
 RETURNED = "is returned"
 LAYER = "is a layer's result, which costs too much to compute twice"
+FASTER = "is faster stored than computed again for each tile"
 SAVED = "is kept for the backward pass"
 UNSEEN = "grows too little at each step to be looked at; pass a smaller `max_bytes`"
 CROSSED = "meets one of its own elements after control flow or a collective, so it is computed once"

@@ -1,15 +1,17 @@
 """Telling the logger, and whoever is recording, what has become of each large array."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from ..._jaxpr.graph import Op
 from ..._jaxpr.locations import place_of
 from ..._jaxpr.parameters import Eqn
 from ..analysis.values import maker_of
-from ..options import Options
-from .decisions import Decision, named, reason_of
+from ..ir.loops import Nest
+from ..options import Options, Setting
+from .decisions import UNSEEN, Decision, named, other_chains, reason_of
 
 logger = logging.getLogger("broadax.fast")
 
@@ -47,6 +49,24 @@ def tell(decisions: Iterable[Decision], options: Options) -> None:
         else:
             how = f"{passes} pass{'es' * (passes != 1)} over tiles of {list(tile)}"
             logger.info("tiled: %s: %s in %s", _lines(op.eqn for op in ops), named(value), how)
+
+
+def tell_of_run(
+    steps: Iterable[Op | Nest],
+    planned: Sequence[Decision],
+    final: Sequence[Decision],
+    setting: Setting,
+    may_tile: bool,
+) -> None:
+    """The `final` decisions, which on a mesh differ from those `planned`, and all else that stays.
+
+    Unless it `may_tile`, the schedule was made only for its reasons, and does not run.
+    """
+    if is_on():
+        final = [x if may_tile or x.cause else Decision(x.value, x.ops, UNSEEN) for x in final]
+        ops = (op for x in steps for op in ([x] if isinstance(x, Op) else [y.op for y in x.sinks]))
+        others = other_chains(ops, planned, setting.target.bounds.tile, setting.options)
+        tell([*final, *others], setting.options)
 
 
 def never_run(reduction: Eqn, reason: str) -> None:

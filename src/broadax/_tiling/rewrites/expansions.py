@@ -1,32 +1,39 @@
-"""Expanding JAX's high-level primitives, as which it is writing more and more of `jax.numpy`.
+"""Writing out primitives that are defined by a JAX program, so that what they hold can be tiled.
 
-One waits inside a run, like a function with a custom derivative, until that is lowered.
+JAX is writing more and more of `jax.numpy` as *high-level* primitives. Libraries such as lineax
+have primitives of their own, which we call *foreign*. Both kinds have their own derivatives, so
+they wait inside a run until it is lowered, like a function with a custom derivative.
 """
 
-from collections.abc import Callable
 from typing import Any
 
-from ..._compat import open_jaxpr
-from ..._jaxpr.equations import with_equations
-from ..._jaxpr.expansions import expansion_of, is_function
+from ..._jaxpr.expansions import expansion_of, hides_a_program, is_foreign, is_function
+from ..._jaxpr.graph import Op, Value
 from ..._jaxpr.inlining import inlined, is_plain_call, written_as
 from ..._jaxpr.parameters import Eqn, primitive_of
 from ..._jaxpr.primitives import CUSTOM_CALLS, primitive, run_p
 from ..._jaxpr.wiring import bodies_of
-from ..analysis.precheck import precheck
+from ..analysis.precheck import fits_a_run, precheck
+from ..analysis.signatures import SIGNATURES
+from ..analysis.values import bytes_of
+from ..options import Setting
+from ..remat.inputs import has_ports
+from ..targets.target import Bounds
+from .driver import Changes, Site, rewrite
 
 
-def _expanded(flat: Any, picks: Callable[[Eqn], bool]) -> Any:
-    """`flat` itself if it `picks` none."""
-    old = open_jaxpr(flat).eqns
-    if not any(map(picks, old)):
-        return flat
-    steps = (written_as(x, expansion_of(x), x.invars) if picks(x) else [x] for x in old)
-    return with_equations(flat, [eqn for eqns in steps for eqn in eqns])
+def _expanded(op: Op, _: Site) -> Changes:
+    return {op: written_as(op.eqn, expansion_of(op.eqn), op.eqn.invars)}
 
 
-def without_functions(jaxpr: Any) -> Any:
-    """That of a run, which is being lowered. JAX could not do that with one left in it."""
+@rewrite(lambda eqn, _: primitive_of(eqn) is primitive("Einsum"))
+def einsums(op: Op, site: Site) -> Changes:
+    """These do not wait, since a matmul is not rematerialised as other operations are."""
+    return _expanded(op, site)
+
+
+def high_level_functions(jaxpr: Any, setting: Setting) -> Any:
+    """Expands all, also inside calls. JAX could not lower a run that still held one."""
 
     def holds_one(eqn: Eqn) -> bool:
         is_call = eqn.primitive in (*CUSTOM_CALLS, run_p) or is_plain_call(eqn)
@@ -34,10 +41,29 @@ def without_functions(jaxpr: Any) -> Any:
 
     if not precheck(jaxpr).has_functions:
         return jaxpr
-    new = _expanded(inlined(jaxpr, holds_one), is_function)
-    return jaxpr if new is jaxpr else without_functions(new)
+    expand = rewrite(lambda eqn, _: is_function(eqn))(_expanded)
+    new = expand(inlined(jaxpr, holds_one), setting)
+    return jaxpr if new is jaxpr else high_level_functions(new, setting)
 
 
-def with_einsums_expanded(flat: Any) -> Any:
-    """At once, since matmuls are not tiled as other operations are. The derivative is the same."""
-    return _expanded(flat, lambda eqn: primitive_of(eqn) is primitive("Einsum"))
+def to_expand_for(op: Op, bounds: Bounds) -> list[Value]:
+    """The operands that are too large to keep, such as a matrix, if `op` may be a solver."""
+    large = [x for x in op.operands if x.maker and bytes_of(x) > bounds.kept]
+    is_solver = op.primitive in CUSTOM_CALLS or is_foreign(op.eqn)
+    return large if large and is_solver and fits_a_run(op.eqn) else []
+
+
+@rewrite(lambda eqn, _: eqn.primitive not in SIGNATURES)
+def solvers(op: Op, site: Site) -> Changes:
+    """Expands a foreign primitive that reads or holds a large array. The run is then wrapped anew.
+
+    So it is if it holds a loop that reads one. That loop has come out of a custom call, and has not
+    yet had the chance to compute the array itself.
+    """
+    bounds = site.setting.target.bounds
+    reads_much = bool(to_expand_for(op, bounds))
+    closed = expansion_of(op.eqn) if reads_much or hides_a_program(op.eqn) else None
+    if closed is not None and (reads_much or precheck(closed).may_tile(bounds)):
+        return {op: written_as(op.eqn, closed, op.eqn.invars)}
+    is_given_much = any(x.maker and bytes_of(x) > bounds.kept for x in op.operands)
+    return {op: [op.eqn]} if is_given_much and has_ports(op) else {}

@@ -8,26 +8,26 @@ scaled up, and only if a sum overflows is it taken again, scaled down. See `emit
 from collections.abc import Callable, Sequence
 from functools import partial
 from math import prod
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import core
-from jax.interpreters import partial_eval
 
 from ..._cpu.tiles import MAX_FEATURES
-from ..._jaxpr.duplicates import without_duplicates
-from ..._jaxpr.equations import with_equations
-from ..._jaxpr.graph import Op, Value, flood, top_of
+from ..._jaxpr.graph import Op, Value, flood
 from ..._jaxpr.inlining import traced_as
 from ..._jaxpr.parameters import Eqn
 from ..._jaxpr.primitives import primitives
-from ..analysis.signatures import SIGNATURES, signature_of
-from ..analysis.values import bytes_of, depth_of, made_from, maker_of, readers_of, unstretched
+from ..analysis.precheck import is_large
+from ..analysis.signatures import signature_of
+from ..analysis.values import depth_of, made_from, maker_of, readers_of, unstretched
 from ..exponents import decomposed, joined
 from ..markers import retried_p, scale_p
+from ..options import Setting
+from .driver import Changes, Site, rewrite
 
 _ADDS = primitives("add add_any sub")
 _LINEAR = _ADDS | primitives("mul div neg broadcast_in_dim transpose reduce_sum dot_general")
@@ -35,9 +35,6 @@ _KEEP_ORDER = primitives("broadcast_in_dim stop_gradient")
 
 _HEADROOM = 24
 """For so many bits of `g`, in either direction, the terms are as safe as they are with it."""
-
-Changes: TypeAlias = dict[Op, list[Eqn]]
-"""What takes the place of some operations."""
 
 
 class _Factor(NamedTuple):
@@ -59,30 +56,9 @@ class _Terms(NamedTuple):
 class _Powers(NamedTuple):
     """`exp(x - x.max(axes))`."""
 
-    exp: Op
     peak: Op
     guarded: bool
     """Whether the shift is 0 where the maximum is not finite."""
-
-
-def _rewritten(
-    rewrite: Callable[[Sequence[_Powers]], Changes], flat: core.Jaxpr, least: int
-) -> core.Jaxpr:
-    """`flat`, which has no duplicates, changed where exponentials take over `least` bytes."""
-    if not any(eqn.primitive is lax.exp_p for eqn in flat.eqns):
-        return flat
-    ops = top_of(flat).ops
-    exps = (x for x in ops if x.primitive is lax.exp_p and bytes_of(x.results[0]) > least)
-    return _changed(flat, ops, rewrite([x for x in map(_as_powers, exps) if x]))
-
-
-def with_shared_powers(flat: core.Jaxpr, least: int) -> core.Jaxpr:
-    return _rewritten(_shared_powers, flat, least)
-
-
-def with_late_factors(flat: core.Jaxpr, least: int) -> core.Jaxpr:
-    """The result may run only if `has_its_attempts` holds for its schedule."""
-    return _rewritten(_late_factors, flat, least)
 
 
 def _is_number(x: Value, number: float) -> bool:
@@ -101,7 +77,7 @@ def _as_powers(exp: Op) -> _Powers | None:
             case lax.reduce_max_p, [source] if source is scores:
                 axes = maker_of(shift).eqn.params["axes"]
                 kept = [i for i, n in enumerate(scores.shape) if n != 1 and i not in axes]
-                return _Powers(exp, maker_of(shift), guarded) if kept == rows else None
+                return _Powers(maker_of(shift), guarded) if kept == rows else None
             case lax.max_p, [lowest, rest] if _is_number(lowest, -np.inf):
                 shift = rest
             case lax.select_n_p, [test, zero, rest] if _is_number(zero, 0) and test.maker:
@@ -115,24 +91,30 @@ def _as_powers(exp: Op) -> _Powers | None:
     return None
 
 
-def _shared_powers(found: Sequence[_Powers]) -> Changes:
+def _is_large_exp(eqn: Eqn, setting: Setting) -> bool:
+    is_wanted = setting.target.has_sweeps and not setting.devices
+    return is_wanted and eqn.primitive is lax.exp_p and is_large(eqn.outvars[0], setting.least)
+
+
+@rewrite(_is_large_exp)
+def shared_powers(exp: Op, _: Site) -> Changes:
     """A `logsumexp` guards its shift, and the softmax in its gradient does not.
 
-    They differ only where the maximum is not finite, and there the sum is its exponential.
+    They differ only where the maximum is not finite, and there the sum is its exponential. So both
+    get the same equations, which `duplicates` then merges.
     """
-    plain, changes = {x.peak: x.exp for x in found if not x.guarded}, Changes()
-    for exp, peak, guarded in found:
-        axes, ends = peak.eqn.params["axes"], [peak.operands[0].var, peak.results[0].var]
-        match exp.results[0].readers:
-            case [Op() as total] if guarded and peak in plain and _sums(total, axes):
-                for op in exp, plain[peak]:
-                    changes[op] = traced_as(op.eqn, partial(_powers, axes=axes), ends)
-                changes[total] = _followed_by(total, _unless_infinite, [peak.results[0]])
-    return changes
-
-
-def _sums(op: Op, axes: Sequence[int]) -> bool:
-    return op.primitive is lax.reduce_sum_p and op.eqn.params["axes"] == axes
+    powers, readers = _as_powers(exp), readers_of(exp.results[0])
+    if not (powers and powers.guarded and len(readers) == len(exp.results[0].readers) == 1):
+        return {}
+    (total,), peak = readers, powers.peak
+    scores, axes = peak.operands[0], peak.eqn.params["axes"]
+    near = (op for sub in readers_of(scores) for op in readers_of(sub.results[0]))
+    twins = [op for op in near if op.primitive is lax.exp_p and _as_powers(op) == (peak, False)]
+    if not twins or total.primitive is not lax.reduce_sum_p or total.eqn.params["axes"] != axes:
+        return {}
+    ends = [scores.var, peak.results[0].var]
+    changes = {op: traced_as(op.eqn, partial(_powers, axes=axes), ends) for op in (exp, *twins)}
+    return changes | {total: _followed_by(total, _unless_infinite, peak.results)}
 
 
 def _powers(scores: jax.Array, peak: jax.Array, axes: Sequence[int]) -> jax.Array:
@@ -149,24 +131,15 @@ def _followed_by(op: Op, fn: Callable[..., jax.Array], others: Sequence[Value]) 
     return [op.eqn.replace(outvars=[bare]), *rest]
 
 
-def _late_factors(found: Sequence[_Powers]) -> Changes:
-    changes = Changes()
-    for exp, peak, _ in found:
-        new = _without_factors(exp.results[0], peak)
-        changes |= new if changes.keys().isdisjoint(new) else {}
-    return changes
+@rewrite(_is_large_exp)
+def late_factors(exp: Op, _: Site) -> Changes:
+    """No change, unless all that the factors go into ends in sums along the softmax's axes.
 
-
-def _changed(flat: core.Jaxpr, ops: Sequence[Op], changes: Changes) -> core.Jaxpr:
-    if not changes:
-        return flat
-    new = with_equations(flat, [eqn for op in ops for eqn in changes.get(op, [op.eqn])])
-    new = without_duplicates(new, SIGNATURES)
-    return partial_eval.dce_jaxpr(new, [True] * len(new.outvars), instantiate=True)[0]
-
-
-def _without_factors(powers: Value, peak: Op) -> Changes:
-    """No change, unless all that the factors go into ends in sums along the softmax's axes."""
+    The result may run only if `has_its_attempts` holds for its schedule.
+    """
+    if not (found := _as_powers(exp)):
+        return {}
+    powers, peak = exp.results[0], found.peak
     terms = {powers: _Terms({i: i for i, n in enumerate(powers.shape) if n != 1}, ())}
     waiting, changes = set(readers_of(powers)), Changes()
     summed = terms[powers].axes.keys() & peak.eqn.params["axes"]

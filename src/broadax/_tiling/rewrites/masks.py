@@ -6,6 +6,7 @@ That holds only if no step depends on where a pair lies, as a sort or an `argmin
 """
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -14,15 +15,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import core
-from jax.interpreters import partial_eval
 
 from ..._arrays.sharding import explicit_sharding
-from ..._jaxpr.equations import with_equations
-from ..._jaxpr.graph import Op, Value, top_of
+from ..._jaxpr.graph import Op, Value
 from ..._jaxpr.inlining import traced_as
 from ..._jaxpr.parameters import Eqn
 from ..._jaxpr.primitives import primitives
 from ..._views.primitives import add_p, read_p
+from ..analysis.precheck import is_large
 from ..analysis.signatures import (
     INDEXINGS,
     JOINS,
@@ -34,7 +34,9 @@ from ..analysis.signatures import (
     reducer_name,
     signature_of,
 )
-from ..analysis.values import bytes_of, size_of
+from ..analysis.values import size_of
+from ..options import Setting
+from .driver import Changes, Site, rewrite
 from .triangles import triangle_p
 
 _SHAPES = "shape", "new_sizes", "limit_indices", "reps"
@@ -43,24 +45,27 @@ _PROMISES = "unique_indices", "indices_are_sorted"
 _KEEP_INDICES = RESHAPES | primitives("broadcast_in_dim copy pvary")
 
 
-def with_masks(flat: core.Jaxpr, least: int) -> core.Jaxpr:
-    """`flat`, changed for each triangle whose indices take over `least` bytes."""
-    found = (eqn for eqn in flat.eqns if eqn.primitive is triangle_p)
-    for count in dict.fromkeys(eqn.params["avals"][0].size for eqn in found):
-        scope = top_of(flat)
-        ops = {op for op in scope.ops if any(count in x.shape for x in (*op.operands, *op.results))}
-        first, *others = (op for op in scope.ops if op in ops and op.primitive is triangle_p)
-        if (
-            bytes_of(first.results[0]) > max(least, 2**7)  # no other size may happen to be `count`
-            and all(op.eqn.params == first.eqn.params for op in others)
-            and not any(count in x.shape for x in (*scope.inputs, *scope.outputs))
-            and all(op.primitive is triangle_p or _takes_any_pairs(op, count) for op in ops)
-        ):
-            square = _Square(count, first)
-            eqns = [x for op in scope.ops for x in (square.steps(op) if op in ops else [op.eqn])]
-            used = [True] * len(flat.outvars)
-            flat, _ = partial_eval.dce_jaxpr(with_equations(flat, eqns), used, instantiate=True)
-    return flat
+def _is_large_triangle(eqn: Eqn, setting: Setting) -> bool:
+    """The axis of the pairs is known by its size, which a short axis may have by chance."""
+    return eqn.primitive is triangle_p and is_large(eqn.outvars[0], max(setting.least, 2**7))
+
+
+@rewrite(_is_large_triangle)
+def triangles_as_masks(triangle: Op, site: Site) -> Changes:
+    count, scope = size_of(triangle.results[0]), site.scope
+
+    def has_pairs(*values: Value) -> bool:
+        return any(count in x.shape for x in values)
+
+    def suits(op: Op) -> bool:
+        is_twin = op.primitive is triangle_p and op.eqn.params == triangle.eqn.params
+        return is_twin or _takes_any_pairs(op, count)
+
+    ops = [op for op in scope.ops if has_pairs(*op.operands, *op.results)]
+    if has_pairs(*scope.inputs, *scope.outputs) or not all(map(suits, ops)):
+        return {}
+    square = _Square(count, triangle)
+    return {op: square.steps(op) for op in ops}
 
 
 def _takes_any_pairs(op: Op, count: int) -> bool:
@@ -158,12 +163,10 @@ class _Square:
         before = []
         for i, x in enumerate(op.operands):
             if self.count in x.shape and not (op.primitive in SCATTERS and i == 1):
-                axis, name, new = (
-                    x.shape.index(self.count),
-                    reducer_name(op),
-                    core.Var(operands[i].aval),
+                new = core.Var(operands[i].aval)
+                masked = partial(
+                    self._masked, axis=x.shape.index(self.count), name=reducer_name(op)
                 )
-                masked = lambda x, axis=axis, name=name: self._masked(x, axis, name)  # noqa: E731
                 before += traced_as(eqn.replace(outvars=[new]), masked, [operands[i]])
                 operands[i] = new
         return [*before, eqn.replace(invars=operands)]
@@ -181,11 +184,8 @@ class _Square:
         axes |= {axis: places[0] + i for axis, i in zip(indexed, coordinates, strict=True)}
         order, square = [axes[i] for i in range(len(axes))], self._sizes(picked.shape, *self.shape)
         whole = tuple(square[at] for at in order) == table.shape
-        return (
-            order
-            if whole and all(picked.shape[windows[i]] == 1 for i in indexed if i in windows)
-            else None
-        )
+        takes_one = all(picked.shape[windows[i]] == 1 for i in indexed if i in windows)
+        return order if whole and takes_one else None
 
     def _without_indices(self, op: Op, eqn: Eqn, axes: Sequence[int]) -> list[Eqn]:
         picked = op.results[0] if op.primitive is lax.gather_p else op.operands[2]

@@ -11,31 +11,32 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import core
-from jax.interpreters import partial_eval
 
-from ..._jaxpr.equations import with_equations
-from ..._jaxpr.graph import Op, Value, top_of
+from ..._jaxpr.graph import Op, Value, flood
 from ..._jaxpr.inlining import traced_as
 from ..._jaxpr.parameters import Eqn
+from ..analysis.precheck import is_large
 from ..analysis.signatures import signature_of
-from ..analysis.values import bytes_of, readers_of
+from ..analysis.values import readers_of
+from ..options import Setting
+from .driver import Changes, Site, rewrite
 
 FEW = 8
 """`top_k` is the faster for up to one element in so many."""
 
 
-def with_top_k(flat: core.Jaxpr, least: int) -> core.Jaxpr:
-    """`flat`, changed where it ranks an array of floats that takes over `least` bytes."""
-    rules = {lax.sort_p: _for_a_sort, lax.approx_top_k_p: _for_an_approximation}
-    if not any(eqn.primitive in rules for eqn in flat.eqns):
-        return flat
-    ops, changed = top_of(flat).ops, dict[Op, list[Eqn]]()
-    for op in ops:
-        if op.primitive in rules and signature_of(op) and bytes_of(key := op.operands[0]) > least:
-            is_float = jnp.issubdtype(key.dtype, jnp.floating) and key.dtype.itemsize > 1
-            changed |= rules[op.primitive](op) if is_float else {}
-    new = with_equations(flat, [eqn for op in ops for eqn in changed.get(op, [op.eqn])])
-    return partial_eval.dce_jaxpr(new, [True] * len(flat.outvars), instantiate=True)[0]
+def _is_large_ranking(eqn: Eqn, setting: Setting) -> bool:
+    is_wanted = setting.target.sorts_whole_rows and not setting.devices
+    ranks = eqn.primitive in (lax.sort_p, lax.approx_top_k_p)
+    return is_wanted and ranks and is_large(eqn.invars[0], setting.least)
+
+
+@rewrite(_is_large_ranking)
+def rankings_as_top_k(op: Op, _: Site) -> Changes:
+    dtype = op.operands[0].dtype
+    if not (signature_of(op) and jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize > 1):
+        return {}
+    return _for_a_sort(op) if op.primitive is lax.sort_p else _for_an_approximation(op)
 
 
 def _extremes(x: jax.Array, k: int, axis: int, largest: bool) -> jax.Array:
@@ -49,7 +50,7 @@ def _taken(x: jax.Array, places: jax.Array, axis: int) -> jax.Array:
     return jnp.take_along_axis(x, places, axis, mode="promise_in_bounds")
 
 
-def _for_an_approximation(op: Op) -> dict[Op, list[Eqn]]:
+def _for_an_approximation(op: Op) -> Changes:
     """Only a TPU approximates."""
     params, (x,) = op.eqn.params, op.operands
     k, axis = params["k"], params["reduction_dimension"] % len(x.shape)
@@ -84,7 +85,7 @@ def _unflipped(value: Value, axis: int) -> tuple[Value, bool]:
     return source, not flipped
 
 
-def _for_a_sort(sort: Op) -> dict[Op, list[Eqn]]:
+def _for_a_sort(sort: Op) -> Changes:
     """If only slices near one end of its results are read, they become slices of shorter ones."""
     axis, (key, *_) = sort.eqn.params["dimension"], sort.operands
     reads = [(i, *each) for i, x in enumerate(sort.results) for each in _readers(x, axis)]
@@ -118,14 +119,10 @@ def _for_a_sort(sort: Op) -> dict[Op, list[Eqn]]:
     changed = {sort: traced_as(sort.eqn.replace(outvars=short), ends, [x.var for x, _ in sources])}
     for i, op, flipped in reads:
         changed[op] = _sliced(op, short[i], axis, flipped != largest)
-    flips = (op for x in sort.results for op in _flips_after(x, axis))
-    return changed | {op: [] for op in flips}
-
-
-def _flips_after(value: Value, axis: int) -> Iterator[Op]:
-    for op in readers_of(value):
-        if _is_flip(op, axis):
-            yield from (op, *_flips_after(op.results[0], axis))
+    flips = flood(
+        [sort], lambda op: (y for x in op.results for y in readers_of(x) if _is_flip(y, axis))
+    )
+    return {op: [] for op in flips} | changed
 
 
 def _counts(value: Value, axis: int) -> bool:
@@ -135,10 +132,8 @@ def _counts(value: Value, axis: int) -> bool:
 
 def _sliced(op: Op, short: Any, axis: int, at_the_end: bool) -> list[Eqn]:
     """The slice `op`, of an array whose first elements are `short`, or whose last, backwards."""
-    params, skipped = (
-        op.eqn.params,
-        at_the_end * (op.operands[0].shape[axis] - short.aval.shape[axis]),
-    )
+    params = op.eqn.params
+    skipped = op.operands[0].shape[axis] - short.aval.shape[axis] if at_the_end else 0
     start, end = (
         [n - skipped * (i == axis) for i, n in enumerate(params[name])]
         for name in ("start_indices", "limit_indices")

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from ..._arrays.sharding import explicit_sharding
-from ..._jaxpr.equations import equation, with_equations
-from ..._jaxpr.graph import Op, top_of
+from ..._jaxpr.equations import equation
+from ..._jaxpr.graph import Op
 from ..._jaxpr.inlining import traced_as
-from ..._jaxpr.parameters import Eqn
+from ..analysis.precheck import is_large
 from ..analysis.signatures import (
     JOINS,
     SCATTERS,
@@ -24,33 +24,20 @@ from ..analysis.signatures import (
     reducer_name,
     signature_of,
 )
-from ..analysis.values import bytes_of
 from ..markers import stored_p
+from .driver import Changes, Site, rewrite
 
 
-def with_neutral_tables(flat: core.Jaxpr, least: int) -> core.Jaxpr:
-    """`flat`, changed where the updates take over `least` bytes."""
-    if not any(eqn.primitive in SCATTERS for eqn in flat.eqns):
-        return flat
-    steps = (_apart(op) if _needs_one(op, least) else [op.eqn] for op in top_of(flat).ops)
-    return with_equations(flat, [eqn for eqns in steps for eqn in eqns])
-
-
-def _needs_one(op: Op, least: int) -> bool:
-    if op.primitive not in SCATTERS or bytes_of(op.operands[2]) <= least or not signature_of(op):
-        return False
+@rewrite(lambda eqn, setting: eqn.primitive in SCATTERS and is_large(eqn.invars[2], setting.least))
+def scatters_as_reductions(op: Op, _: Site) -> Changes:
     before, after = (explicit_sharding(x.var.aval) for x in (op.operands[0], op.results[0]))
-    return before == after and not (is_sparse(op) or may_reduce(op))
-
-
-def _apart(op: Op) -> list[Eqn]:
+    if not signature_of(op) or before != after or is_sparse(op) or may_reduce(op):
+        return {}
     eqn, name, (table, *rest) = op.eqn, reducer_name(op), op.eqn.invars
     empty, share = core.Var(table.aval), core.Var(eqn.outvars[0].aval)
     if keeps_its_order(op):
-        return [equation(eqn, stored_p, table, empty), eqn.replace(invars=[empty, *rest])]
+        return {op: [equation(eqn, stored_p, table, empty), eqn.replace(invars=[empty, *rest])]}
     fill = partial(jnp.full_like, fill_value=neutral(name, table.aval.dtype))
-    return [
-        *traced_as(eqn.replace(outvars=[empty]), fill, [table]),
-        eqn.replace(invars=[empty, *rest], outvars=[share]),
-        *traced_as(eqn, JOINS[name], [table, share]),
-    ]
+    filled = traced_as(eqn.replace(outvars=[empty]), fill, [table])
+    scatter = eqn.replace(invars=[empty, *rest], outvars=[share])
+    return {op: [*filled, scatter, *traced_as(eqn, JOINS[name], [table, share])]}

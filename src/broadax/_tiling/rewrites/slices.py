@@ -4,55 +4,55 @@ A slice needs its axis whole, so no tile could be shorter than a sequence. Its d
 which moves the other way: past the matmuls of the backward pass.
 """
 
-from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-import jax
 import numpy as np
 from jax import lax
 from jax.extend import core
-from jax.interpreters import partial_eval
 
 from ..._arrays.rounding import round_p
 from ..._arrays.sharding import explicit_sharding, partitions
-from ..._compat import open_jaxpr
-from ..._jaxpr.equations import assembled, in_place_of
-from ..._jaxpr.graph import Op, Scope, Value, flood, top_of
+from ..._jaxpr.graph import Op, Value, flood
+from ..._jaxpr.inlining import traced_as
+from ..._jaxpr.parameters import Eqn
 from ..._jaxpr.primitives import primitives
 from ..analysis.growth import GROWTH
-from ..analysis.signatures import ELEMENTWISE, PLACEMENTS, Labels, signature_of
+from ..analysis.precheck import is_large
+from ..analysis.signatures import ELEMENTWISE, PLACEMENTS, Labels, Signature, signature_of
 from ..analysis.values import bytes_of, depth_of, made_from, maker_of, size_of
+from ..options import Setting
+from .driver import Changes, Site, applied, rewrite
+from .tidying import dead_code
 
 Range: TypeAlias = tuple[int, int]
 Ranges: TypeAlias = tuple[Range, ...]
 """For each axis, where a part starts and ends."""
+ByLabel: TypeAlias = dict[int | None, Range]
 
 _PASS_SLICES = ELEMENTWISE | primitives("broadcast_in_dim transpose dot_general")
 _LINEAR = primitives("mul div neg convert_element_type transpose dot_general reduce_sum")
 _PASS_ZEROS = _LINEAR | PLACEMENTS | {round_p}
 
 
-def with_early_slices(flat: core.Jaxpr, least: int) -> core.Jaxpr:
-    """`flat`, changed if it trims the result of a matmul that takes over `least` bytes."""
-    if not any(eqn.primitive is lax.slice_p for eqn in flat.eqns):
-        return flat
-    scope = top_of(flat)
-    if not (trims := {op for op in scope.ops if _trims_a_matmul(op, least)}):
-        return flat
-    trimmed = {
-        n
-        for op in trims
-        for n, kept in zip(op.operands[0].shape, op.results[0].shape, strict=True)
-        if n != kept
-    }
+def _is_large_slice(eqn: Eqn, setting: Setting) -> bool:
+    is_slice = eqn.primitive is lax.slice_p and set(eqn.params["strides"] or [1]) == {1}
+    return is_slice and is_large(eqn.outvars[0], setting.least)
+
+
+@rewrite(_is_large_slice, together=True)
+def slices_before_matmuls(_: Op, site: Site) -> Changes:
+    scope, setting = site.scope, site.setting
+    if not (trims := set(filter(_trims_a_matmul, site.matches))):
+        return {}
+    sizes = (zip(op.operands[0].shape, op.results[0].shape, strict=True) for op in trims)
+    trimmed = {n for pairs in sizes for n, kept in pairs if n != kept}
     if any(trimmed & _sharded_sizes(x) for op in scope.ops for x in op.operands):
-        return flat  # on an explicit mesh, such an operand could not be sliced
-    closed = jax.make_jaxpr(_Rewrite(scope, trims, least))(*(var.aval for var in flat.invars))
-    new, _ = partial_eval.dce_jaxpr(
-        open_jaxpr(closed), [True] * len(flat.outvars), instantiate=True
-    )
+        return {}  # on an explicit mesh, such an operand could not be sliced
+    parts = _Parts(trims, setting.least)
+    changes = {op: parts.steps(op) for op in scope.ops}
     # If something else reads the whole result, it would now be computed twice.
-    return flat if closed.consts or _matmuls(new) > _matmuls(flat) else new
+    new = dead_code(applied(scope, changes), setting)
+    return {} if _matmuls(new) > _matmuls(scope.body.jaxpr) else changes
 
 
 def _sharded_sizes(value: Value) -> set[int]:
@@ -64,134 +64,114 @@ def _matmuls(jaxpr: core.Jaxpr) -> int:
     return sum(eqn.primitive is lax.dot_general_p for eqn in jaxpr.eqns)
 
 
-def _trims_a_matmul(op: Op, least: int) -> bool:
-    if op.primitive is not lax.slice_p or set(op.eqn.params["strides"] or [1]) != {1}:
-        return False
+def _trims_a_matmul(op: Op) -> bool:
+    """Whether this slice keeps most of an array that follows elementwise from a matmul."""
     (x,), (part,) = op.operands, op.results
 
     def before(value: Value) -> list[Value]:
         passes = value.maker and value.maker.primitive in ELEMENTWISE
         return [each for each in made_from(value) if passes and each.shape == x.shape]
 
-    large = bytes_of(part) > least and GROWTH * size_of(part) > size_of(x)
-    return large and any(each.maker and depth_of(maker_of(each)) for each in flood([x], before))
+    keeps_most = GROWTH * size_of(part) > size_of(x)
+    return keeps_most and any(
+        each.maker and depth_of(maker_of(each)) for each in flood([x], before)
+    )
 
 
 def _whole(value: Value) -> Ranges:
     return tuple((0, n) for n in value.shape)
 
 
-def _by_label(value: Value, labels: Labels, ranges: Ranges) -> dict[int | None, Range]:
+def _by_label(value: Value, labels: Labels, ranges: Ranges) -> ByLabel:
     return {
         label: r for label, r, all_ in zip(labels, ranges, _whole(value), strict=True) if r != all_
     }
 
 
-def _ranges(value: Value, labels: Labels, parts: dict[int | None, Range]) -> Ranges:
+def _ranges(value: Value, labels: Labels, parts: ByLabel) -> Ranges:
     return tuple(map(parts.get, labels, _whole(value)))  # type: ignore[arg-type]
 
 
-class _Rewrite:
-    """Runs a scope. What nothing needs is traced too, and dropped afterwards."""
+class _Parts:
+    """Makes the equations for parts of values. Those that nothing needs are dropped afterwards."""
 
-    def __init__(self, scope: Scope, trims: set[Op], least: int) -> None:
-        self.scope, self.trims, self.least = scope, trims, least
-        self.arrays: dict[tuple[Value, Ranges], Any] = {}
-        self.padded: dict[Value, Ranges] = {}
+    def __init__(self, trims: set[Op], least: int) -> None:
+        self._trims, self._least = trims, least
+        self._shapes = {op.operands[0].shape for op in trims}
+        self._variables: dict[tuple[Value, Ranges], Any] = {}
+        self._padded: dict[Value, Ranges] = {}
         """The values that are zero outside these ranges."""
 
-    def __call__(self, *arguments: Any) -> list[Any]:
-        self._keep(self.scope.inputs, arguments)
-        shapes = {op.operands[0].shape for op in self.trims}
-        for op in self.scope.ops:
-            with in_place_of(op.eqn):
-                if op in self.trims:
-                    params = op.eqn.params
-                    ranges = tuple(
-                        zip(params["start_indices"], params["limit_indices"], strict=True)
-                    )
-                    self._keep(op.results, [self._part(op.operands[0], ranges)])
-                    continue
-                if self._passes_zeros(op):
-                    continue
-            variables = [core.Var(x.var.aval) for x in op.operands]
-            alone = assembled(variables, [op.eqn.replace(invars=variables)], op.eqn.outvars)
-            operands = [self._part(x, _whole(x)) for x in op.operands]
-            self._keep(op.results, jax.core.eval_jaxpr(alone, (), *operands))
-            if op.primitive is lax.pad_p and op.results[0].shape in shapes:
-                self._note_zeros(op, operands[0])
-        return [self._part(x, _whole(x)) for x in self.scope.outputs]
+    def steps(self, op: Op) -> list[Eqn]:
+        """What takes the place of `op`. The operations come in program order."""
+        self._like, self._eqns, params = op.eqn, list[Eqn](), op.eqn.params
+        if op in self._trims:
+            ranges = tuple(zip(params["start_indices"], params["limit_indices"], strict=True))
+            self._compute(op.operands[0], ranges, op.results[0].var)
+        elif not self._passes_zeros(op):
+            self._eqns.append(op.eqn)
+            if op.primitive is lax.pad_p and op.results[0].shape in self._shapes:
+                self._note_zeros(op)
+        return self._eqns
 
-    def _keep(self, values: Sequence[Value], arrays: Sequence[Any]) -> None:
-        self.arrays.update(((x, _whole(x)), array) for x, array in zip(values, arrays, strict=True))
+    def _part(self, value: Value, ranges: Ranges, only_slice: bool = False) -> Any:
+        if ranges == _whole(value):
+            return value.var
+        if (value, ranges) not in self._variables:
+            self._compute(value, ranges, _variable(value, ranges), only_slice)
+        return self._variables[value, ranges]
 
-    def _part(self, value: Value, ranges: Ranges) -> Any:
-        if value.is_literal:
-            return value.var.val
-        if (value, ranges) not in self.arrays:
-            self.arrays[value, ranges] = self._computed(value, ranges)
-        return self.arrays[value, ranges]
-
-    def _computed(self, value: Value, ranges: Ranges) -> Any:
-        op = value.maker
-        if isinstance(op, Op) and op.primitive in _PASS_SLICES and bytes_of(value) > self.least:
+    def _compute(self, value: Value, ranges: Ranges, var: Any, only_slice: bool = False) -> None:
+        """From the parts of its operands, or else by a slice."""
+        self._variables[value, ranges], op = var, value.maker
+        may_pass = not only_slice and bytes_of(value) > self._least
+        if may_pass and isinstance(op, Op) and op.primitive in _PASS_SLICES:
             signature = signature_of(op)
             if signature and None not in (parts := _by_label(value, signature.results[0], ranges)):
-                return self._on_parts(op, parts)
-        return self._sliced(value, ranges)
+                return self._on_parts(op, signature, parts, var)
+        like, ends = self._like.replace(outvars=[var]), zip(*ranges, strict=True)
+        self._eqns += traced_as(like, lambda x: lax.slice(x, *ends), [value.var])
 
-    def _sliced(self, value: Value, ranges: Ranges) -> Any:
-        if ranges == _whole(value) or (value, ranges) in self.arrays:
-            return self._part(value, ranges)
-        return lax.slice(self._part(value, _whole(value)), *zip(*ranges, strict=True))
-
-    def _on_parts(self, op: Op, parts: dict[int | None, Range]) -> Any:
-        """The result of `op` within these ranges of its labels."""
-        signature, params = signature_of(op), dict(op.eqn.params)
-        assert signature
-        operands = []
-        for x, labels in zip(op.operands, signature.operands, strict=True):
-            # What feeds the matmul is sliced, and not computed again.
-            is_smaller = depth_of(op) and x.shape not in {
-                trim.operands[0].shape for trim in self.trims
-            }
-            operands.append(
-                (self._sliced if is_smaller else self._part)(x, _ranges(x, labels, parts))
+    def _on_parts(self, op: Op, signature: Signature, parts: ByLabel, var: Any) -> None:
+        """Runs `op` within these ranges of its labels. What feeds the matmul is only sliced."""
+        operands = [
+            self._part(
+                x, _ranges(x, labels, parts), depth_of(op) > 0 and x.shape not in self._shapes
             )
-        if "shape" in params:
-            ranges = _ranges(op.results[0], signature.results[0], parts)
-            params["shape"] = tuple(stop - start for start, stop in ranges)
-        with in_place_of(op.eqn):
-            return op.eqn.primitive.bind(*operands, **params)
+            for x, labels in zip(op.operands, signature.operands, strict=True)
+        ]
+        params = op.eqn.params | dict.fromkeys(op.eqn.params.keys() & {"shape"}, var.aval.shape)
+        self._eqns.append(op.eqn.replace(invars=operands, outvars=[var], params=params))
 
-    def _note_zeros(self, pad: Op, inner: Any) -> None:
-        (_, filler), edges = pad.operands, pad.eqn.params["padding_config"]
-        plain = all(low >= 0 and high >= 0 and not between for low, high, between in edges)
-        if plain and filler.is_literal and filler.var.val == 0:
-            ranges = tuple(
-                (low, low + n) for (low, _, _), n in zip(edges, inner.shape, strict=True)
-            )
-            self.padded[pad.results[0]] = ranges
-            self.arrays[pad.results[0], ranges] = inner
+    def _note_zeros(self, pad: Op) -> None:
+        (inner, filler), edges = pad.operands, pad.eqn.params["padding_config"]
+        is_plain = all(low >= 0 and high >= 0 and not between for low, high, between in edges)
+        if is_plain and filler.is_literal and filler.var.val == 0:
+            ranges = tuple((x[0], x[0] + n) for x, n in zip(edges, inner.shape, strict=True))
+            self._padded[pad.results[0]] = ranges
+            self._variables[pad.results[0], ranges] = inner.var
 
     def _passes_zeros(self, op: Op) -> bool:
         """If `op` is linear in a padded operand, runs it unpadded, and pads the result."""
-        places = [i for i, x in enumerate(op.operands) if x in self.padded]
+        places = [i for i, x in enumerate(op.operands) if x in self._padded]
         adds = op.primitive in primitives("add add_any") and len(places) == 2
-        scales = (
-            op.primitive in _PASS_ZEROS
-            and places
-            and (op.primitive is not lax.div_p or places == [0])
-        )
+        is_divisor = op.primitive is lax.div_p and places != [0]
+        scales = op.primitive in _PASS_ZEROS and places and not is_divisor
         signature = signature_of(op) if adds or scales else None
-        if not signature or len({self.padded[op.operands[i]] for i in places}) > 1:
+        if not signature or len({self._padded[op.operands[i]] for i in places}) > 1:
             return False
         x, (result,) = op.operands[places[0]], op.results
-        parts = _by_label(x, signature.operands[places[0]], self.padded[x])
-        inner, ranges = self._on_parts(op, parts), _ranges(result, signature.results[0], parts)
+        parts = _by_label(x, signature.operands[places[0]], self._padded[x])
+        ranges = _ranges(result, signature.results[0], parts)
+        inner = self._variables[result, ranges] = _variable(result, ranges)
+        self._on_parts(op, signature, parts, inner)
         edges = [(low, n - high, 0) for (low, high), n in zip(ranges, result.shape, strict=True)]
-        self._keep([result], [lax.pad(inner, np.zeros((), result.dtype), edges)])
-        if ranges != _whole(result):
-            self.arrays[result, ranges] = inner
-            self.padded |= {result: ranges} if size_of(result) == size_of(x) else {}
+        zero = np.zeros((), result.dtype)
+        self._eqns += traced_as(op.eqn, lambda part: lax.pad(part, zero, edges), [inner])
+        if ranges != _whole(result) and size_of(result) == size_of(x):
+            self._padded[result] = ranges
         return True
+
+
+def _variable(value: Value, ranges: Ranges) -> core.Var:
+    return core.Var(value.var.aval.update(shape=tuple(end - start for start, end in ranges)))

@@ -4,7 +4,8 @@ JAX computes them from a mask over all pairs, by two cumulative sums that cannot
 operation they can be computed again for a backward pass, and `masks.py` can do without them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,13 +14,16 @@ from jax import lax
 from jax.extend import core
 from jax.interpreters import mlir
 
-from ..._compat import open_jaxpr
-from ..._jaxpr.equations import assembled, variables_in, with_equations
+from ..._jaxpr.equations import assembled
 from ..._jaxpr.fingerprints import fingerprint
+from ..._jaxpr.graph import Op, Value, top_of
 from ..._jaxpr.inlining import inlined, is_plain_call
-from ..._jaxpr.parameters import Eqn, primitive_of
+from ..._jaxpr.parameters import Eqn
 from ..._jaxpr.primitives import primitives
 from ..analysis.precheck import is_large
+from ..analysis.values import made_from
+from ..options import Setting
+from .driver import Changes, Site, rewrite
 
 _REACH = 8
 """So many operations lie between the mask and the search for its elements, at most."""
@@ -38,39 +42,37 @@ triangle_p.def_abstract_eval(lambda avals, **_: avals)
 mlir.register_lowering(triangle_p, mlir.lower_fun(_indices))
 
 
-def with_triangles(maybe_closed: Any, least: int) -> Any:
-    """A flat jaxpr, changed where the mask takes over `least` bytes."""
-    jaxpr, eqns = open_jaxpr(maybe_closed), open_jaxpr(maybe_closed).eqns
-    for at in reversed(range(len(eqns))):
-        if eqns[at].primitive is lax.ge_p and is_large(eqns[at].outvars[0], least):
-            eqns = _replaced(eqns, at, jaxpr.outvars) or eqns
-    return maybe_closed if eqns is jaxpr.eqns else with_equations(maybe_closed, eqns)
+def _is_large_mask(eqn: Eqn, setting: Setting) -> bool:
+    return eqn.primitive is lax.ge_p and is_large(eqn.outvars[0], setting.least)
 
 
-def _replaced(eqns: Sequence[Eqn], mask: int, outputs: Sequence[Any]) -> Any:
-    """If the equations around that of the `mask` are just what JAX traces for a triangle."""
-    shape, later = eqns[mask].outvars[0].aval.shape, eqns[mask : mask + _REACH]
-    if len(shape) != 2 or primitives("Nonzero cumsum").isdisjoint(map(primitive_of, later)):
-        return None
-    shift = next((x for x in eqns[:mask] if x.outvars[0] is eqns[mask].invars[0]), None)
-    if shift is None or type(diagonal := shift.invars[-1]) is not core.Literal:
-        return None
-    for upper in True, False:
-        params = {"shape": shape, "offset": int(diagonal.val) + upper, "upper": upper}
-        with eqns[mask].ctx.manager:
-            traced = jax.make_jaxpr(lambda params=params: _indices(**params))()
-        model = open_jaxpr(inlined(traced, is_plain_call))
-        start = mask - [x.primitive for x in model.eqns].index(lax.ge_p)
-        own, rest = eqns[start : start + len(model.eqns)], eqns[start + len(model.eqns) :]
-        if fingerprint(assembled([], own, [])) != fingerprint(assembled([], model.eqns, [])):
+@rewrite(_is_large_mask)
+def triangles(mask: Op, site: Site) -> Changes:
+    """Applies if the equations around the `mask` are just what JAX traces for a triangle."""
+    ops, shape, shifted = site.scope.ops, mask.results[0].shape, made_from(mask.operands[0])
+    later = (op.primitive for op in ops[mask.number : mask.number + _REACH])
+    is_searched = len(shape) == 2 and not primitives("Nonzero cumsum").isdisjoint(later)
+    for upper in (True, False) if is_searched and shifted and shifted[-1].is_literal else ():
+        params: dict[str, Any] = {"shape": shape, "upper": upper}
+        params["offset"] = int(shifted[-1].var.val) + upper
+        with mask.eqn.ctx.manager:
+            model = top_of(inlined(jax.make_jaxpr(partial(_indices, **params))(), is_plain_call))
+        start = mask.number - [op.primitive for op in model.ops].index(lax.ge_p)
+        own = ops[start : start + len(model.ops)]
+        if _fingerprint(own) != _fingerprint(model.ops):
             continue
-        names = dict(
-            zip(*([x for e in each for x in e.outvars] for each in (model.eqns, own)), strict=True)
-        )
-        results = [names.pop(x) for x in model.outvars]
-        read = variables_in((*outputs, *(x for eqn in rest for x in eqn.invars)))
-        if set(names.values()).isdisjoint(read):
-            params["avals"] = tuple(x.aval for x in results)
-            new = own[-1].replace(primitive=triangle_p, invars=[], outvars=results, params=params)
-            return [*eqns[:start], new, *rest]
-    return None
+        twins = dict(zip(_results(model.ops), _results(own), strict=True))
+        indices = [twins.pop(x).var for x in model.outputs]
+        if all(set(x.readers).issubset(own) for x in twins.values()):
+            params["avals"] = tuple(x.aval for x in indices)
+            new = own[-1].eqn.replace([], indices, triangle_p, params)
+            return {op: [new] if op is own[-1] else [] for op in own}
+    return {}
+
+
+def _fingerprint(ops: Sequence[Op]) -> Hashable:
+    return fingerprint(assembled([], [op.eqn for op in ops], []))
+
+
+def _results(ops: Sequence[Op]) -> list[Value]:
+    return [x for op in ops for x in op.results]

@@ -11,48 +11,48 @@ from jax import lax
 
 from ..._compat import open_jaxpr, scan_counts
 from ..._internals import HIGH_LEVEL
-from ..._jaxpr.equations import with_equations
-from ..._jaxpr.graph import Op, top_of
+from ..._jaxpr.graph import Op
 from ..._jaxpr.inlining import called_as, inlined, is_plain_call
 from ..._jaxpr.parameters import Eqn, primitive_of
 from ..._jaxpr.primitives import CUSTOM_CALLS, primitive, primitives
 from ..analysis.growth import BROADCASTS
-from ..analysis.precheck import is_large, obstacle
+from ..analysis.precheck import obstacle
 from ..analysis.signatures import ELEMENTWISE, RESHAPES
 from ..analysis.values import bytes_of
+from ..options import Setting
 from ..remat.recipes import rematerialised_in, takes_arrays
-from ..targets.target import Bounds
+from .driver import Changes, Site, rewrite
 
 MAX_OPERATIONS = 800
 """The most that a loop may become."""
 _POINTWISE = ELEMENTWISE | BROADCASTS | RESHAPES | CUSTOM_CALLS | primitives("gather transpose")
 
 
-def with_short_loops_unrolled(jaxpr: Any, bounds: Bounds) -> Any:
-    """The flat `jaxpr`, changed where that makes a loop's carry virtual."""
-    eqns = [x for eqn in open_jaxpr(jaxpr).eqns for x in _with_its_loop_shown(eqn, bounds.least)]
-    if not any(eqn.primitive is lax.scan_p for eqn in eqns):
-        return jaxpr
-    scope = top_of(with_equations(jaxpr, eqns))
-    if not (loops := {op for op in scope.ops if _is_short(op, bounds.least)}):
-        return jaxpr
-    virtual = rematerialised_in(scope, bounds, unrolled=loops).again
-    if not (loops := {op for op in loops if op.results[0] in virtual}):
-        return jaxpr
-    steps = (_unrolled(op.eqn) if op in loops else [op.eqn] for op in scope.ops)
-    return with_equations(jaxpr, [eqn for eqns in steps for eqn in eqns])
+def short_loops(flat: Any, setting: Setting) -> Any:
+    """A high-level `searchsorted` is expanded only if a loop is then unrolled."""
+    shown = _searches(flat, setting)
+    return flat if (new := _scans(shown, setting)) is shown else new
 
 
-def _with_its_loop_shown(eqn: Eqn, least: int) -> list[Eqn]:
-    """`searchsorted` may be a high-level primitive. It has no derivative that this could lose."""
-    if primitive_of(eqn) is primitive("SearchSorted") and is_large(eqn.outvars[0], least):
-        return called_as(eqn, eqn.params[HIGH_LEVEL].expand)
-    return [eqn]
+@rewrite(lambda eqn, _: primitive_of(eqn) is primitive("SearchSorted"))
+def _searches(op: Op, site: Site) -> Changes:
+    """It has no derivative that this could lose."""
+    is_large = bytes_of(op.results[0]) > site.setting.least
+    return {op: called_as(op.eqn, op.eqn.params[HIGH_LEVEL].expand)} if is_large else {}
+
+
+@rewrite(lambda eqn, _: eqn.primitive is lax.scan_p, together=True)
+def _scans(_: Op, site: Site) -> Changes:
+    """Unrolls those whose carry is virtual once they all are."""
+    if not (loops := {op for op in site.matches if _is_short(op, site.setting.least)}):
+        return {}
+    virtual = rematerialised_in(site.scope, site.setting.target.bounds, unrolled=loops).again
+    return {op: _unrolled(op.eqn) for op in loops if op.results[0] in virtual}
 
 
 def _is_short(op: Op, least: int) -> bool:
-    """Whether it is a short `scan` with a large carry, whose elements do not meet each other."""
-    if op.primitive is not lax.scan_p or op.eqn.effects or obstacle(op.eqn) or not takes_arrays(op):
+    """Whether it is a short loop with a large carry, whose elements do not meet each other."""
+    if op.eqn.effects or obstacle(op.eqn) or not takes_arrays(op):
         return False
     params, (_, carries) = op.eqn.params, scan_counts(op.eqn.params)
     if not any(bytes_of(x) > least for x in op.results[:carries]):

@@ -5,12 +5,13 @@ All of it is done on shapes. `docs/contributing.md` follows one example through.
 
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from jax import lax
+from jax.extend import core
 
-from ..._jaxpr.graph import Op, Scope, Value
+from ..._jaxpr.graph import Op, Scope, Value, top_of
 from ..analysis.crowding import uncrowded
 from ..analysis.fusion import may_be_fused_away
 from ..analysis.growth import Growth
@@ -22,7 +23,8 @@ from ..analysis.values import bytes_of
 from ..ir.jobs import Job
 from ..ir.loops import Nest, Pass
 from ..ir.naming import Graph
-from ..report.decisions import LAYER, Decision, tiled
+from ..options import Setting
+from ..report.decisions import FASTER, LAYER, Decision, tiled
 from ..targets.target import MINOR, Target
 from .candidates import ITERATED, Candidate, Choice, Ties, Tiler
 from .ordering import Ordering
@@ -34,11 +36,11 @@ beside the region, it gets so many times more."""
 NEARBY = 64
 """A tile may compute what follows from its sinks within so many operations."""
 
-FASTER = "is faster stored than computed again for each tile"
 SMALL = "is the result of a matmul, and at this size is faster stored"
 
 
 class Schedule(NamedTuple):
+    scope: Scope
     steps: tuple[Op | Nest, ...]
     decisions: tuple[Decision, ...]
     """One for each region, and for each value that had to be stored."""
@@ -51,20 +53,11 @@ class Schedule(NamedTuple):
     target: Target
     """With the bounds that it keeps to."""
 
-    def stored_by(self) -> Iterator[Op]:
-        """The operations whose results lie in memory, unless XLA fuses them away."""
-        for step in self.steps:
-            yield from [step] if isinstance(step, Op) else (job.op for job in step.sinks)
 
-
-def scheduled(
-    scope: Scope, target: Target, unstored: Collection[Value] = (), devices: int | None = None
-) -> Schedule:
-    """Each try plans all regions, and stores the values that turn out to be in the way.
-
-    `unstored` has the inputs that XLA may compute where they are read. `devices` is given on a
-    mesh: how many there are.
-    """
+def scheduled(flat: core.Jaxpr, setting: Setting, fusible: Collection[int] = ()) -> Schedule:
+    """Each try plans all regions, and stores the values that turn out to be in the way."""
+    scope, target, devices = top_of(flat), setting.target, setting.devices
+    unstored = {scope.inputs[i] for i in fusible}
     signatures = {op: signature for op in scope.ops if (signature := signature_of(op))}
     whole = needed_whole(scope.ops, signatures.__contains__)
     bounds = uncrowded(target.bounds, scope.ops, signatures.__contains__, whole, (), devices or 1)
@@ -107,7 +100,7 @@ def scheduled(
     for value in dict.fromkeys((*stored, *(x for x in found.kept if x in whole))):
         if bytes_of(value) > bounds.least and value not in blamed:
             decisions.append(Decision(value, (), stored.get(value, value)))
-    return plan.schedule(decisions, target)
+    return plan.schedule(scope, decisions, target)
 
 
 def _obstacle(
@@ -239,7 +232,7 @@ class _Try:
             for x, choice in choices.items()
         }
 
-    def schedule(self, decisions: Sequence[Decision], target: Target) -> Schedule:
+    def schedule(self, scope: Scope, decisions: Sequence[Decision], target: Target) -> Schedule:
         loops = {each: steps for x in self.chosen.values() for each, steps in x.loops.items()}
         steps = tuple(
             Nest(step.sinks[0].region, loops[step]) if isinstance(step, Pass) else step
@@ -252,4 +245,4 @@ class _Try:
         ]
         isolated = {x for each in self.chosen.values() for x in each.isolated}
         rounded = frozenset(self._rounded)
-        return Schedule(steps, (*made, *decisions), rounded, isolated, tilings, target)  # type: ignore[arg-type]
+        return Schedule(scope, steps, (*made, *decisions), rounded, isolated, tilings, target)  # type: ignore[arg-type]

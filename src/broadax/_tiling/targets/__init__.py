@@ -2,14 +2,9 @@
 
 from .accelerator import ACCELERATOR
 from .cpu import CPU
-from .target import Bounds, Target
+from .target import Target
 
 
 def target_for(platform: str, max_bytes: int | None = None) -> Target:
     """`platform` is JAX's name for it, such as "cpu", "cuda" or "tpu"."""
     return (CPU if platform == "cpu" else ACCELERATOR).within(max_bytes)
-
-
-def lowest_bounds(max_bytes: int | None) -> Bounds:
-    """For what is decided before the platform is known. No platform tiles a smaller array."""
-    return CPU.within(max_bytes).bounds

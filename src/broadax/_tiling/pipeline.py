@@ -1,0 +1,69 @@
+"""The compiler's stages in order, from a traced program to loops, for any platform and mesh."""
+
+from collections.abc import Callable
+from typing import Any
+
+from .analysis.precheck import precheck
+from .emit.attempts import has_its_attempts
+from .emit.device import OnOneDevice, Rule, Run, evaluating, untiled
+from .mesh.shard_maps import OnMesh
+from .options import Options, Setting
+from .remat.crossings import crossing_ties
+from .remat.residuals import control_flow
+from .report import log
+from .rewrites.driver import rewritten
+from .rewrites.expansions import einsums, high_level_functions, solvers
+from .rewrites.factors import late_factors, shared_powers
+from .rewrites.masks import triangles_as_masks
+from .rewrites.products import products_as_matmuls
+from .rewrites.rankings import rankings_as_top_k
+from .rewrites.scatters import scatters_as_reductions
+from .rewrites.slices import slices_before_matmuls
+from .rewrites.tidying import calls, dead_code, duplicates, idle_pins
+from .rewrites.triangles import triangles
+from .rewrites.unrolling import short_loops
+from .schedule.search import scheduled
+
+BEFORE_WRAPPING = einsums, triangles, short_loops, crossing_ties, control_flow
+"""These come before any derivative is taken, which has to see them. The platform is not known."""
+FOR_TILES = (
+    duplicates,
+    triangles_as_masks,
+    rankings_as_top_k,
+    scatters_as_reductions,
+    slices_before_matmuls,
+    shared_powers,
+)
+"""These come when a run is lowered. If it is not tiled after all, they are forgotten."""
+TIDY = duplicates, dead_code
+
+
+def prepared(flat: Any, setting: Setting) -> Any:
+    """A program that is about to be wrapped in runs."""
+    return rewritten(flat, BEFORE_WRAPPING, setting)
+
+
+def lowered(run: Run, wrap: Callable[[Any, Options], Any]) -> Rule:
+    setting = run.setting
+    run = run._replace(jaxpr=rewritten(run.jaxpr, [high_level_functions], setting))
+    # With a log, a run that the precheck has ruled out is still scheduled, for the reasons.
+    is_scheduled = run.may_tile or log.is_on()
+    if not (is_scheduled or run.plans_sums):
+        return untiled(run, run.jaxpr)
+    flat = rewritten(run.jaxpr, [calls], setting)
+    flat = rewritten(flat, [idle_pins], setting, [dead_code])
+    has_solvers = run.may_tile and precheck(run.jaxpr).has_solvers
+    if has_solvers and (opened := rewritten(flat, [solvers], setting)) is not flat:
+        return evaluating(wrap(opened, setting.options))
+    flat = rewritten(flat, [products_as_matmuls], setting, [dead_code])
+    if not is_scheduled:
+        return untiled(run, flat)
+    tileable, fusible = rewritten(flat, FOR_TILES, setting, TIDY), run.fusible_inputs()
+    schedule = scheduled(rewritten(tileable, [late_factors], setting, TIDY), setting, fusible)
+    if not has_its_attempts(schedule.scope, schedule.steps):
+        schedule = scheduled(tileable, setting, fusible)
+    emitter = OnMesh(run, schedule) if setting.devices else OnOneDevice(run, schedule)
+    log.tell_of_run(schedule.steps, schedule.decisions, emitter.decisions, setting, run.may_tile)
+    if run.may_tile and emitter.has_tiles:
+        return emitter.lower
+    return untiled(run, flat, schedule.decisions)
