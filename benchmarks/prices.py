@@ -50,7 +50,9 @@ def samples(program, args):
         with forced(way) as chosen:
             lowered = jax.jit(program(bx.fast)).lower(*args)
         if any(x.choice.sweeps == (way == "sweep") for _, x in chosen):
-            nests = (work_in(nest, x.isolated) for _, x in chosen for nest in x.loops.values())
+            nests = (
+                work_in(nest.steps, nest.isolated) for _, x in chosen for nest in x.nests.values()
+            )
             work[way], programs[way] = sum(map(Counter, nests), Counter()), lowered.compile()
             work["stock"] = sum((Counter(work_left_alone(x.region)) for x, _ in chosen), Counter())
     if programs:

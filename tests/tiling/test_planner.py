@@ -42,7 +42,7 @@ def loops_in(steps):
 
 def jobs_in(schedule):
     nests = (step for step in schedule.steps if type(step) is Nest)
-    return [job for nest in nests for job, _ in placed(nest.steps, {})]
+    return [job for nest in nests for job, _ in placed(nest.steps)]
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,7 @@ def test_the_example_in_the_manual():
     schedule = schedule_of(fn, (4096, 64), (1_000_000, 64), max_bytes=2**20)
     assert loops_in(schedule.steps) == [(4096, 256, (1_000_000, 400))]
     assert [job.op.name for job in jobs_in(schedule)] == ["dot_general", "reduce_max", "reduce_sum"]
-    assert jobs_in(schedule)[-1].softmax
+    assert jobs_in(schedule)[-1].reducer == "online logsumexp"
 
 
 def test_reductions_along_both_axes_share_a_loop():

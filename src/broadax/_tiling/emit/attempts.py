@@ -7,7 +7,7 @@ A lane takes every so-manyth term, so if the signs alternate, it can overflow wh
 would not. And a sum whose factor `factors.py` has put off can be out of range until it gets that.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any
 
@@ -18,10 +18,9 @@ from jax import lax
 from jax.interpreters import ad
 
 from ..._jaxpr.graph import Op, Scope, Value, flood
-from ..analysis.signatures import reducer_name
 from ..analysis.values import maker_of, readers_of
 from ..ir.jobs import Tensor
-from ..ir.loops import Loop, Nest, counted, placed
+from ..ir.loops import Nest, jobs_in, loops_in
 from ..markers import retried_p, scale_p
 
 
@@ -51,9 +50,9 @@ def scale(is_first: jax.Array, shifts: Sequence[int], dtype: Any) -> jax.Array:
 
 def _sums_in(nest: Nest) -> list[Tensor]:
     """The sums of floats that its lanes add up."""
-    loops = (x for x, _, _ in counted(nest.steps) if isinstance(x, Loop) and x.sweep)
+    loops = (loop for loop in loops_in(nest.steps) if loop.sweep)
     swept = (job for loop in loops for job in loop.sinks if loop.dim in job.reduced)
-    sums = (job.results[0] for job in swept if reducer_name(job.op) == "sum")
+    sums = (job.results[0] for job in swept if job.reducer == "sum")
     return [x for x in sums if jnp.issubdtype(x.value.dtype, jnp.floating)]
 
 
@@ -72,7 +71,7 @@ def has_its_attempts(scope: Scope, steps: Sequence[Op | Nest]) -> bool:
 
 
 def attempted(
-    nest: Nest, run: Callable[[Mapping[Value, Any]], dict[Tensor, jax.Array]]
+    nest: Nest, run: Callable[[dict[Value, Any]], dict[Tensor, jax.Array]]
 ) -> dict[Value, jax.Array]:
     """The results of its sinks, and of each `retried_p` that reads one.
 
@@ -82,7 +81,7 @@ def attempted(
     readers = ((i, op) for i, x in enumerate(tensors) for op in readers_of(x.value))
     if not (retried := {i: op.results[0] for i, op in readers if op.primitive is retried_p}):
         return {x.value: array for x, array in run({}).items()}
-    operands = {x.value for job, _ in placed(nest.steps, {}) for x in job.operands}
+    operands = {x.value for job in jobs_in(nest.steps) for x in job.operands}
     scales = {
         x: maker_of(x).eqn.params for x in operands if x.maker and x.maker.primitive is scale_p
     }

@@ -1,6 +1,7 @@
 """Lowering a run on one device: in tiles, or as it is."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple, TypeAlias
@@ -91,10 +92,9 @@ class OnOneDevice:
         values = dict(zip(scope.inputs, arguments, strict=True))
         equation = self._run.equations(scope, self.decisions)
 
-        def run(nest: Nest, given: Mapping[Value, Any]) -> dict[Tensor, jax.Array]:
-            return run_nest(
-                nest, schedule, lambda x: (given if x.value in given else values)[x.value]
-            )
+        def run(nest: Nest, given: dict[Value, Any]) -> dict[Tensor, jax.Array]:
+            known = ChainMap(given, values)
+            return run_nest(nest, schedule.target, lambda x: known[x.value])
 
         for is_plain, alike in groupby(schedule.steps, lambda x: isinstance(x, Op)):
             steps: list[Any] = list(alike)

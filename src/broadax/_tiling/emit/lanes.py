@@ -20,7 +20,8 @@ from ..analysis.signatures import JOINS, is_move, reducer_name
 from ..exponents import decomposed, multiplied
 from ..ir.dims import Dim
 from ..ir.jobs import Job, total_type
-from ..reducers.table import Arrays, reducer_for
+from ..reducers.reducer import Arrays
+from ..reducers.table import reducer_for
 from ..tiles.blocks import (
     Block,
     Extents,
@@ -57,7 +58,7 @@ class Lanes:
     def start(self, filled: Callable[[np.ndarray, Any], jax.Array]) -> State:
         """`filled` makes an array from a number and a shape."""
         shape = tuple(self._extents[dim] for dim in self._dims)
-        return [[filled(x, shape) for x in self._reducer.start]] * len(self._positions)
+        return [[filled(x, shape) for x in self._reducer.start()]] * len(self._positions)
 
     def added(self, state: State, folds: Sequence[Operation], unit: Any) -> State:
         """`state`, with the terms of each fold. Those that `may_overflow` are scaled by `unit`."""
@@ -78,7 +79,7 @@ class Lanes:
             return [total * cast(unit, dtype=total.dtype) if self.may_overflow else total]
 
         pairs = zip(state, self._positions, strict=True)
-        return [list(self._reducer.merge(old, share(at), {})) for old, at in pairs]
+        return [list(self._reducer.update(old, share(at), {})) for old, at in pairs]
 
     def total(self, state: State, unit: Any) -> list[Block]:
         """The share that the job's reducer takes."""
@@ -93,7 +94,7 @@ class Lanes:
             return reduced(name, lanes, over, self._extents, self._style)
 
         def place_of_best(x: jax.Array, best: jax.Array, place: jax.Array) -> jax.Array:
-            return jnp.where((x == best) | (x != x), place, self._reducer.start[1])
+            return jnp.where((x == best) | (x != x), place, self._reducer.start()[1])
 
         if self._name == "prod" and len(state[0]) > 1:
             return product_of(block(0), over, self._extents, self._style, block(1))

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
 from typing import Any, NamedTuple
@@ -15,62 +14,38 @@ import numpy as np
 from jax import lax
 from jax.interpreters import ad
 
-from ..._arrays.operands import accumulator
 from ..._arrays.rounding import cast
 from ..._compat import unfused
-from ..._cpu import tiles as cpu
-from ..._jaxpr.equations import in_place_of
-from ..._jaxpr.graph import flood
-from ..analysis.signatures import keeps_its_order, neutral
-from ..ir.dims import Dim, Sizes, mesh_axes_of
-from ..ir.jobs import Job, Tensor
-from ..ir.loops import Loop, Nest, Step, counted, job_of, placed
-from ..reducers.reducer import Collectives, Shared
-from ..reducers.table import Arrays, Reducer, as_shift, reducer_for
-from ..schedule.search import Schedule
+from ..._cpu.tiles import MIN_BYTES
+from ..analysis.signatures import keeps_its_order
+from ..ir.dims import Dim, mesh_axes_of
+from ..ir.jobs import Job, Tensor, behind, makers_in
+from ..ir.loops import Loop, Nest, Rounds, Step, job_of, jobs_in, loops_in, placed
+from ..reducers.reducer import Arrays, Collectives, Reducer
+from ..reducers.table import reducer_for
+from ..targets.target import Target
 from ..tiles.barriers import hidden, hidden_zero, isolated
-from ..tiles.blocks import Block, Style, as_array, block_of, laid_out, reduced, styled
-from ..tiles.operations import Operation
-from ..tiles.spans import Spans, extents_of, index_type, sliced, span_at, updated
+from ..tiles.blocks import Block, Style
+from ..tiles.spans import Spans, index_type, sliced, span_at, updated
+from ..tiles.tile import Tile, on_the_line_of
 from .lanes import Lanes, State, without_overflow
 from .packs import FILL_VECTORS, Packing
 from .unfusing import worth_storing
 
 
 def run_nest(
-    nest: Nest, schedule: Schedule, read: Callable[[Tensor], Any], on_mesh: bool = False
+    nest: Nest, target: Target, read: Callable[[Tensor], Any], on_mesh: bool = False
 ) -> dict[Tensor, jax.Array]:
     """The results of its sinks, with an axis for each dim. `read` gives a stored array."""
-    places = list(placed(nest.steps, {}))
-    looped = {dim for _, sizes in places for dim in sizes}
-    has_products = any(x.value in schedule.rounded for job, _ in places for x in job.results)
+    jobs, looped = jobs_in(nest.steps), {loop.dim for loop in loops_in(nest.steps)}
+    style = Style(target, nest.region.has_long_rows, on_mesh, nest.sweep)
+    has_products = any(x.value in nest.rounded for job in jobs for x in job.results)
     zero = hidden_zero() if has_products else None
-    dtype = index_type(max(dim.size for dim in looped))
-    style = Style(schedule.target, nest.region.has_long_rows, on_mesh, nest.sweep)
-    collectives = Collectives([job for job, _ in places])
-    stored = (
-        worth_storing([job for job, _ in places])
-        if style.target.needs_layouts and not style.sweep
-        else set()
-    )
-    setting = _Setting(schedule, style, read, looped, zero, dtype, collectives, stored)
-    tile = _Tile(setting, {})
+    mesh = Collectives(jobs, (reducer_for(job) for job in jobs if job.reducer))
+    stores = worth_storing(jobs) if target.needs_layouts and not style.sweep else set()
+    tile = _Runner(nest, style, read, looped, zero, mesh=mesh, stores=stores)
     tile.run(nest.steps, {})
-    results = ((job, x) for job in nest.sinks for x in job.results)
-    return {x: collectives.after_loops(job, tile.array(x)) for job, x in results}
-
-
-class _Setting(NamedTuple):
-    """What all tiles of a nest share."""
-
-    schedule: Schedule
-    style: Style
-    read: Callable[[Tensor], Any]
-    looped: set[Dim]
-    zero: Any
-    index_type: np.dtype
-    collectives: Collectives
-    unfused: set[Tensor]
+    return {x: mesh.after_loops(job, tile.array(x)) for job in nest.sinks for x in job.results}
 
 
 class _Total(NamedTuple):
@@ -85,147 +60,71 @@ class _Total(NamedTuple):
 Totals = dict[Tensor, _Total]
 
 
-@dataclass
-class _Tile:
-    setting: _Setting
-    spans: Spans
-    parent: _Tile | None = None
-    blocks: dict[tuple[Tensor, bool], Block] = field(default_factory=dict)
-    """Of each tensor as it was made, and styled. A tile never adds to its parent's."""
-    peaks: dict[tuple[Tensor, frozenset[Dim]], Block] = field(default_factory=dict)
-    shared: Shared = field(default_factory=dict)
-    round: Any = None
-    """Inside a loop that runs in rounds, the number of this one."""
+def _states(totals: Totals) -> list[Arrays]:
+    """What a loop carries of them."""
+    return [list(total.state) for total in totals.values()]
 
-    def block(self, x: Tensor, is_styled: bool) -> Block:
-        if (x, is_styled) not in self.blocks:
-            self.blocks[x, is_styled] = self.fetched(x, is_styled)
-        return self.blocks[x, is_styled]
 
-    def fetched(self, x: Tensor, is_styled: bool) -> Block:
-        owner = self.parent if (x, False) not in self.blocks else None
-        while owner and (x, False) not in owner.blocks:
-            owner = owner.parent
-        inner = {k: v for k, v in self.spans.items() if not owner or k not in owner.spans}
-        if is_styled and owner and (x, True) in owner.blocks and inner.keys().isdisjoint(x.dims):
-            return owner.blocks[x, True]
-        if is_styled:
-            extents, plain = extents_of(x.dims, self.spans), self.block(x, False)
-            block = styled(plain, extents, self.setting.style, self.setting.looped)
-            return laid_out(block) if block.dims != plain.dims and not x.computed else block
-        if owner:
-            whole = owner.blocks[x, False]
-        else:
-            whole = block_of(self._stored(x), extents_of(x.dims, {}))
-        return whole.map(lambda part: sliced(part, whole.dims, inner))
+def _with_states(totals: Totals, states: Sequence[Arrays]) -> Totals:
+    return {x: totals[x]._replace(state=state) for x, state in zip(totals, states, strict=True)}
 
-    def _stored(self, x: Tensor) -> jax.Array:
-        value = x.value
-        return (
-            jnp.asarray(np.array(value.var.val, value.dtype))
-            if value.is_literal
-            else self.setting.read(x)
-        )
 
-    def array(self, x: Tensor) -> jax.Array:
-        return as_array(self.block(x, False), extents_of(x.dims, self.spans), self.setting.style)
+@dataclass(kw_only=True)
+class _Runner(Tile):
+    """A tile that runs steps."""
 
-    def keep(self, tensors: Sequence[Tensor], blocks: Iterable[Block]) -> None:
-        for x, block in zip(tensors, blocks, strict=True):
-            self.blocks[x, False] = block
-            self.blocks.pop((x, True), None)
-
-    def child(self, spans: Spans | None = None) -> _Tile:
-        return _Tile(self.setting, {**self.spans, **(spans or {})}, self, round=self.round)
+    mesh: Collectives
+    stores: Collection[Tensor]
+    """What it keeps XLA from fusing. See `unfusing.py`."""
+    round_number: Any = None
 
     def run(self, steps: Iterable[Step], totals: Totals) -> None:
         """Adds to `totals` this tile's share of each."""
         for step in steps:
-            if isinstance(step, Loop) and step.sweep and step.dim in step.sinks[0].reduced:
+            if isinstance(step, Job):
+                self._job(step, totals)
+            elif step.sweep and step.dim in step.sinks[0].reduced:
                 self._sweep(step, totals)
-            elif isinstance(step, Loop) and step.lagged:
-                self._rounds(step, totals)
-            elif isinstance(step, Loop):
-                self.loop(step, totals)
-            elif (total := totals.get(x := step.results[0])) and total.reducer.in_place:
-                with _in_place_of(step):
-                    totals[x] = self._changed(
-                        total, x, partial(map, self.operation(step).scattered)
-                    )
-            elif x in totals or mesh_axes_of(step.reduced):
-                with _in_place_of(step):
-                    share = self._share(step)
-                self._take(step, share, totals)
+            elif step.rounds:
+                self._rounds(step, step.rounds, totals)
             else:
-                blocks = self.made(step)
-                if any(x.value in self.setting.schedule.isolated for x in step.results):
-                    blocks = isolated(blocks, self.setting.style.target)
-                elif x in self.setting.unfused:
-                    blocks = unfused(blocks)
-                self.keep(step.results, blocks)
+                self.loop(step, totals)
+
+    def _job(self, job: Job, totals: Totals) -> None:
+        if (total := totals.get(x := job.results[0])) and total.reducer.is_in_place():
+            with on_the_line_of(job):
+                totals[x] = self._changed(total, x, partial(map, self.operation(job).scattered))
+        elif total or mesh_axes_of(job.reduced):
+            with on_the_line_of(job):
+                share = [
+                    block.array(self.extents(x.dims)) for block in reducer_for(job).share(self)
+                ]
+            self._take(job, share, totals)
+        else:
+            blocks = self.made(job)
+            if any(x.value in self.nest.isolated for x in job.results):
+                blocks = isolated(blocks, self.style.target)
+            elif x in self.stores:
+                blocks = unfused(blocks)
+            self.keep(job.results, blocks)
 
     def _take(self, job: Job, share: Arrays, totals: Totals) -> None:
         """Adds `share` to a running total, or else makes the result of it."""
-        if (x := job.results[0]) in totals:
-            with _in_place_of(job):
-                merge = totals[x].reducer.merge
-                totals[x] = self._changed(totals[x], x, lambda old: merge(old, share, self.spans))
-            return
-        reducer = reducer_for(job, 1)
-        start = list(map(jnp.asarray, reducer.start))
-        self.finish(job, reducer, reducer.merge(start, share, self.spans), self.shared)
-
-    def operation(self, job: Job) -> Operation:
-        zero = self.setting.zero if job.results[0].value in self.setting.schedule.rounded else None
-        return Operation(job, self.block, self.spans, self.setting.style, zero)
-
-    def made(self, job: Job) -> list[Block]:
-        with _in_place_of(job):
-            return self.operation(job).run()
-
-    def _share(self, job: Job) -> Arrays:
-        extents = extents_of(job.results[0].dims, self.spans)
-        if job.softmax:
-            blocks = self._softmax_share(job)
-        elif job.op.primitive is lax.reduce_max_p:
-            blocks = [self._peak(job, job.operands[0])]
+        if total := totals.get(x := job.results[0]):
+            with on_the_line_of(job):
+                update = partial(total.reducer.update, share=share, spans=self.spans)
+                totals[x] = self._changed(total, x, update)
         else:
-            blocks = self.operation(job).run()
-        return [block.array(extents) for block in blocks]
+            reducer = reducer_for(job)
+            start = list(map(jnp.asarray, reducer.start()))
+            self.finish(reducer, reducer.update(start, share, self.spans), self)
 
-    def _peak(self, job: Job, scores: Tensor) -> Block:
-        """The largest of the fresh `scores` along the dims that `job` reduces. Jobs share it."""
-        key = scores, frozenset(job.reduced)
-        if key not in self.peaks:
-            operation = self.operation(job)
-            block = operation.only_fresh(self.block(scores, True), _lowest(scores))
-            self.peaks[key] = reduced("max", block, job.reduced, operation.extents, operation.style)
-        return self.peaks[key]
-
-    def _softmax_share(self, job: Job) -> list[Block]:
-        """The job's own chain, with the tile's largest score as the shift, and its own total."""
-        assert job.softmax
-        scores, shift, _, total, (sub, exp, *rest, last) = job.softmax
-        operation, tile = self.operation(job), self.child()
-        peak = self._peak(job, scores)
-        fresh = operation.only_fresh(self.block(scores, True), _lowest(scores))
-        tile.keep([scores, shift], [fresh, peak.map(as_shift)])
-        for each in sub, exp:
-            tile.keep(each.results, tile.made(each))
-        weights = []
-        if total:
-            dtype = total.value.dtype
-            powers = tile.block(exp.results[0], True)
-            powers = powers.map(lambda x: cast(x, dtype=accumulator(x.dtype, dtype)))
-            weight = reduced("sum", powers, job.reduced, operation.extents, operation.style)
-            # With weights that add up to under 1 after rounding, the tile's mean cannot overflow.
-            most = float(jnp.finfo(dtype).max)
-            divisor = weight.map(lambda x: cast(jnp.clip(x * (1 + 2**-6), 1, most), dtype=dtype))
-            tile.keep([total], [divisor])
-            weights = [weight, divisor]
-        for each in rest:
-            tile.keep(each.results, tile.made(each))
-        return [peak, *weights, *tile.operation(last).run()]
+    def finish(self, reducer: Reducer, state: Arrays, alike: Tile) -> None:
+        """The reducers that have seen the same tiles share their statistics, in `alike`."""
+        with on_the_line_of(job := reducer.job):
+            is_sharded = mesh_axes_of(job.reduced)
+            arrays = reducer.merge(state, alike, self.mesh) if is_sharded else reducer.finish(state)
+        self.keep_arrays(job.results, arrays)
 
     def _changed(self, total: _Total, x: Tensor, change: Callable[[Arrays], Any]) -> _Total:
         """`total`, with a `change` to this tile's part of its state."""
@@ -234,148 +133,125 @@ class _Tile:
         new = zip(total.state, change(old), strict=True)
         return total._replace(state=[updated(array, part, x.dims, inner) for array, part in new])
 
-    def _filled(self, x: Tensor, number: np.ndarray, shape: Any = None, *, loop: Loop) -> jax.Array:
-        """The first state of the result `x`, by default in its own shape."""
-        shape = tuple(extents_of(x.dims, self.spans).values()) if shape is None else shape
+    def _filled(self, loop: Loop, x: Tensor, number: Any = None, shape: Any = None) -> jax.Array:
+        """The first state of the result `x`: by default zeros, in its own shape and dtype."""
+        number = np.zeros((), x.value.dtype) if number is None else number
+        shape = tuple(self.extents(x.dims).values()) if shape is None else shape
         aval = jax.core.ShapedArray(shape, number.dtype)
-        if not self.setting.style.on_mesh:  # in a `shard_map` it varies as the program's value does
+        if not self.style.on_mesh:  # in a `shard_map` it varies as the program's value does
             own = x.value.var.aval
             sharding = own.sharding.update(spec=jax.sharding.PartitionSpec())
             aval = own.update(shape=shape, dtype=number.dtype, weak_type=False, sharding=sharding)
-        fill: Any = number
-        is_large = self.setting.style.sweep or x.nbytes({}) > cpu.MIN_BYTES
-        if (once_ready := self.setting.style.target.once_ready) and not self.spans and is_large:
-            fill = once_ready(number, map(self._stored, _stored_behind(x, loop)))
-        return jnp.full_like(ad.zeros_like_aval(aval), fill)
+        is_large = self.style.sweep or x.nbytes({}) > MIN_BYTES
+        if (once_ready := self.style.target.once_ready) and not self.spans and is_large:
+            number = once_ready(number, map(self.stored, _stored_behind(x, loop)))
+        return jnp.full_like(ad.zeros_like_aval(aval), number)
 
     def _begun(self, job: Job, loop: Loop) -> _Total:
-        sizes = next(sizes for each, sizes in placed([loop], {}) if each.results == job.results)
-        reducer = reducer_for(job, _count(job.reduced, sizes))
+        sizes = next(sizes for each, sizes in placed([loop]) if each.results == job.results)
+        reducer = reducer_for(job, prod(dim.tiles(sizes.get(dim, dim.size)) for dim in job.reduced))
         if keeps_its_order(job.op):
-            table = cast(self.array(job.operands[0]), dtype=reducer.start[0].dtype)
-            return _Total(reducer._replace(in_place=True), frozenset(self.spans), [table])
-        state = [self._filled(job.results[0], number, loop=loop) for number in reducer.start]
+            state = [cast(self.array(job.operands[0]), dtype=reducer.start()[0].dtype)]
+        else:
+            state = [self._filled(loop, job.results[0], number) for number in reducer.start()]
         return _Total(reducer, frozenset(self.spans), state)
 
     def loop(self, loop: Loop, totals: Totals) -> None:
         """A sink that reduces the loop's dim has a total. The others are written tile by tile."""
         passed = {x: totals[x] for job in loop.sinks if (x := job.results[0]) in totals}
         own = [job for job in loop.sinks if job.results[0] not in passed]
-        merged = [job for job in own if loop.dim in job.reduced]
-        running = passed | {job.results[0]: self._begun(job, loop) for job in merged}
-        written = [x for job in own if job not in merged for x in job.results]
+        begun = {job.results[0]: self._begun(job, loop) for job in own if loop.dim in job.reduced}
+        written = [x for job in own if job.results[0] not in begun for x in job.results]
         self._style_invariants(loop)
 
-        def advanced(tile: _Tile, steps: Sequence[Step], span: Spans, carry: Any) -> Any:
-            states = zip(running.items(), carry[0], strict=True)
-            inner = {x: total._replace(state=state) for (x, total), state in states}
+        def advanced(tile: _Runner, steps: Sequence[Step], span: Spans, carry: Any) -> Any:
+            inner, made = _with_states(passed | begun, carry[0]), makers_in(jobs_in(steps))
             tile.run(steps, inner)
-            made = {x for job, _ in placed(steps, {}) for x in job.results}
             arrays = [
                 updated(array, tile.array(x), x.dims, span) if x in made else array
                 for array, x in zip(carry[1], written, strict=True)
             ]
-            return [list(total.state) for total in inner.values()], arrays
+            return _states(inner), arrays
 
         def step(span: Spans, carry: tuple[list[Arrays], Arrays]) -> Any:
             tile = self.child(span)
-            if not loop.only:
+            if not loop.branches:
                 return advanced(tile, loop.body, span, carry)
-            shared, *own = (
-                [x for x in loop.body if job_of(x) in jobs] for jobs in (loop.shared, *loop.only)
-            )
+            groups = loop.branches.shared, *loop.branches.own
+            shared, *rest = ([x for x in loop.body if job_of(x) in jobs] for jobs in groups)
             carry = advanced(tile, shared, span, carry)
-            branches = [partial(advanced, tile.child(), steps, span) for steps in own]
-            return lax.switch(self.round, branches, carry)
+            branches = [partial(advanced, tile.child(), steps, span) for steps in rest]
+            return lax.switch(self.round_number, branches, carry)
 
-        first = [self._filled(x, np.zeros((), x.value.dtype), loop=loop) for x in written]
-        states, arrays = self._repeated(
-            loop, step, ([list(x.state) for x in running.values()], first)
-        )
-        last = dict(zip(running, states, strict=True))
-        totals.update({x: total._replace(state=last[x]) for x, total in passed.items()})
-        ends = {job: (running[job.results[0]].reducer, last[job.results[0]]) for job in merged}
-        only = next((x.only for x, _, _ in counted([loop]) if isinstance(x, Loop) and x.only), ())
-        if self.round is not None and only and any(mesh_axes_of(job.reduced) for job in merged):
-            self._finish_in_their_rounds(ends, only, loop)
-        else:
-            shared: Shared = {}  # only between jobs that have seen the same tiles
-            for job, (reducer, state) in ends.items():
-                self.finish(job, reducer, state, shared)
+        first = _states(passed | begun), [self._filled(loop, x) for x in written]
+        states, arrays = self._repeated(loop, step, first)
+        totals |= _with_states(passed, states[: len(passed)])
+        self._finish_all(_with_states(begun, states[len(passed) :]).values(), loop)
         self.keep_arrays(written, arrays)
 
-    def _finish_in_their_rounds(
-        self, ends: Mapping[Job, tuple[Reducer, Arrays]], only: Sequence[frozenset[Job]], loop: Loop
-    ) -> None:
-        """So that a total is sent over the mesh once, and not in each round."""
-        tensors = [x for job in ends for x in job.results]
-        zeros = {x: self._filled(x, np.zeros((), x.value.dtype), loop=loop) for x in tensors}
+    def _finish_all(self, totals: Collection[_Total], loop: Loop) -> None:
+        """In a loop with branches, a total is sent over the mesh in its own round, and no other."""
+        jobs = [total.reducer.job for total in totals]
 
-        def finished(jobs: frozenset[Job]) -> Arrays:
-            tile, own = self.child(), [job for job in ends if job in jobs]
-            for job in own:
-                tile.finish(job, *ends[job], tile.shared)
-            made = {x: tile.array(x) for job in own for x in job.results}
-            return list((zeros | made).values())
+        def finished(tile: _Runner, wanted: Collection[Job]) -> _Runner:
+            alike = self.child()
+            for total in (x for x in totals if x.reducer.job in wanted):
+                tile.finish(total.reducer, total.state, alike)
+            return tile
 
-        self.keep_arrays(tensors, lax.switch(self.round, [partial(finished, x) for x in only]))
+        branches = next((x.branches for x in loops_in([loop]) if x.branches), None)
+        is_sent = any(mesh_axes_of(job.reduced) for job in jobs)
+        if self.round_number is None or not (branches and is_sent):
+            finished(self, jobs)
+            return
+        zeros = {x: self._filled(loop, x) for job in jobs for x in job.results}
 
-    def _rounds(self, loop: Loop, totals: Totals) -> None:
+        def in_round(own: frozenset[Job]) -> Arrays:
+            tile, made = finished(self.child(), own), makers_in(x for x in jobs if x in own)
+            return [tile.array(x) if x in made else zero for x, zero in zeros.items()]
+
+        rounds = [partial(in_round, own) for own in branches.own]
+        self.keep_arrays(list(zeros), lax.switch(self.round_number, rounds))
+
+    def _rounds(self, loop: Loop, rounds: Rounds, totals: Totals) -> None:
         """A lagged result is kept from its own round. All others are those of the last."""
         passed = {x: totals[x] for job in loop.sinks if (x := job.results[0]) in totals}
         own = [x for job in loop.sinks if job.results[0] not in passed for x in job.results]
-        lagged = {x: i for i, jobs in enumerate(loop.lagged) for job in jobs for x in job.results}
-        copies = dict(loop.copies)
-        twins = {copy.results[0]: twin.results[0] for copy, twin in loop.copies}
-        skips = any(isinstance(x, Loop) and x.only for x, _, _ in counted([loop]))
+        lagged = {x: i for i, jobs in enumerate(rounds.lagged) for x in makers_in(jobs)}
+        twins = {copy.results[0]: twin.results[0] for copy, twin in rounds.copies}
+        once = loop._replace(sinks=tuple(x for x in loop.sinks if x.results[0] not in twins))
 
         def step(number: jax.Array, carry: tuple[list[Arrays], Arrays]) -> Any:
             states, before = carry[0], dict(zip(own, carry[1], strict=True))
             earlier = self.child()
             earlier.keep_arrays(list(lagged), [before[x] for x in lagged])
-            tile, inner = earlier.child(), zip(passed.items(), states, strict=True)
-            tile.round, now = number, {x: total._replace(state=old) for (x, total), old in inner}
-            tile.loop(loop._replace(sinks=tuple(x for x in loop.sinks if x not in copies)), now)
-            new = [list(total.state) for total in now.values()]
-            if not skips:
-                new = jax.tree.map(partial(jnp.where, number == len(loop.lagged)), new, states)
+            tile, now = replace(earlier.child(), round_number=number), _with_states(passed, states)
+            tile.loop(once, now)
+            new = _states(now)
+            if not any(x.branches for x in loops_in([loop])):
+                new = jax.tree.map(partial(jnp.where, number == len(rounds.lagged)), new, states)
             arrays = {x: tile.array(x) for x in own if x not in twins}
             for x in (x for x in lagged if x not in twins):
                 arrays[x] = jnp.where(number == lagged[x], arrays[x], before[x])
             return new, [arrays[twins.get(x, x)].reshape(before[x].shape) for x in own]
 
-        first = [self._filled(x, np.zeros((), x.value.dtype), loop=loop) for x in own]
-        start = [list(total.state) for total in passed.values()], first
-        count = np.int32(len(loop.lagged) + 1)
-        states, arrays = lax.fori_loop(np.int32(0), count, step, start)
-        for (x, total), state in zip(passed.items(), states, strict=True):
-            totals[x] = total._replace(state=state)
+        first = _states(passed), [self._filled(loop, x) for x in own]
+        states, arrays = lax.fori_loop(np.int32(0), np.int32(len(rounds.lagged) + 1), step, first)
+        totals |= _with_states(passed, states)
         self.keep_arrays(own, arrays)
-
-    def finish(self, job: Job, reducer: Reducer, state: Arrays, shared: Shared) -> None:
-        with _in_place_of(job):
-            arrays = self.setting.collectives.finished(job, reducer, state, self.spans, shared)
-        self.keep_arrays(job.results, arrays)
-
-    def keep_arrays(self, tensors: Sequence[Tensor], arrays: Arrays) -> None:
-        for x, array in zip(tensors, arrays, strict=True):
-            block = block_of(cast(array, dtype=x.value.dtype), extents_of(x.dims, self.spans))
-            self.keep([x], [block])
 
     def _sweep(self, loop: Loop, totals: Totals) -> None:
         assert loop.sweep
-        size, shared, style = loop.block // loop.sweep.folds, loop.sweep.shared, self.setting.style
+        size, shared = loop.block // loop.sweep.folds, loop.sweep.shared
         sinks = [
-            Lanes(job, loop.count, {**extents_of(job.dims, self.spans), loop.dim: size}, style)
+            Lanes(job, loop.trips, {**self.extents(job.dims), loop.dim: size}, self.style)
             for job in loop.sinks
         ]
-        first, nesting = jax.tree.flatten(
-            [x.start(partial(self._filled, x.job.results[0], loop=loop)) for x in sinks]
-        )
-        jobs = [job for job in loop.body if isinstance(job, Job) and job not in loop.sinks]
-        packing = Packing(
-            first, any(job.op.primitive in FILL_VECTORS for job in jobs if job not in shared)
-        )
+        starts = [x.start(partial(self._filled, loop, x.job.results[0])) for x in sinks]
+        first, nesting = jax.tree.flatten(starts)
+        jobs = [job for job in loop.jobs if job not in loop.sinks]
+        folded = [job for job in jobs if job not in shared]
+        packing = Packing(first, any(job.op.primitive in FILL_VECTORS for job in folded))
         self._style_invariants(loop)
 
         def states(packs: Arrays) -> Iterable[tuple[Lanes, State]]:
@@ -388,9 +264,9 @@ class _Tile:
                 block.blocks[x, True] = unfused(block.block(x, True))
             folds = [block.fold(loop.dim, offset, size) for offset in range(0, loop.block, size)]
             for fold in folds:
-                fold.run((job for job in jobs if job not in shared), {})
+                fold.run(folded, {})
             for lanes, state in states(packs):
-                with _in_place_of(lanes.job):
+                with on_the_line_of(lanes.job):
                     new.append(lanes.added(state, [x.operation(lanes.job) for x in folds], unit))
             return packing.packed(jax.tree.leaves(new))
 
@@ -398,8 +274,8 @@ class _Tile:
             found: list[Arrays] = []
             packs = self._repeated(loop, partial(step, unit), packing.packed(first))
             for lanes, state in states(packs):
-                with _in_place_of(lanes.job):
-                    extents = extents_of(lanes.job.results[0].dims, self.spans)
+                with on_the_line_of(lanes.job):
+                    extents = self.extents(lanes.job.results[0].dims)
                     found.append([block.array(extents) for block in lanes.total(state, unit)])
             return found
 
@@ -407,31 +283,30 @@ class _Tile:
             self._take(lanes.job, share, totals)
 
     def fold(self, dim: Dim, offset: int, size: int) -> _Fold:
-        spans = {**self.spans, dim: self.spans[dim].part(offset, size)}
-        return _Fold(self.setting, spans, self, dim=dim, offset=offset)
+        child = self.child({dim: self.spans[dim].part(offset, size)})
+        return _Fold(**vars(child), dim=dim, offset=offset)
 
     def _repeated(self, loop: Loop, step: Callable[[Spans, Any], Any], first: Any) -> Any:
-        def body(number: jax.Array, carry: Any) -> Any:
-            return step(
-                {loop.dim: span_at(cast(number, dtype=zero.dtype), loop.dim, loop.block)}, carry
-            )
+        dtype = index_type(max(dim.size for dim in self.looped))
 
-        zero, count = (np.array(n, self.setting.index_type) for n in (0, loop.count))
+        def body(number: jax.Array, carry: Any) -> Any:
+            return step({loop.dim: span_at(cast(number, dtype=dtype), loop.dim, loop.block)}, carry)
+
+        zero, trips = (np.array(n, dtype) for n in (0, loop.trips))
         # XLA would unroll a loop of one step, and fuse into it what computes its operands.
-        return lax.fori_loop(zero, count if count > 1 else hidden(count), body, first)
+        return lax.fori_loop(zero, trips if trips > 1 else hidden(trips), body, first)
 
     def _style_invariants(self, loop: Loop) -> None:
         """What each tile reads whole is laid out once. If none reads it so, XLA drops that."""
-        places = list(placed([loop], {}))
-        made = {x for job, _ in places for x in job.results}
-        for job, sizes in places:
+        made = makers_in(jobs_in([loop]))
+        for job, sizes in placed([loop]):
             for x in job.operands:
                 if x not in made and sizes.keys().isdisjoint(x.dims):
                     self.block(x, True)
 
 
 @dataclass(kw_only=True)
-class _Fold(_Tile):
+class _Fold(_Runner):
     """The part of its parent from `offset` on along `dim`. The parent lays the operands out."""
 
     dim: Dim
@@ -448,26 +323,9 @@ class _Fold(_Tile):
         return whole.map(lambda part: lax.slice_in_dim(part, self.offset, end, axis=axis))
 
 
-@contextmanager
-def _in_place_of(job: Job) -> Iterator[None]:
-    """A tile keeps the mesh that it is traced under, which for a shard is not the program's."""
-    mesh = jax.sharding.get_abstract_mesh()
-    with in_place_of(job.op.eqn), jax.sharding.use_abstract_mesh(mesh):
-        yield
-
-
 def _stored_behind(x: Tensor, loop: Loop) -> list[Tensor]:
     """The stored arrays that `loop` computes `x` from."""
-    jobs = [job for job, _ in placed([loop], {})]
-    makers = {made: job for job in jobs for made in job.results}
-    behind = flood([x], lambda each: makers[each].operands if each in makers else ())
-    read = (each for job in jobs for each in job.operands if each in behind and each not in makers)
+    makers = makers_in(jobs := jobs_in([loop]))
+    sources = behind([x], makers) - makers.keys()
+    read = (each for job in jobs for each in job.operands if each in sources)
     return list({each.value: each for each in read if each.dims and not each.computed}.values())
-
-
-def _lowest(x: Tensor) -> np.ndarray:
-    return neutral("max", x.value.dtype)
-
-
-def _count(dims: Iterable[Dim], sizes: Sizes) -> int:
-    return prod(dim.tiles(sizes.get(dim, dim.size)) for dim in dims)

@@ -6,10 +6,9 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import lax
 
-from ..._jaxpr.graph import flood
 from ..analysis.fusion import kind_of
 from ..analysis.signatures import INDEXINGS
-from ..ir.jobs import Job, Tensor
+from ..ir.jobs import Job, Tensor, behind, makers_in
 
 
 def worth_storing(jobs: Sequence[Job]) -> set[Tensor]:
@@ -32,8 +31,8 @@ def _shared_indices(jobs: Sequence[Job]) -> set[Tensor]:
     for job in jobs:
         if job.op.primitive is lax.gather_p or not later.isdisjoint(job.operands):
             later.update(x for x in job.results if x.computed)
-    makers = {x: job.operands for job in jobs for x in job.results if x in later}
+    makers = makers_in(job for job in jobs if job.results[0] in later)
     indices = (job.operands[1] for job in jobs if job.op.primitive in INDEXINGS)
     readers = Counter(x for job in jobs for x in job.operands)
-    between = later & flood(indices, lambda x: makers.get(x, ()))
+    between = later & behind(indices, makers)
     return {x for x in between if readers[x] > 1 and jnp.issubdtype(x.value.dtype, jnp.integer)}

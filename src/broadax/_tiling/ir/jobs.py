@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
-from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from ..._arrays.operands import accumulator
-from ..._jaxpr.graph import Op, Value
+from ..._jaxpr.graph import Op, Value, flood
 from ..._views.primitives import add_p, read_p
 from ..analysis.regions import Region
 from ..analysis.signatures import INDEXINGS, is_sparse
@@ -40,19 +39,6 @@ def extent(dims: Iterable[Dim], sizes: Sizes) -> int:
     return prod(sizes.get(dim, dim.size) for dim in dims)
 
 
-class Softmax(NamedTuple):
-    """How a sum's terms come from `exp(scores - shift)`, where `shift` is the largest score."""
-
-    scores: Tensor
-    shift: Tensor
-    guarded: bool
-    """Whether the shift is 0 where the largest score is not finite."""
-    total: Tensor | None
-    """The sum of the exponentials, if the terms are divided by it."""
-    chain: tuple[Job, ...]
-    """The subtraction, the exponential, all that follows, and the sum."""
-
-
 @dataclass(frozen=True, eq=False)
 class Job:
     """An operation with names for its axes."""
@@ -67,16 +53,27 @@ class Job:
     whole: frozenset[Dim] = frozenset()
     """The dims that it cannot be cut along."""
     moves: bool = False
-    softmax: Softmax | None = None
-    """If set, it needs no shift beforehand: each tile uses its own largest score."""
+    reducer: str | None = None
+    """If it reduces, the name of the reducer that merges the shares of its tiles."""
+    fused: tuple[Job, ...] = ()
+    """If it stands for a chain of jobs, which its reducer runs in its own way, those."""
+
+    @property
+    def parts(self) -> tuple[Job, ...]:
+        return self.fused or (self,)
 
     @cached_property
     def reduced(self) -> tuple[Dim, ...]:
         return tuple(x for x in self.dims if x not in self.results[0].dims and x not in self.whole)
 
 
-def parts_of(job: Job) -> Sequence[Job]:
-    return job.softmax.chain if job.softmax else (job,)
+def makers_in(jobs: Iterable[Job]) -> dict[Tensor, Job]:
+    return {x: job for job in jobs for x in job.results}
+
+
+def behind(tensors: Iterable[Tensor], makers: Mapping[Tensor, Job]) -> set[Tensor]:
+    """`tensors`, and all that `makers` compute them from."""
+    return flood(tensors, lambda x: makers[x].operands if x in makers else ())
 
 
 def picked_by(job: Job) -> Tensor | None:

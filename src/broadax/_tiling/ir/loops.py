@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from types import MappingProxyType
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
+from ..._jaxpr.graph import Value
 from ..analysis.regions import Region
 from .dims import Dim, Sizes
-from .jobs import Job, parts_of
+from .jobs import Job
 
 
 class Pass(NamedTuple):
+    """The jobs that one run along `dim` serves. It becomes a loop when it is given a block."""
+
     dim: Dim
     jobs: tuple[Job, ...]
     sinks: tuple[Job, ...]
@@ -19,7 +21,7 @@ class Pass(NamedTuple):
 
 
 class Sweep(NamedTuple):
-    """How a loop accumulates. See `sweeps.py`."""
+    """How a loop adds to running totals without storing a tile. See `schedule/sweeps.py`."""
 
     folds: int
     """Into how many equal parts a block is taken."""
@@ -31,6 +33,24 @@ class Sweep(NamedTuple):
     """These run once for the whole block, and their results are stored for all folds."""
 
 
+class Rounds(NamedTuple):
+    """How a whole loop runs several times, for a tie. See `schedule/rounds.py`."""
+
+    lagged: tuple[tuple[Job, ...], ...]
+    """For each round but the last, the jobs whose results it leaves for the later ones."""
+    copies: tuple[tuple[Job, Job], ...]
+    """Sinks that do not run, each with the lagged job whose result it takes."""
+
+
+class Branches(NamedTuple):
+    """How the innermost body of such a loop skips the jobs that a round does not need."""
+
+    shared: frozenset[Job]
+    """The jobs that make the tied values, in one place for all rounds."""
+    own: tuple[frozenset[Job], ...]
+    """For each round, the jobs that it runs after the shared ones."""
+
+
 class Loop(NamedTuple):
     """Runs `body` for each `block` elements of `dim`. The results of `sinks` outlast it."""
 
@@ -39,25 +59,28 @@ class Loop(NamedTuple):
     body: tuple[Step, ...]
     sinks: tuple[Job, ...]
     sweep: Sweep | None = None
-    lagged: tuple[tuple[Job, ...], ...] = ()
-    """If set, the whole loop runs in rounds, one more than this has entries. See `Rounds`."""
-    shared: frozenset[Job] = frozenset()
-    only: tuple[frozenset[Job], ...] = ()
-    """If set, each round of this loop, or of one around it, skips all other jobs of the body."""
-
-    copies: tuple[tuple[Job, Job], ...] = ()
-    """Sinks that do not run, each with the lagged job whose result it takes."""
+    rounds: Rounds | None = None
+    branches: Branches | None = None
 
     @property
-    def count(self) -> int:  # type: ignore[override]
+    def trips(self) -> int:
         return self.dim.tiles(self.block)
+
+    @property
+    def lagged(self) -> tuple[tuple[Job, ...], ...]:
+        return self.rounds.lagged if self.rounds else ()
+
+    @property
+    def jobs(self) -> list[Job]:
+        """Those of its own body, without the loops there."""
+        return [step for step in self.body if isinstance(step, Job)]
 
     def share_of(self, step: Step) -> float:
         """How often a step of its body runs for each tile, on average over the rounds."""
-        if not self.only:
+        if not self.branches:
             return 1
-        job = job_of(step)
-        return (job in self.shared) + sum(job in jobs for jobs in self.only) / len(self.only)
+        job, (shared, own) = job_of(step), self.branches
+        return (job in shared) + sum(job in jobs for jobs in own) / len(own)
 
 
 Step: TypeAlias = Job | Loop
@@ -68,6 +91,10 @@ class Nest(NamedTuple):
 
     region: Region
     steps: tuple[Step, ...]
+    isolated: Collection[Value]
+    """The values that a tile writes out once, for all their readers. See NOTE [Ties]."""
+    rounded: Collection[Value]
+    """The products that are rounded before anything is added to them, for the same reason."""
 
     @property
     def sinks(self) -> tuple[Job, ...]:
@@ -77,44 +104,47 @@ class Nest(NamedTuple):
 
     @property
     def sweep(self) -> Sweep | None:
-        step: Any = self.steps[-1]
-        while isinstance(step, Loop) and not step.sweep:
-            step = step.body[-1]
-        return step.sweep if isinstance(step, Loop) else None
+        return next((loop.sweep for loop in loops_in(self.steps) if loop.sweep), None)
 
 
-def placed(
-    steps: Iterable[Step], around: Sizes, by_folds: bool = False
-) -> Iterator[tuple[Job, Sizes]]:
-    """Each job in `steps`, with the blocks of the loops around it, the outermost first.
+class Place(NamedTuple):
+    """Where a job runs. For a loop, it says where its body runs."""
 
-    `by_folds` gives one fold of a sweep in place of its block.
-    """
+    step: Any
+    sizes: Sizes
+    """The blocks of the loops around it, the outermost first."""
+    runs: float
+    """How often it runs in all."""
+    loop: Loop | None
+    """The loop whose body `step` is in."""
+
+
+def places_in(steps: Iterable[Step], around: Place | None = None) -> Iterator[Place]:
+    """That of each job and each loop, in order."""
+    loop, sizes, runs, _ = around or (None, {}, 1.0, None)
     for step in steps:
-        if isinstance(step, Loop):
-            block = step.block // (step.sweep.folds if by_folds and step.sweep else 1)
-            yield from placed(step.body, {**around, step.dim: block}, by_folds)
+        own = runs * loop.share_of(step) if loop else runs
+        if isinstance(step, Job):
+            yield Place(step, sizes, own, loop)
         else:
-            yield step, around
+            inner = {**sizes, step.dim: step.block}
+            yield (place := Place(step, inner, own * step.trips * (len(step.lagged) + 1), loop))
+            yield from places_in(step.body, place)
+
+
+def placed(steps: Iterable[Step]) -> list[tuple[Job, Sizes]]:
+    """Each job, with the blocks of the loops around it."""
+    return [(x.step, x.sizes) for x in places_in(steps) if isinstance(x.step, Job)]
+
+
+def jobs_in(steps: Iterable[Step]) -> list[Job]:
+    return [x for step in steps for x in (jobs_in(step.body) if isinstance(step, Loop) else [step])]
+
+
+def loops_in(steps: Iterable[Step]) -> list[Loop]:
+    return [x for step in steps if isinstance(step, Loop) for x in (step, *loops_in(step.body))]
 
 
 def job_of(step: Step) -> Job:
     """Itself, or the job that a loop runs in pieces."""
     return step.sinks[0] if isinstance(step, Loop) else step
-
-
-def counted(
-    steps: Iterable[Step], sizes: Sizes = MappingProxyType({}), times: float = 1
-) -> Iterator[tuple[Step, Sizes, float]]:
-    """Each job and each loop, with the blocks that it runs on, and how often it runs."""
-    for step in steps:
-        if isinstance(step, Loop):
-            inner, runs = (
-                {**sizes, step.dim: step.block},
-                times * step.count * (len(step.lagged) + 1),
-            )
-            yield step, inner, runs
-            for each in step.body:
-                yield from counted([each], inner, runs * step.share_of(each))
-        else:
-            yield from ((part, sizes, times) for part in parts_of(step))

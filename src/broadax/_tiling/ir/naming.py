@@ -14,12 +14,14 @@ from jax import lax
 from ..._jaxpr.graph import Op, Value
 from ..analysis.regions import Region
 from ..analysis.signatures import (
+    ACCUMULATIONS,
     ELEMENTWISE,
     REDUCERS,
     RESHAPES,
     Signature,
     keeps_its_order,
     order_of,
+    reducer_name,
 )
 from ..analysis.values import maker_of
 from .dims import Axes, Dim, flat
@@ -266,4 +268,6 @@ class Graph:
             for x, axes in zip(op.results, results, strict=True)
         )
         self._tensors.update(((x.value, x.axes), x) for x in made)
-        return Job(op, self.region, operands, seen, made, dims, whole, moves)
+        reduces = op.primitive in REDUCERS or op.primitive in ACCUMULATIONS
+        reducer = reducer_name(op) if reduces else None
+        return Job(op, self.region, operands, seen, made, dims, whole, moves, reducer)

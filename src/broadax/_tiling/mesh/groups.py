@@ -6,21 +6,19 @@ each is shown the shardings of the same few virtual values, its *probes*.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import takewhile
 from typing import Any, NamedTuple, TypeAlias
 
-from jax import lax
-
 from ..._arrays.operands import is_narrow
-from ..._jaxpr.graph import Value, flood
+from ..._jaxpr.graph import flood
 from ..analysis.growth import GROWTH
 from ..analysis.values import bytes_of
 from ..ir.dims import Dim, MeshAxes, flat, mesh_axes_of
-from ..ir.jobs import Job, Tensor, extent, parts_of
+from ..ir.jobs import Job, Tensor, extent
 from ..ir.loops import Nest, Pass
 from ..ir.shards import MeshSizes, Sharder, shards_of
-from ..reducers.reducer import has_collective
+from ..reducers.table import reducer_for
 from ..report.decisions import FASTER, Decision, at, named, tiled
 from ..schedule.candidates import Candidate, Tiler
 
@@ -37,7 +35,6 @@ class Sharded(NamedTuple):
     """A nest as each device runs it."""
 
     nest: Nest
-    isolated: Collection[Value]
     shards: Mapping[Tensor, Tensor]
     """What it has of each stored operand and each result."""
 
@@ -59,7 +56,7 @@ def operands_of(each: Pass) -> list[Tensor]:
 def _virtual_in(each: Pass) -> list[Tensor]:
     """Its largest first. A mask of `arange`s is left out, since XLA shards each use of it anew."""
     fed = {x for x in operands_of(each) if x.dims}
-    jobs = [part for job in each.jobs for part in parts_of(job)]
+    jobs = [part for job in each.jobs for part in job.parts]
     for job in jobs:
         fed.update(() if fed.isdisjoint(job.operands) else job.results)
     virtual = [x for job in jobs for x in job.results if x.value in job.region.values]
@@ -92,17 +89,17 @@ def groups_of(tiler: Tiler, chosen: Candidate, at_once: bool) -> dict[Pass, "Gro
     With `at_once`, all shardings are known from the start.
     """
     keys, members = {}, defaultdict(list)
-    for each in chosen.loops:
+    for each in chosen.nests:
         virtual = _virtual_in(each)
         keys[each] = {x.value for x in virtual if GROWTH * x.nbytes({}) > virtual[0].nbytes({})}
         keys[each] |= tiler.tied.intersection(x.value for job in each.jobs for x in job.results)
         for value in keys[each]:
             members[value].append(each)
     groups: dict[Pass, Group] = {}
-    for each in chosen.loops:
+    for each in chosen.nests:
         if each not in groups:
             kin = flood([each], lambda x: (other for key in keys[x] for other in members[key]))
-            probes = _probes([x for x in chosen.loops if x in kin], at_once)
+            probes = _probes([x for x in chosen.nests if x in kin], at_once)
             groups |= dict.fromkeys(probes, Group(tiler, chosen, probes))
     return groups
 
@@ -140,7 +137,7 @@ class Group:
             return self.left_alone(obstacles[0]), None
         sharder = Sharder(settled, sizes)
         candidate = self._tiler.for_shards(self._chosen, self.passes, sharder)
-        main, nests = sharder.tensor(first[0]), list(candidate.loops.values())
+        main, nests = sharder(first[0]), list(candidate.nests.values())
         gathered = self._gathered(settled, specs, sizes)
         if drawback := self._drawback(candidate, main, sharder, gathered):
             return self.left_alone(drawback), None
@@ -150,9 +147,8 @@ class Group:
         ends = *results_of(each), *sorted(operands_of(each), key=lambda x: -x.nbytes({}))
         over, _ = self._extended(over, ends, specs, sizes)
         rest = Sharder({dim: over[dim] for dim in over.keys() - settled.keys()}, sizes)
-        nest = Nest(self._tiler.region, tuple(map(rest.step, nests[self.passes.index(each)])))
-        shards = {x: rest.tensor(sharder.tensor(x)) for x in ends}
-        return tiled(main.value, main.axes, nests), Sharded(nest, candidate.isolated, shards)
+        nest, shards = rest(nests[self.passes.index(each)]), {x: rest(sharder(x)) for x in ends}
+        return tiled(main.value, main.axes, nests), Sharded(nest, shards)
 
     def left_alone(self, reason: str) -> Decision:
         main = self.probes[self.passes[0]][0]
@@ -193,7 +189,7 @@ class Group:
         """The first pass's operands of which a device needs more than it has."""
         operands = operands_of(self.passes[0])
         sharder = Sharder(self._extended(settled, operands, specs, sizes)[0], sizes)
-        for x, shard in zip(operands, map(sharder.tensor, operands), strict=True):
+        for x, shard in zip(operands, map(sharder, operands), strict=True):
             had = tuple(name for names in specs[x] or () for name in names)
             if shards_of(had, sizes) > shards_of(mesh_axes_of(shard.dims), sizes):
                 yield shard
@@ -209,7 +205,7 @@ class Group:
         for x in gathered:  # XLA may rather move the large array
             if extent(x.dims, {}) > extent(main.dims, {}):
                 return f"is smaller on each device than {named(x.value)}, which tiles would gather"
-        for job in map(sharder.job, (job for each in self.passes for job in each.sinks)):
+        for job in map(sharder, (job for each in self.passes for job in each.sinks)):
             x = job.results[0]  # whose total is in float32
             if mesh_axes_of(job.reduced) and is_narrow(x.value.dtype) and x.nbytes({}) > nbytes:
                 return f"is smaller on each device than its total, {named(x.value)}"
@@ -236,9 +232,8 @@ def _by_dim(x: Tensor, spec: Spec | None, sizes: MeshSizes) -> dict[Dim, MeshAxe
 def _obstacle(dim: Dim, shards: int, jobs: Iterable[Job]) -> str | None:
     """Why `jobs` cannot run on so many `shards` of `dim`."""
     for job in jobs if shards > 1 else ():
-        few = job.op.primitive is lax.top_k_p and dim.size < shards * job.op.eqn.params["k"]
         merges = dim in job.reduced
-        if dim in job.whole or (merges and (few or not has_collective(job))):
+        if dim in job.whole or (merges and not reducer_for(job).may_merge(dim.size // shards)):
             return f"is sharded along an axis that {at(job.op.eqn)} needs whole"
         if merges and job.results[0].computed:
             return f"is sharded along an axis that {at(job.op.eqn)} would reduce in each pass"

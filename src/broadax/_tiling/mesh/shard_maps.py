@@ -62,7 +62,7 @@ class OnMesh:
         self._passes: dict[Any, Pass] = {}
         for region, (tiler, chosen) in schedule.tilings.items():
             self._groups |= groups_of(tiler, chosen, bool(_typed_mesh(region.largest)))
-            self._passes |= {steps: each for each, steps in chosen.loops.items()}
+            self._passes |= {nest.steps: each for each, nest in chosen.nests.items()}
         self._decided: dict[Pass, Sharded | None] = {}
         self.decisions: list[Decision] = []
         for each, group in self._groups.items():
@@ -110,11 +110,10 @@ class OnMesh:
 
     def _program(self, each: Pass, sharded: Sharded) -> ForEachDevice:
         operands, results = operands_of(each), results_of(each)
-        schedule = self._schedule._replace(isolated=sharded.isolated)
 
         def fn(*arrays: jax.Array) -> list[jax.Array]:
             given = dict(zip(map(sharded.shards.get, operands), arrays, strict=True))
-            made = run_nest(sharded.nest, schedule, given.__getitem__, on_mesh=True)
+            made = run_nest(sharded.nest, self._schedule.target, given.__getitem__, on_mesh=True)
             return [made[x].reshape(_shape_of(x)) for x in map(sharded.shards.__getitem__, results)]
 
         return ForEachDevice(fn, *(list(map(sharded.spec, xs)) for xs in (operands, results)))

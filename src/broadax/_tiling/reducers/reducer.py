@@ -1,124 +1,133 @@
-"""Merging the devices' shares of a result, when a dim that it reduces is split over a mesh.
+"""What all reducers are like.
 
-Each collective is one that the whole arrays would need too, and has the same type.
+If a loop or a mesh cuts a dim that a job reduces, each tile has only a *share* of the result. The
+job's reducer keeps a *state*, and updates it with each share. On a mesh it then merges the states
+of the devices. A state and a share are each a few arrays with the dims of the result.
 """
 
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from ..._arrays.rounding import cast
-from ..analysis.signatures import reducer_name
-from ..ir.dims import Dim, MeshAxes, mesh_axes_of
+from ..analysis.signatures import ACCUMULATIONS, keeps_its_order
+from ..analysis.values import size_of
+from ..ir.dims import MeshAxes, mesh_axes_of
 from ..ir.jobs import Job, Tensor
+from ..targets.target import MINOR
 from ..tiles.blocks import Block, block_of
-from ..tiles.spans import Spans, extents_of
-from .table import Arrays, Reducer, as_shift, filler_of, rescaled, unit_for
+from ..tiles.spans import Spans
+from ..tiles.tile import Tile
 
-Shared: TypeAlias = dict[tuple[Any, Tensor, frozenset[Dim]], Block]
-"""The largest scores along some dims, and the sums of their exponentials, over all devices."""
+Arrays: TypeAlias = Sequence[jax.Array]
+Collective: TypeAlias = Callable[[jax.Array, MeshAxes], jax.Array]
+
+MAX_PLAIN_STEPS = 256
+"""With more shares than this, a running sum also keeps what its roundings have lost."""
 
 
-def has_collective(job: Job) -> bool:
-    """JAX has none for a product, for the bits of integers, or for the order of complex numbers."""
-    name, dtype = reducer_name(job.op), job.op.operands[0].dtype
-    if name in ("and", "or"):
-        return job.op.results[0].dtype == jnp.bool_
-    return name in ("sum", "pick") or not (name == "prod" or dtype.kind == "c")
+class Reducer:
+    """For a `job` whose result comes in so many `shares`. It needs only `start` and `update`."""
+
+    size = 1
+    """How many times as large as the result its state is taken to be, in the cost model."""
+
+    def __init__(self, job: Job, shares: int) -> None:
+        self.job, self.op, self.shares = job, job.op, shares
+
+    def start(self) -> Sequence[np.ndarray]:
+        """For each array of the state, the number that it is filled with."""
+        raise NotImplementedError
+
+    def share(self, tile: Tile) -> list[Block]:
+        """By default, the job's own operation on the tile."""
+        return tile.operation(self.job).run()
+
+    def update(self, state: Arrays, share: Arrays, spans: Spans) -> Arrays:
+        """The state after the share of the tile at `spans`."""
+        raise NotImplementedError
+
+    def finish(self, state: Arrays) -> Arrays:
+        """The job's results."""
+        return state[-1:]
+
+    def collective(self) -> Collective | None:
+        """What merges the devices' finished results, if one operation does."""
+        return None
+
+    def merge(self, state: Arrays, tile: Tile, mesh: "Collectives") -> Arrays:
+        """The job's results over all devices, from this one's state."""
+        (share,), collective = self.finish(state), self.collective()
+        assert collective
+        return [mesh.merged(self.job, cast(share, dtype=self.op.results[0].dtype), collective)]
+
+    def may_merge(self, shard: int) -> bool:
+        """Whether `merge` works where each device has so many elements of a reduced dim."""
+        return self.collective() is not None
+
+    def statistics(self) -> Collection[tuple[Collective, Tensor]]:
+        """What `merge` sends by `Collectives.once`, which other reducers can then use too."""
+        return ()
+
+    def least_block(self) -> int:
+        """The fewest elements of a reduced dim that a tile may have."""
+        return 1
+
+    def is_in_place(self) -> bool:
+        """Whether a scatter has no share, and takes the state for its table.
+
+        In place, a count in float32 would stop at 2**24. But a large table makes a costly share.
+        """
+        if self.op.primitive not in ACCUMULATIONS:
+            return False
+        is_large = MINOR * self.shares * size_of(self.op.results[0]) > size_of(self.op.operands[-1])
+        return keeps_its_order(self.op) or (self.shares > 1 and is_large)
 
 
 class Collectives:
-    """Those of a nest that runs `jobs`. A result that no job reads is merged after the loops."""
+    """What one nest sends over a mesh. Each collective is one that whole arrays would need too."""
 
-    def __init__(self, jobs: Sequence[Job]) -> None:
+    def __init__(self, jobs: Sequence[Job], reducers: Iterable[Reducer]) -> None:
+        self.statistics = {key for reducer in reducers for key in reducer.statistics()}
         self._read = {x for job in jobs for x in job.operands}
-        self._scores = {job.softmax.scores for job in jobs if job.softmax}
-        means = (job.softmax for job in jobs if job.softmax and job.softmax.total)
-        self._weights = {softmax.scores for softmax in means}
-        self._late: set[Tensor] = set()
+        self._late: dict[Tensor, Collective] = {}
 
-    def finished(
-        self, job: Job, reducer: Reducer, state: Arrays, spans: Spans, shared: Shared
-    ) -> Arrays:
-        """The results of `job`, from this device's `state`. Each tile has its own `shared`."""
-        if not mesh_axes_of(job.reduced):
-            return reducer.finish(state)
-        if reducer.across:
-            return reducer.finish(reducer.across(state))
-        if job.op.primitive is lax.reduce_max_p and job.operands[0] in self._scores:
-            return [_peak(job, job.operands[0], state[0], spans, shared)]
-        if job.softmax:
-            scores = job.softmax.scores
-            peak = _peak(job, scores, state[0], spans, shared)
-            if job.softmax.total:
-                state = _with_whole_weight(job, state, peak, spans, shared)
-            else:
-                state = rescaled(state, peak)
-                if scores in self._weights:
-                    return reducer.finish([*state[:-1], _total(job, state[-1], spans, shared)])
-        (x,), (share,) = job.results, reducer.finish(state)
-        share = cast(share, dtype=x.value.dtype)
-        if x in self._read:
-            return [_merged(job, share)]
-        self._late.add(x)
-        return [share]
+    def merged(self, job: Job, share: jax.Array, collective: Collective) -> jax.Array:
+        """A result that no job reads is left as it is, and is sent once, after the loops."""
+        if job.results[0] in self._read:
+            return collective(share, mesh_axes_of(job.reduced))
+        self._late[job.results[0]] = collective
+        return share
 
     def after_loops(self, sink: Job, array: jax.Array) -> jax.Array:
-        return _merged(sink, array) if sink.results[0] in self._late else array
+        collective = self._late.get(sink.results[0])
+        return collective(array, mesh_axes_of(sink.reduced)) if collective else array
+
+    def once(
+        self, collective: Collective, scores: Tensor, own: jax.Array, job: Job, tile: Tile
+    ) -> jax.Array:
+        """A statistic of `scores` over all devices. `own` has the dims of the result of `job`."""
+        dims, key = job.results[0].dims, (collective, scores, frozenset(job.reduced))
+        if key not in tile.statistics:
+            rows = own[tuple(slice(None) if dim in scores.dims else 0 for dim in dims)]
+            extents = tile.extents(dim for dim in dims if dim in scores.dims)
+            tile.statistics[key] = block_of(collective(rows, mesh_axes_of(job.reduced)), extents)
+        return tile.statistics[key].array(tile.extents(dims))
 
 
-def _with_whole_weight(
-    job: Job, state: Arrays, peak: jax.Array, spans: Spans, shared: Shared
-) -> Arrays:
-    """The state of a mean with the weight of all devices, so that their shares add up to it."""
-    middle = len(state) // 2
-    own = rescaled(state[: middle + 1], peak)
-    weight = _total(job, own[-1], spans, shared)
-    scale = jnp.exp(state[0] - as_shift(peak)).astype(weight.dtype)
-    scale *= unit_for(weight) / unit_for(state[middle])
-    return [*own[:-1], weight, *(x * scale for x in state[middle + 1 :])]
+def zeros(dtype: np.dtype, is_compensated: bool) -> list[np.ndarray]:
+    """The start of a running sum. A compensated one first has what its roundings have lost."""
+    return [np.zeros((), dtype)] * (1 + (is_compensated and jnp.issubdtype(dtype, jnp.inexact)))
 
 
-def _merged(job: Job, x: jax.Array) -> jax.Array:
-    name, axes = reducer_name(job.op), mesh_axes_of(job.reduced)
-    if name == "sum":
-        return lax.psum(x, axes)
-    if name == "pick":
-        return _picked(x, filler_of(job), axes)
-    extreme = lax.pmax if name in ("max", "or") else lax.pmin
-    return extreme(x.astype(np.uint8), axes) > 0 if x.dtype == jnp.bool_ else extreme(x, axes)
-
-
-def _picked(x: jax.Array, filler: np.ndarray, axes: MeshAxes) -> jax.Array:
-    """All devices but one have the filler, which may be a NaN. So this adds how the bits differ."""
-    words = np.dtype(f"uint{8 * min(x.dtype.itemsize, 4)}")
-    bits = x[..., None].view(words)
-    blank = jnp.broadcast_to(filler[None].view(words), bits.shape)
-    return (lax.psum(bits ^ blank, axes) ^ blank).view(x.dtype)[..., 0]
-
-
-def _peak(job: Job, scores: Tensor, own: jax.Array, spans: Spans, shared: Shared) -> jax.Array:
-    narrow = cast(own, dtype=scores.value.dtype)
-    return cast(_once(lax.pmax, job, scores, narrow, spans, shared), dtype=own.dtype)
-
-
-def _total(job: Job, own: jax.Array, spans: Spans, shared: Shared) -> jax.Array:
-    assert job.softmax
-    total = _once(lax.psum, job, job.softmax.scores, own, spans, shared)
-    return cast(total, dtype=own.dtype)
-
-
-def _once(
-    collective: Any, job: Job, scores: Tensor, own: jax.Array, spans: Spans, shared: Shared
-) -> jax.Array:
-    """`own` has the dims of the result of `job`, and varies only along those of `scores`."""
-    dims, key = job.results[0].dims, (collective, scores, frozenset(job.reduced))
-    if key not in shared:
-        rows = own[tuple(slice(None) if dim in scores.dims else 0 for dim in dims)]
-        extents = extents_of((dim for dim in dims if dim in scores.dims), spans)
-        shared[key] = block_of(collective(rows, mesh_axes_of(job.reduced)), extents)
-    return shared[key].array(extents_of(dims, spans))
+def added(state: Arrays, term: jax.Array) -> Arrays:
+    """Such a sum, with one more term. This is Kahan's summation."""
+    total, term = state[-1], term.astype(state[-1].dtype)
+    if len(state) == 1:
+        return [total + term]
+    term += state[0]
+    new = total + term
+    return jnp.where(jnp.isfinite(new), term - (new - total), np.zeros((), new.dtype)), new

@@ -1,4 +1,4 @@
-"""Recognising the sums of `logsumexp` and of a softmax, so that they need no maximum beforehand.
+"""The reducer for the sums of `logsumexp` and of a softmax, and how those are recognised.
 
 Such a sum can run along with the maximum: each tile shifts by its own, and is rescaled when it is
 merged. That is the online softmax of Milakov and Gimelshein (2018), on which flash attention rests.
@@ -8,21 +8,148 @@ So a sum is taken this way only if that cannot overflow: the sum of the exponent
 a mean of one other array.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ..._arrays.operands import accumulator
+from ..._arrays.rounding import cast
 from ..._jaxpr.primitives import primitives
-from ..analysis.signatures import PLACEMENTS, REDUCERS
+from ..analysis.signatures import PLACEMENTS, REDUCERS, neutral
+from ..exponents import decomposed, power_of_two
 from ..ir.dims import Dim
-from ..ir.jobs import Job, Softmax, Tensor
+from ..ir.jobs import Job, Tensor, makers_in, total_type
+from ..tiles.blocks import Block, reduced
+from ..tiles.spans import Spans
+from ..tiles.tile import Tile
+from .reducer import MAX_PLAIN_STEPS, Arrays, Collective, Collectives, Reducer, added, zeros
+
+LOGSUMEXP, SOFTMAX = "online logsumexp", "online softmax"
+"""Its two names. In a `logsumexp`, the shift is 0 where the largest score is not finite."""
 
 _SAME = primitives("stop_gradient copy pvary name") | PLACEMENTS
 _KEEP = _SAME | {lax.convert_element_type_p}
 _MAX_CHAIN = 8
+
+
+class OnlineSoftmax(Reducer):
+    """For a job that stands for `sum(exp(scores - shift))`, or `sum(exp(...) / total * values)`.
+
+    The state has the largest score so far, the *peak*, and the sum of the exponentials relative to
+    it, the *weight*. For a mean it also has the weighted sum, times `_unit_for` the weight. That is
+    about as large as the mean, so it overflows and underflows no sooner, and a power of two rounds
+    nothing. A share has the tile's peak and weight, and for a mean, its divisor and its result.
+    """
+
+    size = 3
+
+    def __init__(self, job: Job, shares: int) -> None:
+        super().__init__(job, shares)
+        self._scores = job.operands[0]
+        others = {x for part in job.fused[2:] for x in part.operands} - makers_in(job.fused).keys()
+        self._total = next(iter(others.difference(job.operands)), None)
+        self._zeros = zeros(total_type(job), shares > MAX_PLAIN_STEPS)
+        self._weight = len(self._zeros)
+        """Its place in the state, after what a compensated sum has lost."""
+
+    def start(self) -> Sequence[np.ndarray]:
+        dtype = np.dtype(accumulator(self._scores.value.dtype, total_type(self.job)))
+        return [neutral("max", dtype), *self._zeros * (2 if self._total else 1)]
+
+    def share(self, tile: Tile) -> list[Block]:
+        """The job's own chain, with the tile's peak as the shift, and its weight as the total."""
+        (sub, exp, *rest, last), job, weights = self.job.fused, self.job, []
+        inner, peak = tile.child(), peak_in(tile, job, self._scores)
+        inner.keep(sub.operands, [_fresh(tile, job, self._scores), peak.map(_as_shift)])
+        for each in sub, exp:
+            inner.keep(each.results, inner.made(each))
+        if self._total:
+            dtype, powers = self._total.value.dtype, inner.block(exp.results[0], True)
+            powers = powers.map(lambda x: cast(x, dtype=accumulator(x.dtype, dtype)))
+            weight = reduced("sum", powers, job.reduced, tile.extents(job.dims), tile.style)
+            # With weights that add up to under 1 after rounding, the tile's mean cannot overflow.
+            most = float(jnp.finfo(dtype).max)
+            divisor = weight.map(lambda x: cast(jnp.clip(x * (1 + 2**-6), 1, most), dtype=dtype))
+            inner.keep([self._total], [divisor])
+            weights = [weight, divisor]
+        for each in rest:
+            inner.keep(each.results, inner.made(each))
+        return [peak, *weights, *inner.operation(last).run()]
+
+    def update(self, state: Arrays, share: Arrays, spans: Spans) -> Arrays:
+        dtype, at = total_type(self.job), self._weight
+        peak = lax.max(state[0], own := share[0].astype(state[0].dtype))
+        new = jnp.exp(own - _as_shift(peak)).astype(dtype)
+        weight = added(_rescaled(state[: at + 1], peak)[1:], share[1].astype(dtype) * new)
+        if not self._total:
+            return peak, *weight
+        unit, old = _unit_for(weight[-1]), jnp.exp(state[0] - _as_shift(peak)).astype(dtype)
+        sums = [x * (old * unit / _unit_for(state[at])) for x in state[at + 1 :]]
+        return peak, *weight, *added(sums, share[3] * (share[2].astype(dtype) * new * unit))
+
+    def finish(self, state: Arrays) -> Arrays:
+        result, weight = state[-1], state[self._weight]
+        result = result / (weight * _unit_for(weight)) if self._total else result
+        is_guarded = self.job.reducer == LOGSUMEXP
+        return [result if is_guarded else jnp.where(jnp.isfinite(state[0]), result, np.nan)]
+
+    def collective(self) -> Collective:
+        return lax.psum
+
+    def statistics(self) -> Collection[tuple[Collective, Tensor]]:
+        return [(lax.pmax, self._scores), *([(lax.psum, self._scores)] if self._total else [])]
+
+    def merge(self, state: Arrays, tile: Tile, mesh: Collectives) -> Arrays:
+        """With the peak and the weight of all devices, their shares of a mean add up to it."""
+        peak, at = peak_over(mesh, self._scores, state[0], self.job, tile), self._weight
+        *lost, own = _rescaled(state[: at + 1], peak)
+        if (lax.psum, self._scores) not in mesh.statistics:
+            return super().merge([*lost, own], tile, mesh)
+        weight = cast(mesh.once(lax.psum, self._scores, own, self.job, tile), dtype=own.dtype)
+        if not self._total:
+            return self.finish([*lost, weight])
+        scale = jnp.exp(state[0] - _as_shift(peak)).astype(weight.dtype)
+        scale *= _unit_for(weight) / _unit_for(state[at])
+        return super().merge([*lost, weight, *(x * scale for x in state[at + 1 :])], tile, mesh)
+
+
+def _fresh(tile: Tile, job: Job, scores: Tensor) -> Block:
+    lowest = neutral("max", scores.value.dtype)
+    return tile.operation(job).only_fresh(tile.block(scores, True), lowest)
+
+
+def peak_in(tile: Tile, job: Job, scores: Tensor) -> Block:
+    """The largest of a tile's `scores`, along the dims that `job` reduces. Jobs share it."""
+    key = scores, frozenset(job.reduced)
+    if key not in tile.statistics:
+        block, extents = _fresh(tile, job, scores), tile.extents(job.dims)
+        tile.statistics[key] = reduced("max", block, job.reduced, extents, tile.style)
+    return tile.statistics[key]
+
+
+def peak_over(mesh: Collectives, scores: Tensor, own: jax.Array, job: Job, tile: Tile) -> jax.Array:
+    """The largest of all devices' peaks. It is sent in the dtype of the scores."""
+    narrow = cast(own, dtype=scores.value.dtype)
+    return cast(mesh.once(lax.pmax, scores, narrow, job, tile), dtype=own.dtype)
+
+
+def _as_shift(peak: jax.Array) -> jax.Array:
+    return jnp.where(jnp.isfinite(peak), peak, jnp.zeros_like(peak))
+
+
+def _rescaled(state: Arrays, peak: jax.Array) -> list[jax.Array]:
+    """A peak and its weight, relative to another `peak` that is no lower."""
+    scale = jnp.exp(state[0] - _as_shift(peak)).astype(state[-1].dtype)
+    return [peak, *(jnp.where(x == 0, x, x * scale) for x in state[1:])]
+
+
+def _unit_for(weight: jax.Array) -> jax.Array:
+    """The power of two that brings `weight` to between a half and 1."""
+    return power_of_two(-1 - decomposed(weight)[1], weight.dtype)
 
 
 def _is_literal(tensor: Tensor, number: float) -> bool:
@@ -36,7 +163,7 @@ def _is_float(tensor: Tensor) -> bool:
 
 def online_forms(jobs: Sequence[Job], sinks: Sequence[Job]) -> dict[Job, Job]:
     """For each sink that is such a sum, a job with the same result that does without the shift."""
-    makers = {x: job for job in jobs for x in job.results}
+    makers = makers_in(jobs)
 
     def source(x: Tensor, through: frozenset[object]) -> Tensor:
         while (job := makers.get(x)) and job.op.primitive in through and _is_float(x):
@@ -91,8 +218,8 @@ def online_forms(jobs: Sequence[Job], sinks: Sequence[Job]) -> dict[Job, Job]:
         own = {shift, total, *(job.results[0] for job in (sub, *chain))}
         if not own.isdisjoint(others) or len(others) != (total is not None):
             return None
-        softmax = Softmax(scores, shift, found[1], total, (sub, *chain))
-        return replace(sink, operands=(scores, *others), softmax=softmax)
+        name = LOGSUMEXP if found[1] else SOFTMAX
+        return replace(sink, operands=(scores, *others), reducer=name, fused=(sub, *chain))
 
     sums = (x for x in sinks if REDUCERS.get(x.op.primitive) == "sum" and _is_float(x.results[0]))
     forms = ((sink, online(chain)) for sink in sums for chain in chains(sink, ()))

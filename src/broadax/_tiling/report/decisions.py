@@ -1,6 +1,6 @@
 """What becomes of each large array, and why, in the user's options."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from ..analysis.signatures import is_move, signature_of
 from ..analysis.values import bytes_of, depth_of, made_from, maker_of, readers_of, size_of
 from ..ir.dims import Axes
 from ..ir.jobs import extent
-from ..ir.loops import Step, placed
+from ..ir.loops import Nest, loops_in, placed
 from ..markers import stored_p
 from ..options import Options
 
@@ -40,8 +40,13 @@ class Decision(NamedTuple):
     passes: int = 0
 
 
-def tiled(value: Value, axes: Axes, nests: Sequence[Sequence[Step]]) -> Decision:
-    places = [place for steps in nests for place in placed(steps, {}, by_folds=True)]
+def tiled(value: Value, axes: Axes, nests: Collection[Nest]) -> Decision:
+    """For a sweep, the tile is one fold."""
+    places = []
+    for nest in nests:
+        folds = {x.dim: x.block // x.sweep.folds for x in loops_in(nest.steps) if x.sweep}
+        for job, sizes in placed(nest.steps):
+            places.append((job, {dim: folds.get(dim, n) for dim, n in sizes.items()}))
     making = [sizes for job, sizes in places if job.results[0].value in job.region.values]
     tiles = (
         tuple(extent(axis, sizes) for axis in axes)

@@ -14,7 +14,7 @@ from ..analysis.ties import Pair
 from ..analysis.values import bytes_of, made_from
 from ..ir.dims import Dim, Sizes, flat
 from ..ir.jobs import Job, Tensor, extent
-from ..ir.loops import Loop, Pass, Step, counted, placed
+from ..ir.loops import Nest, Pass, Step, jobs_in, loops_in, placed, places_in
 from ..ir.naming import Graph
 from ..ir.shards import Sharder
 from ..reducers.softmax import online_forms
@@ -62,20 +62,18 @@ class Candidate(NamedTuple):
 
     rank: tuple[int, float, float]
     """Whether it needs values stored, the bytes by which a tile is too large, and the cost."""
-    loops: dict[Pass, tuple[Step, ...]]
-    isolated: Collection[Value]
+    nests: dict[Pass, Nest]
     to_store: dict[Value, str]
     """The values that must be stored after all, and why."""
     choice: Choice
 
     @property
     def has_rounds(self) -> bool:
-        steps = (x for nest in self.loops.values() for x, _, _ in counted(nest))
-        return any(isinstance(x, Loop) and x.lagged for x in steps)
+        return any(loop.rounds for x in self.nests.values() for loop in loops_in(x.steps))
 
     def seconds(self) -> float:
         """On the CPU."""
-        return sum(seconds_of(work_in(steps, self.isolated)) for steps in self.loops.values())
+        return sum(seconds_of(work_in(x.steps, x.isolated)) for x in self.nests.values())
 
 
 class Ties(NamedTuple):
@@ -91,6 +89,7 @@ class Ties(NamedTuple):
     unrepeatable: Collection[Value]
     unordered: Collection[Value]
     repeat_in_sweeps: bool
+    rounded: Collection[Value]
 
 
 class Tiler:
@@ -140,7 +139,7 @@ class Tiler:
         if blockers:
             reasons = {x: TIED if is_tied else NO_AXIS for x, is_tied in blockers.items()}
             to_store = dict.fromkeys(self._feeders(), FEEDER) or reasons
-            return Candidate((2, 0, 0), {}, (), to_store, choice)
+            return Candidate((2, 0, 0), {}, to_store, choice)
         best = self._sized(passes, self.rules(choice), choice)
         _, excess, _ = best.rank
         feeders = dict.fromkeys(self._feeders(), FEEDER) if excess else {}
@@ -151,13 +150,7 @@ class Tiler:
 
     def for_shards(self, chosen: Candidate, passes: Sequence[Pass], sharder: Sharder) -> Candidate:
         """Some `passes` of `chosen`, sized for what one device has of them."""
-        rules = self.rules(chosen.choice)
-        rules = rules._replace(
-            order=sharder.dims(rules.order),
-            online={sharder.job(job): sharder.job(form) for job, form in rules.online.items()},
-            unrolled=rules.unrolled and frozenset(sharder.dims(rules.unrolled)),
-        )
-        return self._sized(list(map(sharder.of_pass, passes)), rules, chosen.choice)
+        return self._sized(sharder(passes), sharder(self.rules(chosen.choice)), chosen.choice)
 
     def _sized(self, passes: Sequence[Pass], rules: Rules, choice: Choice) -> Candidate:
         if rules.unrolled is not None:
@@ -166,7 +159,7 @@ class Tiler:
             to_store = dict.fromkeys(self._iterated(loops), ITERATED)
             to_store |= dict.fromkeys(self._found.layers & self.region.values, LAYER)
             excess = inf if sum(map(seconds_to_compile, loops.values())) > MAX_COMPILING else 0
-            return Candidate((bool(to_store), excess, 0), loops, (), to_store, choice)
+            return Candidate((bool(to_store), excess, 0), self._nests(loops, ()), to_store, choice)
         candidates: list[Candidate] = []
         for sizing in self._sizings():
             if sizing.matmul_rows > 1 or min(x.rank[:2] for x in candidates) > (0, 0):
@@ -210,11 +203,11 @@ class Tiler:
         repeats = defaultdict[Value, float](float)
         """How often each element of a value is computed."""
         for steps in loops.values():
-            for job, sizes in placed(steps, {}):
+            for job, sizes in placed(steps):
                 for x in job.results:
                     places[x.value].append((job, sizes))
-            for step, sizes, times in counted(steps):
-                if isinstance(step, Job):
+            for each, sizes, times, _ in places_in(steps):
+                for step in each.parts if isinstance(each, Job) else ():
                     tiles = prod(dim.tiles(sizes[dim]) for dim in step.dims if dim in sizes)
                     repeats[step.results[0].value] += times / tiles
         isolated = self.rules(choice).isolated
@@ -226,7 +219,16 @@ class Tiler:
         excess = max(peak - room, 0)
         if self.target.charges_for_totals:
             excess += _shortfall(places, self.region.largest)
-        return Candidate((bool(to_store), excess, cost), loops, isolated, to_store, choice)
+        return Candidate(
+            (bool(to_store), excess, cost), self._nests(loops, isolated), to_store, choice
+        )
+
+    def _nests(
+        self, loops: dict[Pass, tuple[Step, ...]], isolated: Collection[Value]
+    ) -> dict[Pass, Nest]:
+        return {
+            each: Nest(self.region, x, isolated, self._ties.rounded) for each, x in loops.items()
+        }
 
     @cached_property
     def _tile_inputs(self) -> set[Value]:
@@ -254,7 +256,7 @@ class Tiler:
 
     def _broken_ties(self, loops: dict[Pass, tuple[Step, ...]]) -> dict[Value, str]:
         """The values whose local ties these `loops` cannot hold, each with the reason."""
-        every = [x for steps in loops.values() for x, _, _ in counted(steps) if isinstance(x, Loop)]
+        every = [x for steps in loops.values() for x in loops_in(steps)]
         bodies = [{job.op for job in loop.body if isinstance(job, Job)} for loop in every]
         broken = {
             value: TIED
@@ -263,7 +265,7 @@ class Tiler:
         }
         broken |= dict.fromkeys(self._named_twice, TIED)
         for loop in () if self.target.scatters_in_order else every:
-            repeated = (job.results[0].value for job, _ in placed([loop], {}) if loop.lagged)
+            repeated = (job.results[0].value for job in jobs_in([loop]) if loop.lagged)
             broken |= {x: UNORDERED for x in repeated if x in self._ties.unordered}
         return broken
 

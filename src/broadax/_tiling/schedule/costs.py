@@ -5,8 +5,9 @@ from math import inf
 
 from ..analysis.values import depth_of
 from ..ir.dims import Sizes
-from ..ir.jobs import Job, Tensor, extent, parts_of, picked_by
+from ..ir.jobs import Job, Tensor, extent, picked_by
 from ..ir.loops import Loop, Step
+from ..reducers.table import reducer_for
 from ..targets.target import Target
 from .sizing import row_bytes
 
@@ -29,7 +30,7 @@ def cost_of(
     for step in steps:
         if isinstance(step, Loop):
             body = cost_of(step.body, target, {**sizes, step.dim: step.block}, step)
-            cost = step.count * (len(step.lagged) + 1) * (STEP + body)
+            cost = step.trips * (len(step.lagged) + 1) * (STEP + body)
         else:
             cost = _cost_of_job(step, target, sizes, known)
         total += cost * (around.share_of(step) if around else 1)
@@ -39,14 +40,16 @@ def cost_of(
 def _cost_of_job(step: Job, target: Target, sizes: Sizes, known: set[Tensor]) -> float:
     """Its arrays join those that are `known`, which cost nothing more."""
     cost = 0.0
-    for job in parts_of(step):
+    for job in step.parts:
         new = {*job.operands, *job.results} - known
         known |= new
         picked = picked_by(job)
         most = _moved(picked, sizes) if picked else inf
         cost += sum(min(_moved(x, sizes), most) for x in new)
         if most == inf and not sizes.keys().isdisjoint(job.reduced):
-            cost += (6 if step.softmax else 2) * sum(_moved(x, sizes) for x in job.results)
+            cost += (2 * reducer_for(step).size if step.reducer else 2) * sum(
+                _moved(x, sizes) for x in job.results
+            )
         if depth_of(job.op):
             cost += extent(job.dims, sizes) * target.multiply_add
     return cost
@@ -59,9 +62,9 @@ def peak_of(steps: Sequence[Step], sizes: Sizes) -> int:
         if isinstance(loop, Loop):
             jobs = [x for x in loop.body if isinstance(x, Job)]
             # XLA is not sure to let the branches of the rounds share their memory.
-            groups = (loop.shared, *loop.only) if loop.only else (set(jobs),)
+            groups = (loop.branches.shared, *loop.branches.own) if loop.branches else (set(jobs),)
             row = sum(row_bytes([x for x in jobs if x in each], loop.dim, sizes) for each in groups)
             tile = max(row * loop.block, peak_of(loop.body, {**sizes, loop.dim: loop.block}))
-            online = (job for job in loop.sinks if job.softmax and loop.dim in job.reduced)
+            online = (job for job in loop.sinks if job.fused and loop.dim in job.reduced)
             peak = max(peak, tile + sum(2 * job.results[0].nbytes(sizes) for job in online))
     return peak

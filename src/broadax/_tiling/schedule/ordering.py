@@ -16,7 +16,7 @@ from typing import NamedTuple
 from ..._jaxpr.graph import Op, Value, flood
 from ..analysis.regions import Region
 from ..ir.dims import Dim, Sizes, flat
-from ..ir.jobs import Job, Tensor, parts_of
+from ..ir.jobs import Job, Tensor
 from ..ir.loops import Pass
 
 
@@ -103,7 +103,7 @@ class Ordering:
         """The operands that it has to pull in."""
         if not (reads := self._rules[job.region].local):
             return set()
-        parts = ((part.op, x) for part in parts_of(job) for x in part.operands)
+        parts = ((part.op, x) for part in job.parts for x in part.operands)
         return {x for op, x in parts if (op, x.value) in reads and not self._is_computed(x)}
 
     def _ready(self, job: Job, dim: Dim, pulls: bool = True) -> float:

@@ -7,23 +7,14 @@ maximum is *lagged*: the second round reads what the first has found.
 
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
-from typing import NamedTuple
 
 from ..._cpu.tiles import MAX_SPLIT
 from ..._jaxpr.graph import Value, flood
 from ..analysis.signatures import SCATTERS
 from ..analysis.values import depth_of
 from ..ir.dims import Dim
-from ..ir.jobs import Job, Tensor
-
-
-class Rounds(NamedTuple):
-    lagged: tuple[tuple[Job, ...], ...]
-    """For each round but the last, the jobs whose results it leaves for the later ones."""
-    shared: frozenset[Job]
-    """The jobs that make the tied values, in one place for all rounds."""
-    only: tuple[frozenset[Job], ...]
-    """For each round, the jobs that it runs after the shared ones."""
+from ..ir.jobs import Job, Tensor, makers_in
+from ..ir.loops import Branches, Rounds
 
 
 def lagged_in(jobs: Sequence[Job], cut: Collection[Dim]) -> list[Job]:
@@ -35,9 +26,9 @@ def lagged_in(jobs: Sequence[Job], cut: Collection[Dim]) -> list[Job]:
 
 def rounds_of(
     jobs: Sequence[Job], sinks: Iterable[Job], cut: Collection[Dim], isolated: Collection[Value]
-) -> Rounds:
+) -> tuple[Rounds, Branches]:
     """The rounds share the `isolated` values. Other work is cheaper repeated than passed on."""
-    lagged, ready, makers = lagged_in(jobs, cut), Counter[Tensor](), _makers(jobs)
+    lagged, ready, makers = lagged_in(jobs, cut), Counter[Tensor](), makers_in(jobs)
     first = {}
     for job in jobs:
         first[job] = max((ready[x] for x in job.operands), default=0)
@@ -55,10 +46,11 @@ def rounds_of(
     shared = flood(passed, before)
     passed.update(job for job in shared if depth_of(job.op) > MAX_SPLIT)
     own = (flood(each, lambda job: () if job in passed else before(job)) for each in goals)
-    return Rounds(tuple(ends), frozenset(shared), tuple(frozenset(each - passed) for each in own))
+    branches = Branches(frozenset(shared), tuple(frozenset(each - passed) for each in own))
+    return Rounds(tuple(ends), tuple(_copies_in(jobs, cut).items())), branches
 
 
-def copies_in(jobs: Sequence[Job], cut: Collection[Dim]) -> dict[Job, Job]:
+def _copies_in(jobs: Sequence[Job], cut: Collection[Dim]) -> dict[Job, Job]:
     """The totals that repeat a lagged one, under other names for the axes of a small table."""
 
     def key(job: Job) -> Hashable:
@@ -74,10 +66,6 @@ def with_forms(
 ) -> tuple[tuple[Job, ...], tuple[Job, ...]]:
     """The jobs and the sinks, with some in other `forms`, and without what only those needed."""
     jobs, sinks = ([forms.get(job, job) for job in each] for each in (jobs, sinks))
-    makers = _makers(jobs)
+    makers = makers_in(jobs)
     needed = flood(sinks, lambda job: (makers[x] for x in job.operands if x in makers))
     return tuple(job for job in jobs if job in needed), tuple(sinks)
-
-
-def _makers(jobs: Iterable[Job]) -> dict[Tensor, Job]:
-    return {x: job for job in jobs for x in job.results}

@@ -44,10 +44,6 @@ class Schedule(NamedTuple):
     steps: tuple[Op | Nest, ...]
     decisions: tuple[Decision, ...]
     """One for each region, and for each value that had to be stored."""
-    rounded: frozenset[Value]
-    """The products that are rounded before anything is added to them."""
-    isolated: Collection[Value]
-    """The values that a tile writes out once, for all their readers."""
     tilings: Mapping[Region, tuple[Tiler, Candidate]]
     """How the nests of each region came about. On a mesh they are sized again, for a shard."""
     target: Target
@@ -180,6 +176,7 @@ class _Try:
                 unrepeatable_behind(values, computed),
                 unordered_behind(values, computed),
                 not unrepeatable_behind(values, computed, in_sweeps=True),
+                self._rounded,
             )
             local = {x for _, x in needs.local if needs.unrepeatable}
             graph = Graph(region, signatures, computed, is_nearby, sinks, local)
@@ -233,16 +230,11 @@ class _Try:
         }
 
     def schedule(self, scope: Scope, decisions: Sequence[Decision], target: Target) -> Schedule:
-        loops = {each: steps for x in self.chosen.values() for each, steps in x.loops.items()}
-        steps = tuple(
-            Nest(step.sinks[0].region, loops[step]) if isinstance(step, Pass) else step
-            for step in self.steps
-        )
-        tilings = {x: (self.tilers[x], each) for x, each in self.chosen.items() if each.loops}
+        nests = {each: nest for x in self.chosen.values() for each, nest in x.nests.items()}
+        steps = tuple(nests[x] if isinstance(x, Pass) else x for x in self.steps)
+        tilings = {x: (self.tilers[x], each) for x, each in self.chosen.items() if each.nests}
         made = [
-            tiled(x.largest, tiler.graph.usual_axes(x.largest), list(candidate.loops.values()))
+            tiled(x.largest, tiler.graph.usual_axes(x.largest), candidate.nests.values())
             for x, (tiler, candidate) in tilings.items()
         ]
-        isolated = {x for each in self.chosen.values() for x in each.isolated}
-        rounded = frozenset(self._rounded)
-        return Schedule(scope, steps, (*made, *decisions), rounded, isolated, tilings, target)  # type: ignore[arg-type]
+        return Schedule(scope, steps, (*made, *decisions), tilings, target)  # type: ignore[arg-type]

@@ -7,17 +7,16 @@ from collections.abc import Sequence
 from math import isqrt
 from typing import NamedTuple
 
-from jax import lax
-
 from ..._cpu.tiles import MAX_SPLIT
 from ..analysis.signatures import ELEMENTWISE
 from ..analysis.values import depth_of
 from ..ir.dims import Dim, Sizes, flat
-from ..ir.jobs import Job, Tensor, extent, parts_of
+from ..ir.jobs import Job, Tensor, extent, makers_in
 from ..ir.loops import Loop, Pass, Step
+from ..reducers.table import reducer_for
 from ..targets.target import MINOR, Target
 from .ordering import Ordering, Rules
-from .rounds import copies_in, lagged_in, rounds_of, with_forms
+from .rounds import lagged_in, rounds_of, with_forms
 
 PIECES = 8
 """So many pieces of a matmul's share take as much as a tile."""
@@ -28,7 +27,7 @@ def row_bytes(jobs: Sequence[Job], dim: Dim, sizes: Sizes) -> int:
     sizes = {**sizes, dim: 1}
     alive: dict[Tensor, int] = {}
     total = peak = 0
-    for job in reversed([part for each in jobs for part in parts_of(each)]):
+    for job in reversed([part for each in jobs for part in each.parts]):
         for x in job.operands:
             if dim in x.dims and x not in alive:
                 alive[x] = x.nbytes(sizes)
@@ -73,14 +72,13 @@ class Sizing(NamedTuple):
 
 
 def _least_block(job: Job, dim: Dim, sizes: Sizes, sizing: Sizing) -> int:
-    if job.op.primitive is lax.top_k_p and dim in job.reduced:
-        return max(job.op.eqn.params["k"], sizing.rows)
     if depth_of(job.op) > MAX_SPLIT:
         left, right = (set(flat(axes)) for axes in job.seen)
         for side, other in (left - right, right - left), (right - left, left - right):
             if dim in side and extent(other, {}) > MAX_SPLIT:  # else it is a few weighted sums
                 return -(-sizing.matmul_rows // extent(side - {dim}, sizes))
-    return sizing.rows
+    is_cut = job.reducer and dim in job.reduced
+    return max(sizing.rows, reducer_for(job).least_block() if is_cut else 1)
 
 
 def _blocks(
@@ -134,18 +132,17 @@ def _in_rounds(each: Pass, rules: Rules, sizing: Sizing, sizes: Sizes) -> tuple[
         online = {job: form for job, form in rules.online.items() if inner in job.reduced}
         whole = {job: form for job, form in online.items() if not sizes.keys() & job.reduced}
         jobs, sinks = with_forms(jobs, sinks, whole)
-    lagged, shared, only = rounds_of(jobs, sinks, cut, rules.isolated)
-    repeats_a_matmul = any(depth_of(job.op) > MAX_SPLIT for own in only for job in own)
+    rounds, branches = rounds_of(jobs, sinks, cut, rules.isolated)
+    repeats_a_matmul = any(depth_of(job.op) > MAX_SPLIT for own in branches.own for job in own)
     skips = sizing.target.has_cheap_branches or repeats_a_matmul
-    ends = tuple(dict.fromkeys((*sinks, *(job for own in lagged for job in own))))
-    copies = copies_in(jobs, cut)
+    ends = tuple(dict.fromkeys((*sinks, *(job for own in rounds.lagged for job in own))))
+    copies = dict(rounds.copies)
     body = tuple(_in_pieces(job, sizing, tile) for job in jobs if job not in copies)
-    loop = Loop(dim, cut.pop(dim), body, ends, shared=shared, only=only if skips else ())
+    loop = Loop(dim, cut.pop(dim), body, ends, branches=branches if skips else None)
+    inner_sinks = tuple(job for job in ends if job not in copies)
     for dim, block in reversed(cut.items()):
-        loop = Loop(
-            dim, block, (loop._replace(sinks=tuple(x for x in ends if x not in copies)),), ends
-        )
-    return hoisted(loop._replace(lagged=lagged, copies=tuple(copies.items())))
+        loop = Loop(dim, block, (loop._replace(sinks=inner_sinks),), ends)
+    return hoisted(loop._replace(rounds=rounds))
 
 
 def _may_cut(jobs: Sequence[Job], dim: Dim, cut: Sequence[Dim], around: Sizes) -> bool:
@@ -166,12 +163,8 @@ def _in_pieces(job: Job, sizing: Sizing, sizes: Sizes) -> Step:
     (result, *_), is_share = job.results, not sizes.keys().isdisjoint(job.reduced)
     uncut = [dim for dim in result.dims if dim not in sizes]
     nbytes = result.nbytes(sizes)
-    if (
-        sizing.target.adds_in_place
-        or job.softmax
-        or not (is_share and uncut and depth_of(job.op))
-        or nbytes <= sizing.tile
-    ):
+    is_large_share = is_share and uncut and depth_of(job.op) and nbytes > sizing.tile
+    if sizing.target.adds_in_place or job.fused or not is_large_share:
         return job
     dim = max(uncut, key=lambda dim: dim.size)
     most = max(sizing.tile // PIECES * dim.size // nbytes, sizing.matmul_rows)
@@ -218,7 +211,7 @@ def _nested(
 
 def hoisted(loop: Loop) -> tuple[Step, ...]:
     before, body = [], []
-    varying = {x for jobs in loop.lagged for job in jobs for x in job.results}
+    varying = {x for jobs in loop.lagged for x in makers_in(jobs)}
     for step in loop.body:
         if (
             isinstance(step, Job)

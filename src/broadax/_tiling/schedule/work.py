@@ -13,7 +13,7 @@ from ..analysis.fusion import is_stored, kind_of
 from ..analysis.values import depth_of
 from ..ir.dims import Sizes
 from ..ir.jobs import Job, extent, picked_by
-from ..ir.loops import Loop, Step, Sweep, counted
+from ..ir.loops import Loop, Step, Sweep, loops_in, places_in
 from .sweeps import parts_in, steps_in, totals_in
 
 Work: TypeAlias = defaultdict[str, float]
@@ -32,7 +32,10 @@ def words_of(op: Op) -> float:
 
 
 def work_in(nest: Sequence[Step], isolated: Collection[Value]) -> Work:
-    work, places = Work(float), list(counted(nest))
+    work, places = (
+        Work(float),
+        [(y, s, n) for x, s, n, _ in places_in(nest) for y in getattr(x, "parts", [x])],
+    )
     sweeps = [(x, x.sweep, at, n) for x, at, n in places if isinstance(x, Loop) and x.sweep]
     way = "sweep" if sweeps else "tile"
     made = {x for job, _, _ in places if isinstance(job, Job) for x in job.results}
@@ -67,7 +70,7 @@ def work_in(nest: Sequence[Step], isolated: Collection[Value]) -> Work:
             work["tile memory"] += ends[result]
         for x in (x for x in ends if x not in made and not picked):
             # A sweep lays out once what all its steps read.
-            steps = prod(loop.count for loop, *_ in sweeps if loop.dim not in x.dims)
+            steps = prod(loop.trips for loop, *_ in sweeps if loop.dim not in x.dims)
             work[f"{way} operand{rows}"] += ends[x] / steps
         work[f"{way} result"] += ends[result] * (not (result.computed or picked))
     return work
@@ -78,7 +81,7 @@ def _count_lanes(work: Work, loop: Loop, sweep: Sweep, sizes: Sizes, times: floa
     jobs = [job for job in loop.body if isinstance(job, Job)]
     totals, scale = totals_in(loop.sinks, sweep.unrolled), times * words_of(jobs[-1].op)
     is_swept = loop.dim in loop.sinks[0].reduced
-    lanes = totals * scale * extent(sweep.lanes, sizes) / sweep.folds / loop.count
+    lanes = totals * scale * extent(sweep.lanes, sizes) / sweep.folds / loop.trips
     work["sweep lane"] += is_swept * lanes
     for x in {x for job in jobs for x in (*job.operands, *job.results) if not x.computed}:
         own = [dim for dim in x.dims if dim in sweep.lanes]
@@ -92,7 +95,7 @@ def _count_lanes(work: Work, loop: Loop, sweep: Sweep, sizes: Sizes, times: floa
 
 def seconds_to_compile(nest: Sequence[Step]) -> float:
     """Roughly, for a sweep. Each total and each part of an operand has a small loop of its own."""
-    *_, loop = (x for x, _, _ in counted(nest) if isinstance(x, Loop))
+    *_, loop = loops_in(nest)
     assert loop.sweep
     jobs, unrolled = [job for job in loop.body if isinstance(job, Job)], loop.sweep.unrolled
     shared = steps_in(loop.sweep.shared, unrolled)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -62,18 +63,16 @@ class Operation:
         self.job, self.op, self.read, self.spans, self.style = job, job.op, read, spans, style
         self.zero = zero
         self.extents = extents_of(job.dims, spans)
-        self.partial = is_cut(job.reduced, spans)
+        self.is_share = is_cut(job.reduced, spans)
         """Whether this tile has only a share of the result, which then stays in float32."""
 
     def run(self) -> list[Block]:
-        """The job's results. If they are `partial`, what the job's reducer takes as a share."""
+        """The job's results. If this tile has only a share of them, what its reducer takes."""
         kind = self.op.primitive
         if self.job.moves:
             return [self.read(self.job.operands[0], False)]
         if kind is lax.iota_p:
-            return [
-                self.places(self.job.dims).map(lambda x: cast(x, dtype=self.op.results[0].dtype))
-            ]
+            return [self.places(self.job.dims).map(partial(cast, dtype=self.op.results[0].dtype))]
         if kind in ELEMENTWISE:
             blocks = [self.read(x, True) for x in self.job.operands]
             return [elementwise(self._bind, blocks, self.extents, self.style).map(self._rounded)]
@@ -87,12 +86,12 @@ class Operation:
             return [self._reduce()]
         if kind is read_p:
             return [self._read_strided()]
-        if kind is add_p or (kind in SCATTERS and self.partial):
+        if kind is add_p or (kind in SCATTERS and self.is_share):
             name, dtype = reducer_name(self.op), self.op.results[0].dtype
             start = neutral(name, total_type(self.job) if name in ("sum", "prod") else dtype)
             dims = extents_of(self.job.results[0].dims, self.spans)
             total = self.scattered(jnp.full(tuple(dims.values()), start))
-            dtype = total.dtype if self.partial else self.op.results[0].dtype
+            dtype = total.dtype if self.is_share else self.op.results[0].dtype
             return [block_of(cast(total, dtype=dtype), dims)]
         return self._on_arrays()
 
@@ -135,11 +134,11 @@ class Operation:
     def _reduce(self) -> Block:
         name, dtype = reducer_name(self.op), self.op.results[0].dtype
         result = reduced(name, self.terms(), self.job.reduced, self.extents, self.style)
-        return result if self.partial else result.map(lambda x: cast(x, dtype=dtype))
+        return result if self.is_share else result.map(lambda x: cast(x, dtype=dtype))
 
     def _product(self) -> list[Block]:
         parts = product_of(self.terms(), self.job.reduced, self.extents, self.style)
-        if self.partial:
+        if self.is_share:
             return parts
         whole = replace(parts[0], parts={(): joined(*(x.parts[()] for x in parts))})
         return [whole.map(lambda x: cast(x, dtype=self.op.results[0].dtype))]
@@ -150,7 +149,7 @@ class Operation:
         places = first_extreme(name, block, over, self.extents, self.style)
         wide = index_type(prod(dim.full_size for dim in over))
         places = places.map(lambda x: in_array(cast(x, dtype=wide), over, self.spans))
-        if not self.partial:
+        if not self.is_share:
             return [places.map(lambda x: cast(x, dtype=dtype))]
         return [reduced(name.removeprefix("arg"), block, over, self.extents, self.style), places]
 
@@ -165,11 +164,10 @@ class Operation:
 
     def terms(self) -> Block:
         """What a reduction or a thin matmul joins."""
-        if reducer_name(self.op) not in ("sum", "prod"):
+        if reducer_name(self.op).removeprefix("arg") in ("max", "min", "and", "or"):
             # In a sweep a stale element has the same bits as before, and so changes no extreme.
-            return (
-                self.read(self.job.operands[0], True) if self.style.sweep else self.operand(0, True)
-            )
+            is_exact = self.style.sweep is not None
+            return self.read(self.job.operands[0], True) if is_exact else self.operand(0, True)
         factors = [self.operand(i, True).map(self._widened) for i in range(len(self.job.operands))]
         if len(factors) == 1:
             return factors[0]
@@ -194,7 +192,7 @@ class Operation:
             for dims in (summed, batch)
         )
         params = self._params() | {"dimension_numbers": numbers}
-        if self.partial and is_narrow(self.op.results[0].dtype):
+        if self.is_share and is_narrow(self.op.results[0].dtype):
             params["preferred_element_type"] = np.dtype(np.float32)
         arrays = (
             as_array(block, extents_of(dims, self.spans), self.style)
@@ -228,14 +226,8 @@ class Operation:
         block, (axes,) = self.operand(0, True), self.job.seen
         others = (dim for dim in flat(axes) if dim not in block.dims)
         tile = extents_of((*others, *block.dims), self.spans)
-        patch = patch_for(
-            strides_of(self.op),
-            self.job.results[0].axes,
-            axes,
-            tile,
-            self.spans,
-            self.style.target,
-        )
+        strides, base = strides_of(self.op), self.job.results[0].axes
+        patch = patch_for(strides, base, axes, tile, self.spans, self.style.target)
         return patch.added(total, cast(block.array(tile), dtype=total.dtype))
 
     def scattered(self, total: jax.Array) -> jax.Array:
@@ -274,7 +266,7 @@ class Operation:
                 params[key] = tuple(self._resized(*size) for size in sizes)
             results = kind.bind(*arrays, **params)
             results = results if kind.multiple_results else [results]
-        if kind is lax.top_k_p and self.partial:
+        if kind is lax.top_k_p and self.is_share:
             results[1] = in_array(results[1], job.seen[0][params["axis"]], self.spans)
         made = job.results * (len(results) // len(job.results))
         pairs = zip(results, made, strict=True)
