@@ -14,12 +14,14 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import broadax as bx
+from broadax._tiling.ir import verifier
 from chips.compilers import GPUS, INSTALLED
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_default_matmul_precision", "highest")
+verifier.ENABLED = True
 
 COMPILING = {"arrays", "audit", "chips", "measuring", "precision", "scripts", "tiling", "views"}
 """The folders whose tests compile a program or more for each case."""

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import broadax as bx
+from broadax._tiling.ir import verifier
 
 from . import idioms, matmuls, models, pairwise, random_pairs
 
@@ -113,6 +114,7 @@ def main():
     parser.add_argument("--every", type=int, default=1, help="take one program in so many")
     parser.add_argument("--texts", type=Path, help="write each program into this folder")
     options = parser.parse_args()
+    verifier.ENABLED = True
     logger, told = logging.getLogger("broadax.fast"), logging.StreamHandler()
     logger.addHandler(told)
     logger.propagate = False

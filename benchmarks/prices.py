@@ -12,9 +12,11 @@ import numpy as np
 from scipy.optimize import least_squares, nnls
 
 import broadax as bx
-from broadax._tiling.schedule.candidates import Candidate, Tiler
+from broadax._tiling.schedule import choosing
+from broadax._tiling.schedule.candidates import Tiler
+from broadax._tiling.schedule.costs import work_in
 from broadax._tiling.schedule.stock import work_left_alone
-from broadax._tiling.schedule.work import work_in
+from broadax._tiling.targets.cpu import CPU
 
 from .random_pairs import problem
 from .timing import describe_machine, race, seconds, show
@@ -29,12 +31,12 @@ def forced(way):
         chosen[tiler.region.largest] = tiler, candidate
         return False
 
-    def price(candidate):
-        return float(candidate.choice.sweeps != (way == "sweep"))
+    def faster_of(tiles, sweeps):
+        return min([sweeps, tiles] if way == "sweep" else [tiles, sweeps], key=lambda x: x.flaws)
 
     with (
         mock.patch.object(Tiler, "is_slower", is_slower),
-        mock.patch.object(Candidate, "seconds", price),
+        mock.patch.object(choosing, "faster_of", faster_of),
     ):
         yield chosen.values()
 
@@ -50,9 +52,7 @@ def samples(program, args):
         with forced(way) as chosen:
             lowered = jax.jit(program(bx.fast)).lower(*args)
         if any(x.choice.sweeps == (way == "sweep") for _, x in chosen):
-            nests = (
-                work_in(nest.steps, nest.isolated) for _, x in chosen for nest in x.nests.values()
-            )
+            nests = (work_in(nest) for _, x in chosen for nest in x.nests.values())
             work[way], programs[way] = sum(map(Counter, nests), Counter()), lowered.compile()
             work["stock"] = sum((Counter(work_left_alone(x.region)) for x, _ in chosen), Counter())
     if programs:
@@ -67,7 +67,8 @@ def fit(measured):
     """
     programs = [number for number, ways in enumerate(measured) for _ in ways]
     rows = [row for ways in measured for row in ways]
-    names = sorted({name for work, _ in rows for name in work})
+    others = {*CPU.prices.traffic, *CPU.prices.compiling} - {*CPU.prices.running}
+    names = sorted({name for work, _ in rows for name in work} - others)
     shares = np.array([[work[name] / time for name in names] for work, time in rows])
     scale = 1 / shares.max(0)
     start, _ = nnls(shares * scale, np.ones(len(rows)), maxiter=9999)
@@ -96,7 +97,7 @@ def compare(name, program, args):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--fit", action="store_true", help="print the table of _cpu/prices.py")
+    parser.add_argument("--fit", action="store_true", help="print the table of targets/cpu.py")
     parser.add_argument("--count", type=int, help="how many programs to draw")
     parser.add_argument("--first", type=int, help="the first seed")
     options = parser.parse_args()

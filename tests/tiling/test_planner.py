@@ -13,9 +13,11 @@ from broadax._tiling.analysis.precheck import precheck
 from broadax._tiling.frontend import runs
 from broadax._tiling.ir.loops import Loop, Nest, placed
 from broadax._tiling.options import Options, Setting
+from broadax._tiling.pipeline import scheduled
 from broadax._tiling.rewrites.driver import rewritten
 from broadax._tiling.rewrites.tidying import calls, dead_code, duplicates
 from broadax._tiling.schedule import search
+from broadax._tiling.schedule.ordering import Ordering
 from broadax._tiling.schedule.sizing import even_block
 from broadax._tiling.targets import target_for
 from tests.tiling import programs
@@ -31,7 +33,7 @@ def traced(fn, *shapes):
 def schedule_of(fn, *shapes, max_bytes=None, platform="cpu"):
     setting = Setting(Options(max_bytes), target_for(platform, max_bytes))
     flat = rewritten(open_jaxpr(traced(fn, *shapes)), [calls, dead_code, duplicates], setting)
-    return search.scheduled(flat, setting)
+    return scheduled(flat, setting)
 
 
 def loops_in(steps):
@@ -131,8 +133,8 @@ def test_leaving_it_alone_is_a_candidate():
 
 
 def test_the_work_of_planning_grows_linearly(monkeypatch):
-    calls, ready = [], search.Ordering._ready
-    monkeypatch.setattr(search.Ordering, "_ready", lambda *args: calls.append(0) or ready(*args))
+    calls, ready = [], Ordering._ready
+    monkeypatch.setattr(Ordering, "_ready", lambda *args: calls.append(0) or ready(*args))
 
     def work(count):
         def fn(x, y):

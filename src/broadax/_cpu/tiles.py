@@ -30,8 +30,6 @@ PRODUCT_TILE_BYTES = 32 * 2**20
 """The library packs a matmul's other operand anew for each tile, so those tiles are larger."""
 ROOM_BYTES = 256 * 2**20
 """Enough for 128 rows of logits over a vocabulary of 160,000."""
-MULTIPLY_ADD = 1 / 8
-"""How many bytes a loop moves in the time of one multiply-add of a matmul."""
 LONG_ROW = 256
 """From this length on, and after a deep matmul, the library does best to fuse all that it can."""
 MAX_SPLIT = 4

@@ -1,11 +1,17 @@
 """The compiler's stages in order, from a traced program to loops, for any platform and mesh."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
+from jax.extend import core
+
+from .._jaxpr.graph import top_of
 from .analysis.precheck import precheck
+from .analysis.ties import ties_in
 from .emit.attempts import has_its_attempts
 from .emit.device import OnOneDevice, Rule, Run, evaluating, untiled
+from .ir import verifier
+from .ir.naming import graphs_of
 from .mesh.shard_maps import OnMesh
 from .options import Options, Setting
 from .remat.crossings import crossing_ties
@@ -22,7 +28,9 @@ from .rewrites.slices import slices_before_matmuls
 from .rewrites.tidying import calls, dead_code, duplicates, idle_pins
 from .rewrites.triangles import triangles
 from .rewrites.unrolling import short_loops
-from .schedule.search import scheduled
+from .schedule.candidates import Tiler
+from .schedule.choosing import choose
+from .schedule.search import Schedule, Search
 
 BEFORE_WRAPPING = einsums, triangles, short_loops, crossing_ties, control_flow
 """These come before any derivative is taken, which has to see them. The platform is not known."""
@@ -67,3 +75,20 @@ def lowered(run: Run, wrap: Callable[[Any, Options], Any]) -> Rule:
     if run.may_tile and emitter.has_tiles:
         return emitter.lower
     return untiled(run, flat, schedule.decisions)
+
+
+def scheduled(flat: core.Jaxpr, setting: Setting, fusible: Collection[int] = ()) -> Schedule:
+    """All on shapes. Each try stores the values that were in the way of the one before."""
+    search = Search(top_of(flat), setting, fusible)
+    while True:
+        found, regions = search.regions()  # the arrays that need never be stored
+        ties = ties_in(found, regions)  # where they meet their own elements
+        graphs = graphs_of(found, ties, search.signatures)  # their operations, over named dims
+        verifier.check_graphs(graphs)
+        tilers = [Tiler(graph, found, search.target, ties[graph.region]) for graph in graphs]
+        steps, chosen = choose(search.scope, tilers, bool(setting.devices))  # order, size, price
+        if search.accepts(found, chosen):  # against stock JAX too
+            schedule = search.schedule(found, steps, chosen)
+            verifier.check_steps(search.scope, schedule.steps)
+            log.logger.debug("schedule:\n%r", schedule)
+            return schedule

@@ -10,29 +10,26 @@ from functools import cached_property
 
 from jax import lax
 
-from ..._arrays.primitives import broadcast_p
 from ..._arrays.sharding import may_be_sharded
 from ..._jaxpr.graph import Op, Value, flood
 from ..._jaxpr.primitives import primitives
 from ..._views.primitives import read_p
 from ..targets.target import MINOR, Bounds
+from .rules import (
+    BROADCASTS,
+    GROWTH,
+    JOINS_ARRAYS,
+    KEEP_VIEWS,
+    RANKINGS,
+    has_grown,
+    is_layer,
+    may_be_scores,
+    may_be_view,
+    source_of,
+)
 from .signatures import ACCUMULATIONS, ELEMENTWISE, REDUCERS, RESHAPES, is_move
 from .values import bytes_of, depth_of, is_or_holds, made_from, maker_of, readers_of, size_of
 
-GROWTH = 2
-"""How many times larger than its sources a value has grown."""
-LAYER_WIDTH = 16
-"""A *layer* is a matmul as in a feed-forward block: it sums over so many features or more, and
-makes at most so many times as many. It is too costly for what it saves to be computed twice."""
-
-SELECTIONS = primitives(
-    "reduce_max reduce_min cummax cummin top_k approx_top_k sort scatter-max scatter-min"
-)
-RANKINGS = SELECTIONS | {lax.argmax_p, lax.argmin_p}
-BROADCASTS = frozenset({lax.broadcast_in_dim_p, broadcast_p, lax.iota_p})
-KEEP_VIEWS = ELEMENTWISE | {lax.transpose_p, lax.squeeze_p}
-JOINS_ARRAYS = primitives("concatenate stack")
-"""Their result has grown only as far as all their operands together have."""
 _PAIRINGS = ELEMENTWISE | JOINS_ARRAYS
 """If such an operation grows, each of its elements or rows is for one pair."""
 _CHEAP = KEEP_VIEWS | BROADCASTS | REDUCERS.keys() - primitives("dot_general gather top_k")
@@ -47,7 +44,7 @@ def is_table(value: Value) -> bool:
     picked = [op.results[0] for op in gathers if op.operands[0] is value]
     if value.maker and value.maker.primitive in ACCUMULATIONS:
         picked.append(value.maker.operands[-1])
-    return any(size_of(x) >= GROWTH * size_of(value) for x in picked)
+    return any(has_grown(size_of(x), size_of(value)) for x in picked)
 
 
 class Growth:
@@ -92,17 +89,17 @@ class Growth:
         """The virtual values that come from a broadcast of one array against another."""
         self._repeats: set[Value] = set()
         """The virtual values that only rearrange a view, as the result of `jnp.repeat` does."""
-        self._ops, self._fixed = ops, set(fixed)
+        self.ops, self._fixed = ops, set(fixed)
         for op in filter(known, ops):
             self._visit(op)
 
     @cached_property
     def _ranked(self) -> set[Value]:
-        return _scores(self._ops, self._bounds.least // MINOR)
+        return _scores(self.ops, self._bounds.least // MINOR)
 
     @cached_property
     def _multiplied(self) -> set[Value]:
-        return _multiplied(self._ops)
+        return _multiplied(self.ops)
 
     def source(self, value: Value) -> int:
         """The size of the largest stored array behind it."""
@@ -110,19 +107,20 @@ class Growth:
 
     def _visit(self, op: Op) -> None:
         arrays = [value for value in op.operands if value.shape]
-        source = max(map(self.source, arrays), default=1)
+        sources = list(map(self.source, arrays))
+        # Virtual values that are joined have grown already, each from its own sources.
+        source = source_of(op.primitive if self.virtual.isdisjoint(arrays) else None, sources)
         if self._fixed and all(x in self._fixed or x.is_literal for x in op.operands):
             self._fixed.update(op.results)
         elif self._fixed and op.primitive in ELEMENTWISE:
             source = max((self.source(x) for x in arrays if x not in self._fixed), default=1)
-        if op.primitive in JOINS_ARRAYS and self.virtual.isdisjoint(arrays):
-            source = sum(map(self.source, arrays))
         size = max(map(size_of, op.results), default=0)
         inherited = max((size_of(x) for x in arrays if x in self.virtual), default=0)
-        repeats = op.primitive in KEEP_VIEWS and len(arrays) == 1 and arrays[0] in self.views
         if op.primitive is lax.iota_p:
             source = op.results[0].shape[op.eqn.params["dimension"]]
-        if (op.primitive in BROADCASTS and not inherited) or (repeats and size >= GROWTH * source):
+        repeats = self.views.issuperset(arrays) and has_grown(size, source)
+        repeats |= op.primitive in BROADCASTS and not inherited
+        if repeats and may_be_view(op.primitive, len(arrays)):
             self.views.update(op.results)
             self._sources.update(dict.fromkeys(op.results, source))
             return
@@ -132,36 +130,29 @@ class Growth:
         if inherited:
             grows, stays = self._follows(op, size, nbytes, source, inherited)
         else:
-            grows = stays = size >= GROWTH * source or self._makes_scores(op, size)
+            grows = stays = has_grown(size, source) or self._makes_scores(op, size)
         if not stays or (nbytes <= self._bounds.room and any(map(is_table, op.results))):
             if not inherited and nbytes > self._bounds.tile and self._is_lazy(op):
                 self.lazy.update(op.results)
             return
         of_views = self._repeats.issuperset(self.virtual.intersection(arrays))
         pairs = not self._pairs.isdisjoint(arrays) or (op.primitive in _PAIRINGS and of_views)
-        narrow = not pairs and size <= LAYER_WIDTH * source
-        layer = depth_of(op) >= LAYER_WIDTH and narrow and self._ranked.isdisjoint(op.results)
+        layer = not pairs and is_layer(depth_of(op), size, source)
+        layer = layer and self._ranked.isdisjoint(op.results)
         if any(map(self._stored, op.results)):
             self.kept += op.results
         elif not layer or (self._with_layers and nbytes > self._bounds.layer):
             self._sources.update(dict.fromkeys(op.results, source))
-            marks = (self.virtual, True), (self.grown, grows), (self.layers, layer)
-            for values, holds in (
-                *marks,
-                (self._pairs, pairs),
-                (self._repeats, of_views and is_move(op)),
-            ):
-                values.update(op.results if holds else ())
+            self.virtual.update(op.results)
+            self.grown.update(op.results if grows else ())
+            self.layers.update(op.results if layer else ())
+            self._pairs.update(op.results if pairs else ())
+            self._repeats.update(op.results if of_views and is_move(op) else ())
 
     def _makes_scores(self, op: Op, size: int) -> bool:
-        """A few queries times many keys may be no larger than the keys, and neither is a layer.
-
-        What tells them apart is that scores are ranked, or go into no further matmul.
-        """
-        return (
-            op.primitive is lax.dot_general_p
-            and size >= GROWTH * min(map(self.source, op.operands))
-            and (op.results[0] in self._ranked or op.results[0] not in self._multiplied)
+        """Scores differ from a layer in that they are ranked, or go into no further matmul."""
+        return may_be_scores(op.primitive, size, list(map(self.source, op.operands))) and (
+            op.results[0] in self._ranked or op.results[0] not in self._multiplied
         )
 
     def _follows(
@@ -174,11 +165,11 @@ class Growth:
         lost = depth_of(op) or inherited / size
         if size < inherited and lost**2 > size:
             return False, False
-        grows = size >= GROWTH * source
+        grows = has_grown(size, source)
         if op.primitive is lax.dot_general_p:
             # Unless it makes pairs or scores, it gives a total, such as a weight's gradient.
             of_pairs = not self._pairs.isdisjoint(op.operands)
-            grows &= of_pairs or size >= GROWTH * inherited or op.results[0] in self._ranked
+            grows &= of_pairs or has_grown(size, inherited) or op.results[0] in self._ranked
             return grows, grows
         return grows, grows or size >= inherited or nbytes > self._bounds.tile
 
@@ -208,11 +199,11 @@ def _scores(ops: Sequence[Op], least: int) -> set[Value]:
                 yield from (x for x in near if 1 / GROWTH < size_of(x) / size_of(value) < GROWTH)
 
     def ranks(op: Op) -> bool:
-        if op.primitive is lax.exp_p and (shift := op.operands[0].maker):
-            return shift.primitive is lax.sub_p and size_of(shift.operands[1]) < size_of(
-                op.results[0]
-            )
-        return is_or_holds(op, RANKINGS)
+        if op.primitive is not lax.exp_p:
+            return is_or_holds(op, RANKINGS)
+        (x,) = op.operands
+        is_shifted = x.maker is not None and x.maker.primitive is lax.sub_p
+        return is_shifted and size_of(made_from(x)[1]) < size_of(x)
 
     large = ((op, x) for op in ops for x in op.operands if bytes_of(x) > least)
     return flood((x for op, x in large if ranks(op)), alike)

@@ -1,4 +1,7 @@
-"""One quick look at a jaxpr, which spares most programs the analysis that would find nothing."""
+"""A quick look at a jaxpr, which spares most programs an analysis that would find nothing.
+
+It applies `rules.py` to each equation once, builds no graph, and never misses what would be tiled.
+"""
 
 import functools
 from collections.abc import Mapping
@@ -15,7 +18,6 @@ from jax.interpreters import partial_eval
 from ..._arrays.wide import is_wide
 from ..._compat import open_jaxpr
 from ..._cpu.sum_plan import SMALL
-from ..._cpu.tiles import MAX_SPLIT
 from ..._internals import HIGH_LEVEL
 from ..._jaxpr.equations import variables_in
 from ..._jaxpr.expansions import expansion_of, hides_a_program, is_foreign, is_function
@@ -24,8 +26,19 @@ from ..._jaxpr.parameters import Eqn, jaxprs_in, primitive_of
 from ..._jaxpr.primitives import CUSTOM_CALLS
 from ..._jaxpr.wiring import WIRINGS, bodies_of
 from ..targets.target import Bounds
-from .growth import BROADCASTS, GROWTH, JOINS_ARRAYS, KEEP_VIEWS, LAYER_WIDTH, RANKINGS
+from .rules import (
+    GROWTH,
+    LAYER_WIDTH,
+    has_grown,
+    is_layer,
+    least_for,
+    may_be_scores,
+    may_be_view,
+    may_rank,
+    source_of,
+)
 from .signatures import SIGNATURES
+from .values import depth_of
 
 UNREDUCED = "meets an array whose type is reduced or unreduced over a mesh axis"
 SYMBOLIC = "has a symbolic size"
@@ -77,8 +90,8 @@ def _is_plain(eqn: Eqn) -> bool:
     return not (holds or eqn.effects or HIGH_LEVEL in eqn.params)
 
 
-def is_closed_to_us(eqn: Eqn) -> bool:
-    """For a primitive that holds a program, and that `WIRINGS` does not know."""
+def is_opaque(eqn: Eqn) -> bool:
+    """Whether we cannot see the program inside a primitive that `WIRINGS` does not know."""
     return not (is_foreign(eqn) and fits_a_run(eqn) and expansion_of(eqn))
 
 
@@ -98,22 +111,21 @@ class Precheck(NamedTuple):
     """Whether it has a loop, or a primitive of another library, which may hide one."""
     has_functions: bool
     """Whether it has a high-level primitive to expand."""
-    largest: Mapping[str, int]
-    """The bytes of the largest value of each kind: one that is "ranked"; or one that may have grown
-    as a "layer", as the "product" of another deep matmul, or as a "broadcast" in any other way."""
+    largest: Mapping[int | None, int]
+    """The bytes of the largest value that may have grown, by the depth of the matmul that made it.
+    That is 0 for a broadcast, and `None` for a layer."""
+    ranked: int
+    """The bytes of the largest value that may be ranked, as scores are."""
     total: int
     """The bytes of all that may have grown, but for layers, in all steps of its loops."""
 
     def may_tile(self, bounds: Bounds) -> bool:
-        layer, ranked = self.largest["layer"], self.largest["ranked"]
-        product = max(self.largest["product"], min(layer, GROWTH**2 * ranked))
-        limits = bounds.least, bounds.least_product, bounds.layer
-        sizes = self.largest["broadcast"], product, layer
-        is_large = any(GROWTH * size > limit for size, limit in zip(sizes, limits, strict=True))
-        return is_large or self.may_be_crowded(bounds)
-
-    def may_be_crowded(self, bounds: Bounds) -> bool:
-        return self.total * bounds.steps > bounds.together
+        """It errs towards yes: an array may grow a little more, and scores look like a layer."""
+        layer = self.largest.get(None, 0)
+        sizes = [*self.largest.items(), (LAYER_WIDTH, min(layer, GROWTH**2 * self.ranked))]
+        limits = ((n, bounds.layer if x is None else least_for(x, bounds)) for x, n in sizes)
+        is_large = any(GROWTH * nbytes > limit for nbytes, limit in limits)
+        return is_large or self.total * bounds.steps > bounds.together
 
 
 _CHECKED: WeakKeyDictionary[core.Jaxpr, Precheck] = WeakKeyDictionary()
@@ -126,15 +138,6 @@ def precheck(maybe_closed: Any) -> Precheck:
     return _CHECKED[jaxpr]
 
 
-def _kind_of_matmul(eqn: Eqn, size: int, source: int) -> str:
-    (summed, _), _ = eqn.params["dimension_numbers"]
-    left: Any = eqn.invars[0].aval
-    depth = prod(left.shape[i] for i in summed) if _type(left).size else 0
-    if depth >= LAYER_WIDTH and size <= LAYER_WIDTH * source:
-        return "layer"
-    return "product" if depth > MAX_SPLIT else "broadcast"
-
-
 def _steps_of(eqn: Eqn) -> int:
     steps = eqn.params["length"] if eqn.primitive is lax.scan_p else 1
     return steps if type(steps) is int else 1
@@ -144,33 +147,34 @@ def _checked(jaxpr: core.Jaxpr) -> Precheck:
     types = {var: _type(var.aval) for var in (*jaxpr.constvars, *jaxpr.invars)}
     sources = {var: each.size for var, each in types.items()}
     """The size of each value, or for a view that of the array behind it."""
-    kinds: dict[core.Var, str] = {}
-    """The values that may have grown, or that follow from one."""
-    straight, wide, sums, solvers, functions, total = True, False, False, False, False, 0
-    largest = dict.fromkeys(("ranked", "layer", "product", "broadcast"), 0)
+    depths: dict[core.Var, int | None] = {}
+    """For the values that may have grown or that follow from one, their key in `largest`."""
+    straight, wide, sums, solvers, functions = True, False, False, False, False
+    largest, ranked, total = dict[int | None, int](), 0, 0
 
-    def note(kind: str, nbytes: int) -> None:
-        largest[kind] = max(largest[kind], nbytes)
+    def note(depth: int | None, nbytes: int) -> None:
+        largest[depth] = max(largest.get(depth, 0), nbytes)
 
     for eqn in jaxpr.eqns:
         kind, operands = eqn.primitive, variables_in(eqn.invars)
         sizes = [sources[x] for x in operands]
-        source = sum(sizes) if kind in JOINS_ARRAYS else max(sizes, default=1)
+        source = source_of(kind, sizes)
         for var in eqn.outvars:
             own = types[var] = _type(var.aval)
             sources[var] = own.size
-            if kind in BROADCASTS or (kind in KEEP_VIEWS and len(operands) == 1):
+            if may_be_view(kind, len(operands)):
                 sources[var] = source
-            elif kind is lax.dot_general_p and own.size >= GROWTH * min(sizes, default=1):
-                note(kinds.setdefault(var, _kind_of_matmul(eqn, own.size, source)), own.nbytes)
-            elif own.size >= GROWTH * source:
-                note(kinds.setdefault(var, "broadcast"), own.nbytes)
-            for x in (x for x in operands if x in kinds and var not in kinds):
+            elif may_be_scores(kind, own.size, sizes) or has_grown(own.size, source):
+                depth = depth_of(eqn) if all(sizes) else 0
+                depths[var] = None if is_layer(depth, own.size, source) else depth
+                note(depths[var], own.nbytes)
+            for x in (x for x in operands if x in depths and var not in depths):
                 if own.size > types[x].size:  # it goes on growing, as by a pad and then windows
-                    note(kinds[x], own.nbytes)
-                if GROWTH * own.size > types[x].size:
-                    kinds[var] = kinds[x]
-            total += own.nbytes * (kinds.get(var, "layer") != "layer" or kind is lax.exp_p)
+                    note(depths[x], own.nbytes)
+                if not has_grown(types[x].size, own.size):
+                    depths[var] = depths[x]
+            if depths.get(var) is not None or kind is lax.exp_p:
+                total += own.nbytes
         if kind not in SIGNATURES or eqn.effects:
             straight &= (_is_plain(eqn) or is_plain_call(eqn)) and not eqn.effects
             solvers |= is_foreign(eqn) or kind in (lax.scan_p, lax.while_p)
@@ -184,13 +188,13 @@ def _checked(jaxpr: core.Jaxpr) -> Precheck:
                 wide, sums = wide or inner.is_wide, sums or inner.has_sums
                 solvers |= inner.has_solvers
                 functions |= inner.has_functions
-                total += inner.total * _steps_of(eqn)
+                ranked, total = max(ranked, inner.ranked), total + inner.total * _steps_of(eqn)
                 for item in inner.largest.items():
                     note(*item)
             for x in operands:  # its body may multiply two views, and reduce that
-                note("broadcast", types[x].nbytes * (types[x].size >= GROWTH * source))
-        elif kind in RANKINGS or kind is lax.exp_p:
-            note("ranked", _type(eqn.invars[0].aval).nbytes)
+                note(0, types[x].nbytes if has_grown(types[x].size, source) else 0)
+        elif may_rank(kind):
+            ranked = max(ranked, _type(eqn.invars[0].aval).nbytes)
         elif kind is lax.reduce_sum_p:
             terms: Any = eqn.invars[0].aval
             narrow_or_many = terms.dtype.itemsize < 4 or _type(terms).size >= SMALL
@@ -198,4 +202,4 @@ def _checked(jaxpr: core.Jaxpr) -> Precheck:
     distinct = set(types.values())
     straight &= all(each.fits for each in distinct)
     wide |= any(each.is_wide for each in distinct)
-    return Precheck(straight, wide, sums, solvers, functions, largest, total)
+    return Precheck(straight, wide, sums, solvers, functions, largest, ranked, total)

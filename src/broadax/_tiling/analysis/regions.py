@@ -8,12 +8,13 @@ from dataclasses import dataclass
 
 from jax import lax
 
-from ..._cpu.tiles import LONG_ROW, MAX_SPLIT, MIN_ROWS
+from ..._cpu.tiles import LONG_ROW, MIN_ROWS
 from ..._jaxpr.graph import Node, Op, Value, flood
 from ..._views.primitives import read_p
 from ..targets.target import Bounds
 from .fusion import FUSED
-from .growth import GROWTH, Growth
+from .growth import Growth
+from .rules import GROWTH, has_grown, is_deep, least_for
 from .signatures import is_move
 from .values import bytes_of, depth_of, made_from, maker_of, readers_of, size_of, stored_bytes
 
@@ -65,8 +66,7 @@ class Region:
 
     def is_large(self, bounds: Bounds, share: float = 1) -> bool:
         """For a device that has this `share` of it."""
-        least = bounds.least_product if is_deep_product(self.largest) else bounds.least
-        return share * bytes_of(self.largest) > least
+        return share * bytes_of(self.largest) > least_for(depth_of(maker_of(self.largest)), bounds)
 
     def is_worth_repeating(self, bounds: Bounds) -> bool:
         """That is decided when a derivative is taken, before any cost is known."""
@@ -81,7 +81,7 @@ def _row_of(value: Value) -> int:
 
 
 def is_deep_product(value: Value) -> bool:
-    return depth_of(maker_of(value)) > MAX_SPLIT
+    return is_deep(depth_of(maker_of(value)))
 
 
 def regions_of(found: Growth, least: int) -> list[Region]:
@@ -118,9 +118,9 @@ def _rivals(ops: Sequence[Op], largest: Value, found: Growth) -> Iterator[Value]
     has grown too, the chain goes on untiled, and needs all that it needs in stock JAX.
     """
     for x in (op.results[0] for op in ops if depth_of(op) and op.results[0] not in found.virtual):
-        has_grown = size_of(x) >= GROWTH * found.source(largest)
+        grows = has_grown(size_of(x), found.source(largest))
         goes_on = any(not is_move(op) for op in readers_of(x))
-        if has_grown and goes_on and stored_bytes(x) >= stored_bytes(largest):
+        if grows and goes_on and stored_bytes(x) >= stored_bytes(largest):
             yield x
     for op in (op for op in filter(found.known, ops) if op.primitive is not lax.dot_general_p):
         for x in op.results:

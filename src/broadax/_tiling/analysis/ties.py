@@ -23,7 +23,10 @@ from jax import lax
 from ..._jaxpr.graph import Node, Op, Value, flood
 from ..._jaxpr.primitives import primitive, primitives
 from ..markers import pin_p
-from .growth import SELECTIONS
+from .growth import Growth
+from .regions import Region
+from .repeatable import products_behind, unordered_behind, unrepeatable_behind
+from .rules import SELECTIONS
 from .signatures import ELEMENTWISE, REDUCERS, SIGNATURES, is_move
 from .values import is_or_holds, made_from, maker_of, readers_of, size_of
 
@@ -174,7 +177,7 @@ def companions_of(
     return flood(tie.path, functions_of) | flood(met, following)
 
 
-def local_reads(
+def _local_reads(
     tie: Tie, virtual: set[Value], known: Callable[[Op], bool]
 ) -> set[tuple[Op, Value]]:
     """If `tie` is local: each operation, with the operand that has to come from its own pass."""
@@ -201,7 +204,7 @@ class Pair(NamedTuple):
     picks: frozenset[Op]
 
 
-def pairs_of(ops: Sequence[Op], virtual: set[Value]) -> Iterator[Pair]:
+def _pairs_of(ops: Sequence[Op], virtual: set[Value]) -> Iterator[Pair]:
     def before(x: Value) -> list[Value]:
         keeps = x.maker and x.maker.primitive in _KEEP_ELEMENTS and x not in virtual
         return [y for y in made_from(x) if keeps and y.dtype != bool and y not in virtual]
@@ -222,7 +225,7 @@ def pairs_of(ops: Sequence[Op], virtual: set[Value]) -> Iterator[Pair]:
                         yield from (Pair(each, frozenset({left, right})) for each in (x, y))
 
 
-def possibly_tied(ops: Sequence[Op], virtual: set[Value]) -> set[Value]:
+def _possibly_tied(ops: Sequence[Op], virtual: set[Value]) -> set[Value]:
     """The values that could be in a tie whose other half is out of sight, as behind a `pmax`."""
 
     def meets_stored(op: Op) -> bool:
@@ -231,3 +234,49 @@ def possibly_tied(ops: Sequence[Op], virtual: set[Value]) -> set[Value]:
 
     halves = (op for op in ops if picked_from(op, virtual) or meets_stored(op))
     return virtual.intersection(x for op in halves for x in op.operands)
+
+
+class Ties(NamedTuple):
+    """What the ties of one region need. Take `d - d.max()`, for `d = x @ y.T`."""
+
+    values: Collection[Value]
+    """The tied values: `d`."""
+    local: Collection[tuple[Op, Value]]
+    """If the ties are local, each of these operations needs this operand from its own pass."""
+    meetings: Collection[Op]
+    """The subtraction."""
+    pairs: Collection[Pair]
+    compared: Collection[Value]
+    """The tied values that are compared. They are cheaper stored in a tile than fused."""
+    unrepeatable: Collection[Value]
+    """The values behind the tied ones whose bits could vary: `d` itself."""
+    unordered: Collection[Value]
+    """The results of scatters behind the tied values."""
+    repeat_in_sweeps: bool
+    rounded: Collection[Value]
+    """As in `Nest`."""
+
+
+def ties_in(found: Growth, regions: Sequence[Region]) -> dict[Region, Ties]:
+    if not (virtual := {x for region in regions for x in region.values}):
+        return {}
+    computed = virtual | found.views | found.lazy
+    ties, pairs = ties_of(found.ops, virtual, found.known), list(_pairs_of(found.ops, virtual))
+    tied = {x.value for x in ties} | {x.value for x in pairs}
+    rounded = products_behind(tied | _possibly_tied(found.ops, virtual), computed)
+
+    def of_region(region: Region) -> Ties:
+        own, values = [tie for tie in ties if tie.value in region.values], tied & region.values
+        return Ties(
+            values,
+            {x for tie in own for x in _local_reads(tie, virtual, found.known)},
+            {op for tie in own for op in tie.meetings},
+            [pair for pair in pairs if pair.value in values],
+            {tie.value for tie in own if tie.compares},
+            unrepeatable_behind(values, computed),
+            unordered_behind(values, computed),
+            not unrepeatable_behind(values, computed, in_sweeps=True),
+            rounded,
+        )
+
+    return {region: of_region(region) for region in regions}

@@ -2,10 +2,12 @@
 
 from collections.abc import Collection, Sequence
 from math import prod
+from typing import Any
 
 from jax import lax
 
 from ..._jaxpr.graph import Op, Value, top_of
+from ..._jaxpr.parameters import Eqn
 from ..._jaxpr.wiring import bodies_of
 
 
@@ -35,12 +37,13 @@ def maker_of(value: Value) -> Op:
     return value.maker
 
 
-def depth_of(op: Op) -> int:
+def depth_of(op: Op | Eqn) -> int:
     """How many products each element of a matmul adds. It is 0 for other operations."""
     if op.primitive is not lax.dot_general_p:
         return 0
-    (summed, _), _ = op.eqn.params["dimension_numbers"]
-    return prod(op.operands[0].shape[axis] for axis in summed)
+    eqn: Any = op.eqn if isinstance(op, Op) else op
+    (summed, _), _ = eqn.params["dimension_numbers"]
+    return prod(eqn.invars[0].aval.shape[axis] for axis in summed)
 
 
 def unstretched(value: Value) -> tuple[Value, list[int]]:

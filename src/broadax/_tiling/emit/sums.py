@@ -14,7 +14,7 @@ from ..._cpu.tiles import LONG_ROW, MIN_BYTES
 from ..._jaxpr.graph import Op, Value, flood
 from ..._jaxpr.parameters import Eqn
 from ..._jaxpr.primitives import primitives
-from ..analysis.growth import GROWTH
+from ..analysis.rules import GROWTH
 from ..analysis.signatures import ELEMENTWISE
 from ..analysis.values import bytes_of, made_from, size_of
 

@@ -12,7 +12,7 @@ from ..._compat import open_jaxpr
 from ..._integers.arguments import check_callable
 from ..._jaxpr.graph import Program
 from ..._jaxpr.wrappers import transformed
-from ..analysis.precheck import is_closed_to_us, precheck
+from ..analysis.precheck import is_opaque, precheck
 from ..options import Options
 from . import primitive  # noqa: F401  (which gives a run its rules)
 from .runs import wrapped
@@ -41,7 +41,7 @@ def _checked(max_bytes: Any) -> int | None:
 def with_runs(closed: Any, max_bytes: int | None) -> Any:
     """A closed jaxpr as `fast` runs it."""
     if not precheck(closed).is_straight:
-        Program(closed, warns=is_closed_to_us)
+        Program(closed, warns=is_opaque)
     return wrapped(closed, Options(max_bytes))
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import prod
 from typing import NamedTuple
@@ -12,6 +12,7 @@ from typing import NamedTuple
 from jax import lax
 
 from ..._jaxpr.graph import Op, Value
+from ..analysis.growth import Growth
 from ..analysis.regions import Region
 from ..analysis.signatures import (
     ACCUMULATIONS,
@@ -23,9 +24,13 @@ from ..analysis.signatures import (
     order_of,
     reducer_name,
 )
+from ..analysis.ties import Ties
 from ..analysis.values import maker_of
 from .dims import Axes, Dim, flat
 from .jobs import Job, Tensor
+
+NEARBY = 64
+"""A tile may compute what follows from its sinks within so many operations."""
 
 
 @dataclass(eq=False)
@@ -102,6 +107,36 @@ class Names:
         return tuple(axis.dim for axis in factors if size > 1)
 
 
+def _nearby(ops: Sequence[Op], regions: Collection[Region]) -> dict[Region, set[Value]]:
+    """For each region, the values within `NEARBY` of its sinks. A tile repeats no matmul."""
+    starts = {op: {region: 0} for region in regions for op in region.sinks}
+    virtual = {x for region in regions for x in region.values}
+    distances: dict[Value, dict[Region, int]] = {}
+    nearby = defaultdict[Region, set[Value]](set)
+    for op in ops:
+        near = starts.get(op, {})
+        if not near and op.primitive is not lax.dot_general_p and virtual.isdisjoint(op.results):
+            for region, far in (item for x in op.operands for item in distances.get(x, {}).items()):
+                if far < near.get(region, NEARBY):
+                    near[region] = far + 1
+        distances.update(dict.fromkeys(op.results if near else (), near))
+        for region in near:
+            nearby[region].update(op.results)
+    return nearby
+
+
+def graphs_of(
+    found: Growth, ties: Mapping[Region, Ties], signatures: Mapping[Op, Signature]
+) -> list[Graph]:
+    computed = found.views.union(found.lazy, *(region.values for region in ties))
+    sinks, nearby = {op for x in ties for op in x.sinks}, _nearby(found.ops if ties else (), ties)
+    graphs = []
+    for region, own in ties.items():
+        local = {x for _, x in own.local if own.unrepeatable}
+        graphs.append(Graph(region, signatures, computed, nearby[region], sinks, local))
+    return graphs
+
+
 class _Naming(NamedTuple):
     op: Op
     operands: tuple[Axes, ...]
@@ -132,7 +167,7 @@ class Graph:
         region: Region,
         signatures: Mapping[Op, Signature],
         computed: Collection[Value],
-        nearby: Callable[[Value], bool],
+        nearby: Collection[Value],
         all_sinks: Collection[Op],
         local: Collection[Value] = (),
     ) -> None:
@@ -183,11 +218,11 @@ class Graph:
         if op not in self._signatures or op in self._all_sinks:
             return False
         moves = self._signatures[op].moves or op.primitive in RESHAPES
-        return moves or value in self._computed or self._nearby(value)
+        return moves or value in self._computed or value in self._nearby
 
     def _is_job(self, value: Value, axes: Axes) -> bool:
         always = value.maker in self.region.sinks or value in self._local
-        return always or value in self._computed or (self._nearby(value) and any(axes))
+        return always or value in self._computed or (value in self._nearby and any(axes))
 
     def _named(self, op: Op, result: Value, axes: Axes) -> _Naming:
         """All axes of `op`, given those of one result."""

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 from ..._arrays.operands import is_narrow
 from ..._jaxpr.graph import flood
-from ..analysis.growth import GROWTH
+from ..analysis.rules import GROWTH
 from ..analysis.values import bytes_of
+from ..ir import verifier
 from ..ir.dims import Dim, MeshAxes, flat, mesh_axes_of
 from ..ir.jobs import Job, Tensor, extent
 from ..ir.loops import Nest, Pass
@@ -148,6 +149,7 @@ class Group:
         over, _ = self._extended(over, ends, specs, sizes)
         rest = Sharder({dim: over[dim] for dim in over.keys() - settled.keys()}, sizes)
         nest, shards = rest(nests[self.passes.index(each)]), {x: rest(sharder(x)) for x in ends}
+        verifier.check_nest(nest)
         return tiled(main.value, main.axes, nests), Sharded(nest, shards)
 
     def left_alone(self, reason: str) -> Decision:

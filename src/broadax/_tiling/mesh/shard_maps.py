@@ -60,8 +60,8 @@ class OnMesh:
         self._scope, self._schedule, self._options = schedule.scope, schedule, run.setting.options
         self._groups: dict[Pass, Group] = {}
         self._passes: dict[Any, Pass] = {}
-        for region, (tiler, chosen) in schedule.tilings.items():
-            self._groups |= groups_of(tiler, chosen, bool(_typed_mesh(region.largest)))
+        for tiler, chosen in schedule.tilings.items():
+            self._groups |= groups_of(tiler, chosen, bool(_typed_mesh(tiler.region.largest)))
             self._passes |= {nest.steps: each for each, nest in chosen.nests.items()}
         self._decided: dict[Pass, Sharded | None] = {}
         self.decisions: list[Decision] = []

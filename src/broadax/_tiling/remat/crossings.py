@@ -20,7 +20,7 @@ from ..._jaxpr.graph import Link, Node, Op, Program, Scope, Value, flood, top_of
 from ..._jaxpr.inlining import is_plain_call, traced_as
 from ..._jaxpr.parameters import Eqn, replaced
 from ..._jaxpr.primitives import CUSTOM_CALLS, primitives
-from ..analysis.growth import BROADCASTS
+from ..analysis.rules import BROADCASTS
 from ..analysis.ties import Tie, arrays_of, originals_of, picked_from, tie_of
 from ..analysis.values import bytes_of
 from ..markers import pin_p, stored_p

@@ -20,7 +20,7 @@ from ..._jaxpr.inlining import called_as, traced_as
 from ..._jaxpr.parameters import Eqn
 from ..._jaxpr.ports import Port, Ports
 from ..._jaxpr.primitives import primitives
-from ..analysis.growth import GROWTH
+from ..analysis.rules import GROWTH
 from ..analysis.values import bytes_of, readers_of, size_of
 from .inputs import ONCE, Enclosure, has_ports
 from .recipes import Recipe, may_repeat, recipe_for

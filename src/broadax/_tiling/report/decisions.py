@@ -12,7 +12,7 @@ from ..._jaxpr.graph import Op, Value, flood
 from ..._jaxpr.locations import place_of
 from ..._jaxpr.parameters import Eqn, name_of
 from ..._jaxpr.primitives import primitive
-from ..analysis.growth import GROWTH
+from ..analysis.rules import GROWTH
 from ..analysis.signatures import is_move, signature_of
 from ..analysis.values import bytes_of, depth_of, made_from, maker_of, readers_of, size_of
 from ..ir.dims import Axes

@@ -9,6 +9,7 @@ A rewrite says which equations it `matches`, and for one of them *gives* the `Ch
 The few that change a program as a whole, such as `dead_code`, are plain functions of a jaxpr.
 """
 
+import logging
 from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any, NamedTuple, TypeAlias
@@ -17,7 +18,9 @@ from ..._compat import open_jaxpr
 from ..._jaxpr.equations import with_equations
 from ..._jaxpr.graph import Op, Scope, top_of
 from ..._jaxpr.parameters import Eqn
+from ..ir import verifier
 from ..options import Setting
+from ..report import log
 
 Rewrite: TypeAlias = Callable[[Any, Setting], Any]
 """From a jaxpr to one with the same results. It is the same object if nothing has changed."""
@@ -72,5 +75,8 @@ def rewritten(
         if (new := each(jaxpr, setting)) is not jaxpr:
             for step in () if each in tidy else tidy:
                 new = step(new, setting)
+            verifier.check_rewrite(each.__name__, jaxpr, new)
+            if log.logger.isEnabledFor(logging.DEBUG) and str(new) != str(jaxpr):
+                log.logger.debug("after %s:\n%s", each.__name__, new)
             jaxpr = new
     return jaxpr

@@ -16,8 +16,8 @@ from ..._jaxpr.graph import Op, Value, flood
 from ..._jaxpr.inlining import traced_as
 from ..._jaxpr.parameters import Eqn
 from ..._jaxpr.primitives import primitives
-from ..analysis.growth import GROWTH
 from ..analysis.precheck import is_large
+from ..analysis.rules import GROWTH
 from ..analysis.signatures import ELEMENTWISE, PLACEMENTS, Labels, Signature, signature_of
 from ..analysis.values import bytes_of, depth_of, made_from, maker_of, size_of
 from ..options import Setting

@@ -15,8 +15,8 @@ from ..._jaxpr.graph import Op
 from ..._jaxpr.inlining import called_as, inlined, is_plain_call
 from ..._jaxpr.parameters import Eqn, primitive_of
 from ..._jaxpr.primitives import CUSTOM_CALLS, primitive, primitives
-from ..analysis.growth import BROADCASTS
 from ..analysis.precheck import obstacle
+from ..analysis.rules import BROADCASTS
 from ..analysis.signatures import ELEMENTWISE, RESHAPES
 from ..analysis.values import bytes_of
 from ..options import Setting

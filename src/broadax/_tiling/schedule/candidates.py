@@ -1,50 +1,53 @@
 """The ways to tile one region, and what each of them costs."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
 from math import inf, prod
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from ..._arrays.operands import is_narrow
 from ..._cpu.tiles import LARGE_BYTES
-from ..._jaxpr.graph import Op, Value, flood
+from ..._jaxpr.graph import Value, flood
 from ..analysis.growth import Growth, is_table
-from ..analysis.ties import Pair
+from ..analysis.ties import Ties
 from ..analysis.values import bytes_of, made_from
-from ..ir.dims import Dim, Sizes, flat
-from ..ir.jobs import Job, Tensor, extent
-from ..ir.loops import Nest, Pass, Step, jobs_in, loops_in, placed, places_in
+from ..ir import printer
+from ..ir.dims import Dim, flat
+from ..ir.jobs import Job, Tensor, behind, extent, makers_in
+from ..ir.loops import Nest, Pass, Place, Step, jobs_in, loops_in, places_in
 from ..ir.naming import Graph
 from ..ir.shards import Sharder
 from ..reducers.softmax import online_forms
-from ..report.decisions import LAYER
-from ..targets.target import MATMUL_ROWS, MAX_PASSES, MINOR, Target
-from .costs import cost_of, peak_of
+from ..report import log
+from ..report.decisions import LAYER, named
+from ..targets.target import MATMUL_ROWS, MAX_PASSES, MINOR, Prices, Target
+from .costs import Work, peak_of, priced, work_in
 from .ordering import Rules
 from .sizing import Sizing, as_loops
 from .stock import is_one_kernel, is_stored_for_a_sum, is_streamed, work_left_alone
 from .sweeps import as_sweep, unrolled_in
-from .work import seconds_of, seconds_to_compile, work_in
 
 MAX_ORDERS = 4
 """So many dims are tried as the outermost."""
 SQUARE_FROM = 16
 """With fewer rows in a tile, it may be faster to cut the columns too."""
 
-MARGIN, MARGIN_IF_FRESH, MARGIN_IF_LARGE = 1.75, 1.15, 0.85
-"""A region that could be stored is left alone unless tiles should be so many times faster, for the
-cost model is rough. The more memory stock JAX would take, the more it is worth to save that."""
 MAX_OPERATIONS = 500
 """The sweeps of a region get as many folds as give XLA about so many operations to compile."""
 MAX_COMPILING = 1.35
 """Sweeps that should take more seconds than this to compile are not used."""
+SHORTEST = 1e-3
+"""Prices are for programs that take more seconds than this. Shorter times all count as close."""
 
 NO_AXIS = "has no axis that all its steps can be cut along"
 TIED = "meets one of its own elements, and no single loop over tiles can hold both"
 UNORDERED = "meets one of its own elements, and comes from a scatter that adds in no fixed order"
 FEEDER = "is needed whole by each tile of a larger array"
 ITERATED = f"is needed in over {MAX_PASSES} passes, and is faster stored"
+
+
+Loops: TypeAlias = dict[Pass, tuple[Step, ...]]
 
 
 class Choice(NamedTuple):
@@ -57,39 +60,43 @@ class Choice(NamedTuple):
     sweeps: bool = False
 
 
+class Flaws(NamedTuple):
+    """Of two candidates, the one with the lesser flaws is the better, whatever their prices."""
+
+    is_blocked: bool = False
+    """Whether it has no loops at all."""
+    stores: bool = False
+    """Whether it needs some virtual values to be stored first."""
+    excess: float = 0
+    """By how many bytes it is over its bounds."""
+
+
 class Candidate(NamedTuple):
-    """The lesser `rank` is the better."""
+    """One way to run a region. Without a `choice`, it is left as stock JAX has it."""
 
-    rank: tuple[int, float, float]
-    """Whether it needs values stored, the bytes by which a tile is too large, and the cost."""
-    nests: dict[Pass, Nest]
-    to_store: dict[Value, str]
+    choice: Choice | None
+    nests: Mapping[Pass, Nest]
+    flaws: Flaws
+    to_store: Mapping[Value, str]
     """The values that must be stored after all, and why."""
-    choice: Choice
+    seconds: float = inf
+    traffic: float = inf
 
-    @property
-    def has_rounds(self) -> bool:
-        return any(loop.rounds for x in self.nests.values() for loop in loops_in(x.steps))
+    def __repr__(self) -> str:
+        if self.flaws.is_blocked:
+            return "no loops"
+        loops = " and ".join(printer.outline(nest.steps) for nest in self.nests.values())
+        words = [f"{loops or 'as stock JAX'}: {self.seconds:.3g} s, traffic {self.traffic:.3g}"]
+        words += [f"{self.flaws.excess:.3g} bytes over its bounds"] if self.flaws.excess else []
+        return ", ".join([*words, *(f"stores {named(x)}" for x in self.to_store)])
 
-    def seconds(self) -> float:
-        """On the CPU."""
-        return sum(seconds_of(work_in(x.steps, x.isolated)) for x in self.nests.values())
 
-
-class Ties(NamedTuple):
-    """What a region's ties need. See NOTE [Ties]."""
-
-    values: Collection[Value]
-    local: Collection[tuple[Op, Value]]
-    """As in `Rules`."""
-    meetings: Collection[Op]
-    pairs: Collection[Pair]
-    compared: Collection[Value]
-    """These are cheaper to compute once for each tile than in every reader."""
-    unrepeatable: Collection[Value]
-    unordered: Collection[Value]
-    repeat_in_sweeps: bool
-    rounded: Collection[Value]
+def cheapest(candidates: Sequence[Candidate], prices: Prices) -> Candidate:
+    """Of those with the least flaws and about the least time, the first with the least traffic."""
+    flaws, seconds = min((x.flaws, x.seconds) for x in candidates)
+    most = prices.resolution * max(seconds, SHORTEST)
+    close = (x for x in candidates if x.flaws == flaws and x.seconds <= most)
+    return min(close, key=lambda x: x.traffic)
 
 
 class Tiler:
@@ -139,17 +146,16 @@ class Tiler:
         if blockers:
             reasons = {x: TIED if is_tied else NO_AXIS for x, is_tied in blockers.items()}
             to_store = dict.fromkeys(self._feeders(), FEEDER) or reasons
-            return Candidate((2, 0, 0), {}, to_store, choice)
+            return self._told(Candidate(choice, {}, Flaws(is_blocked=True), to_store))
         best = self._sized(passes, self.rules(choice), choice)
-        _, excess, _ = best.rank
-        feeders = dict.fromkeys(self._feeders(), FEEDER) if excess else {}
+        feeders = dict.fromkeys(self._feeders(), FEEDER) if best.flaws.excess else {}
         # For want of these, the tiles may be cut only along some short axis that all values have.
-        if not best.to_store and 0 < MINOR * sum(map(bytes_of, feeders)) < excess < inf:
-            return best._replace(to_store=feeders)
-        return best
+        is_worth_it = 0 < MINOR * sum(map(bytes_of, feeders)) < best.flaws.excess < inf
+        return best._replace(to_store=feeders) if is_worth_it and not best.to_store else best
 
     def for_shards(self, chosen: Candidate, passes: Sequence[Pass], sharder: Sharder) -> Candidate:
         """Some `passes` of `chosen`, sized for what one device has of them."""
+        assert chosen.choice
         return self._sized(sharder(passes), sharder(self.rules(chosen.choice)), chosen.choice)
 
     def _sized(self, passes: Sequence[Pass], rules: Rules, choice: Choice) -> Candidate:
@@ -158,27 +164,48 @@ class Tiler:
             loops = {each: as_sweep(each, rules.unrolled, self._tile, budget) for each in passes}
             to_store = dict.fromkeys(self._iterated(loops), ITERATED)
             to_store |= dict.fromkeys(self._found.layers & self.region.values, LAYER)
-            excess = inf if sum(map(seconds_to_compile, loops.values())) > MAX_COMPILING else 0
-            return Candidate((bool(to_store), excess, 0), self._nests(loops, ()), to_store, choice)
+            return self._priced(choice, loops, rules, to_store, 0)
         candidates: list[Candidate] = []
         for sizing in self._sizings():
-            if sizing.matmul_rows > 1 or min(x.rank[:2] for x in candidates) > (0, 0):
+            if sizing.matmul_rows > 1 or all(any(x.flaws) for x in candidates):
                 room = sizing.room if sizing.matmul_rows > MATMUL_ROWS else self._bounds.room
-                candidates.append(self._judged(as_loops(passes, rules, sizing, {}), choice, room))
-        return min(candidates, key=lambda candidate: candidate.rank)
+                loops = as_loops(passes, rules, sizing, {})
+                candidates.append(self._judged(choice, loops, rules, room))
+        return cheapest(candidates, self.target.prices)
+
+    def _priced(
+        self, choice: Choice, loops: Loops, rules: Rules, to_store: dict[Value, str], excess: float
+    ) -> Candidate:
+        rounded, prices = self._ties.rounded, self.target.prices
+        nests = {each: Nest(self.region, x, rules.isolated, rounded) for each, x in loops.items()}
+        work = Work(float)
+        for nest in nests.values():
+            for kind, amount in work_in(nest).items():
+                work[kind] += amount
+        excess = inf if 1e-9 * priced(work, prices.compiling) > MAX_COMPILING else excess
+        flaws = Flaws(False, bool(to_store), excess)
+        return self._told(Candidate(choice, nests, flaws, to_store), work)
+
+    def _told(self, candidate: Candidate, work: Work | None = None, share: float = 1) -> Candidate:
+        """With the price of this `share` of its `work`."""
+        if work is not None:
+            running, traffic = (share * priced(work, x) for x in self.target.prices[:2])
+            candidate = candidate._replace(seconds=1e-9 * running, traffic=traffic)
+        log.logger.debug("candidate for %s: %s", named(self.region.largest), candidate)
+        return candidate
 
     def is_slower(self, candidate: Candidate, share: float = 1) -> bool:
-        """Than leaving the region alone, on a device that has this `share` of it."""
-        if self._bounds.least == self._bounds.kept:  # the user's bound, or an accelerator's
-            return False
-        held = 0 if is_streamed(self.region) else share * bytes_of(self.region.largest)
-        if held > (self._bounds.room if is_stored_for_a_sum(self.region) else self._bounds.kept):
-            return False
-        work = work_left_alone(self.region)
-        is_large = held >= LARGE_BYTES and not is_one_kernel(self.region)
-        margin = MARGIN_IF_LARGE if is_large else MARGIN_IF_FRESH
-        margin = margin if "fresh memory" in work else MARGIN
-        return margin * candidate.seconds() > share * seconds_of(work)
+        """Than the last candidate, stock JAX, on a device that has this `share` of the region."""
+        bounds, region, work = self._bounds, self.region, work_left_alone(self.region)
+        held, most = share * bytes_of(region.largest), bounds.kept
+        if bounds.least < bounds.kept:  # else all that is over them is tiled, whatever XLA does
+            held = 0 if is_streamed(region) else held
+            most = bounds.room if is_stored_for_a_sum(region) else most
+        stock = self._told(Candidate(None, {}, Flaws(excess=max(held - most, 0)), {}), work, share)
+        cached, fresh, large = self.target.prices.margins
+        margin = large if held >= LARGE_BYTES and not is_one_kernel(region) else fresh
+        margin = margin if "fresh memory" in work else cached
+        return not any(stock.flaws) and margin * candidate.seconds > stock.seconds
 
     def _feeders(self) -> Iterator[Value]:
         """The large virtual values that are paired with the many rows of another array."""
@@ -198,66 +225,43 @@ class Tiler:
         yield Sizing(tile, tile, MATMUL_ROWS, SQUARE_FROM, target)
         yield Sizing(tile, tile, 1, 1, target)  # only for a bound too tight for the others
 
-    def _judged(self, loops: dict[Pass, tuple[Step, ...]], choice: Choice, room: int) -> Candidate:
-        places: defaultdict[Value, list[tuple[Job, Sizes]]] = defaultdict(list)
-        repeats = defaultdict[Value, float](float)
-        """How often each element of a value is computed."""
-        for steps in loops.values():
-            for job, sizes in placed(steps):
-                for x in job.results:
-                    places[x.value].append((job, sizes))
-            for each, sizes, times, _ in places_in(steps):
-                for step in each.parts if isinstance(each, Job) else ():
-                    tiles = prod(dim.tiles(sizes[dim]) for dim in step.dims if dim in sizes)
-                    repeats[step.results[0].value] += times / tiles
-        isolated = self.rules(choice).isolated
+    def _judged(self, choice: Choice, loops: Loops, rules: Rules, room: int) -> Candidate:
         to_store = self._broken_ties(loops) if self._is_local(choice) else {}
-        to_store |= {x: LAYER for x in self._found.layers & places.keys() if repeats[x] > 1.5}
+        places = [
+            x for steps in loops.values() for x in places_in(steps) if isinstance(x.step, Job)
+        ]
+        layers = defaultdict[Value, float](float)
+        """How often each element of a layer's result is computed."""
+        for job, sizes, runs, _ in places:
+            if (x := job.results[0].value) in self._found.layers:
+                layers[x] += runs / prod(dim.tiles(sizes[dim]) for dim in job.dims if dim in sizes)
+        to_store |= {x: LAYER for x, times in layers.items() if times > 1.5}
         to_store |= dict.fromkeys(self._iterated(loops), ITERATED)
-        peak = max((peak_of(steps, {}) for steps in loops.values()), default=0)
-        cost = sum(cost_of(steps, self.target, {}) for steps in loops.values())
-        excess = max(peak - room, 0)
-        if self.target.charges_for_totals:
-            excess += _shortfall(places, self.region.largest)
-        return Candidate(
-            (bool(to_store), excess, cost), self._nests(loops, isolated), to_store, choice
-        )
-
-    def _nests(
-        self, loops: dict[Pass, tuple[Step, ...]], isolated: Collection[Value]
-    ) -> dict[Pass, Nest]:
-        return {
-            each: Nest(self.region, x, isolated, self._ties.rounded) for each, x in loops.items()
-        }
+        excess = max([0, *(peak_of(steps, {}) - room for steps in loops.values())])
+        excess += _shortfall(places, self.region.largest) if self.target.charges_for_totals else 0
+        return self._priced(choice, loops, rules, to_store, excess)
 
     @cached_property
     def _tile_inputs(self) -> set[Value]:
         """The small values behind the tied ones. A tile may compute these too, as a row's mean."""
-        makers = {x: job for job in self.graph.jobs for x in job.results if x.computed}
+        makers = makers_in(job for job in self.graph.jobs if job.results[0].computed)
         tied = (x for x in makers if x.value in self.tied)
-        behind = flood(tied, lambda x: makers[x].operands if x in makers else ())
-        return {x.value for x in behind if not x.computed}
+        return {x.value for x in behind(tied, makers) if not x.computed}
 
     @cached_property
     def _named_twice(self) -> list[Value]:
         """The values that a meeting and its pick need in different tiles, as `d` in `d == m[i]`."""
-        makers = {x: job for job in self.graph.jobs for x in job.results}
-
-        def behind(tensors: Iterable[Tensor]) -> set[Tensor]:
-            found = flood(tensors, lambda x: makers[x].operands if x in makers else ())
-            return {x for x in found if x.value in self._ties.unrepeatable}
-
-        values: list[Value] = []
+        makers, values = makers_in(self.graph.jobs), list[Value]()
         for job in (job for job in self.graph.jobs if job.op in self._ties.meetings):
             elements = {x for x in job.operands if (job.op, x.value) in self._ties.local}
-            picked, met = behind(elements), behind(set(job.operands) - elements)
+            picked, met = (behind(xs, makers) for xs in (elements, set(job.operands) - elements))
             values += {x.value for x in picked - met} & {x.value for x in met - picked}
-        return values
+        return [x for x in values if x in self._ties.unrepeatable]
 
-    def _broken_ties(self, loops: dict[Pass, tuple[Step, ...]]) -> dict[Value, str]:
+    def _broken_ties(self, loops: Loops) -> dict[Value, str]:
         """The values whose local ties these `loops` cannot hold, each with the reason."""
         every = [x for steps in loops.values() for x in loops_in(steps)]
-        bodies = [{job.op for job in loop.body if isinstance(job, Job)} for loop in every]
+        bodies = [{job.op for job in loop.jobs} for loop in every]
         broken = {
             value: TIED
             for value, picks in self._ties.pairs
@@ -282,20 +286,21 @@ class Tiler:
         read = [x for x in small if not often.issuperset(x.readers)]
         # Once the matrix is stored, what it is made of is not needed so often any more.
         sources = (y for x in read for y in made_from(x))
-        behind = flood(sources, lambda x: self.region.values.intersection(made_from(x)))
-        return [x for x in read if x not in behind]
+        before = flood(sources, lambda x: self.region.values.intersection(made_from(x)))
+        return [x for x in read if x not in before]
 
 
-def _shortfall(places: Mapping[Value, Sequence[tuple[Job, Sizes]]], largest: Value) -> int:
+def _shortfall(places: Sequence[Place], largest: Value) -> int:
     """By how many bytes the tiles fail to save memory.
 
     They spare the rest of the `largest` array, but each 16-bit sum across tiles needs a float32
     total. That of a wide layer's gradient can be larger than a small batch's logits.
     """
+    first = {x.value: (job, sizes) for job, sizes, *_ in reversed(places) for x in job.results}
     totals = sum(
         4 * extent(job.results[0].dims, {})
-        for x, ((job, sizes), *_) in places.items()
+        for x, (job, sizes) in first.items()
         if is_narrow(x.dtype) and not sizes.keys().isdisjoint(job.reduced)
     )
-    made = ((job.results[0], sizes) for job, sizes in places.get(largest, ()))
+    made = ((x, sizes) for job, sizes, *_ in places for x in job.results if x.value is largest)
     return max([0, *(max(totals, 1) - x.nbytes({}) + x.nbytes(sizes) for x, sizes in made)])

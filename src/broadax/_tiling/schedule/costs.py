@@ -1,70 +1,144 @@
-"""What a way to tile a region costs, in bytes moved."""
+"""The cost model: work is counted by kind, and a target prices it.
 
-from collections.abc import Iterable, Sequence
-from math import inf
+This file counts a nest, and `stock.py` a region that is left alone. Three sorts of kind are
+counted, of which each target prices those that tell on it:
 
+- traffic: each "byte" moved, each "row" begun, each "step" of a loop and each "multiply-add";
+- the elements that go through each kind of kernel, such as "tile exp" or "sweep reduction";
+- for a sweep, what there is to compile: each "operation", "total" and "operand part".
+"""
+
+from collections import defaultdict
+from collections.abc import Container, Mapping, Sequence
+from typing import TypeAlias
+
+from ..._cpu import tiles as cpu
+from ..._cpu.sum_plan import MIN_RUN
+from ..._jaxpr.graph import Op
+from ..analysis.fusion import is_stored, kind_of
 from ..analysis.values import depth_of
 from ..ir.dims import Sizes
-from ..ir.jobs import Job, Tensor, extent, picked_by
-from ..ir.loops import Loop, Step
+from ..ir.jobs import Job, Tensor, extent, makers_in, picked_by
+from ..ir.loops import Loop, Nest, Place, Step, jobs_in, places_in
 from ..reducers.table import reducer_for
-from ..targets.target import Target
 from .sizing import row_bytes
+from .sweeps import parts_in, steps_in, totals_in
 
-STEP = 2**16
-"""What a step of a loop costs by itself."""
-ROW = 32
-"""Starting on a row of an array costs as much as so many of its elements."""
+Work: TypeAlias = defaultdict[str, float]
+"""How much there is of each kind. An element of 8 bytes counts twice."""
 
-
-def _moved(x: Tensor, sizes: Sizes) -> float:
-    last = sizes.get(x.dims[-1]) if x.dims else None
-    return x.nbytes(sizes) * (1 + ROW / last if last else 1)
+_FUSIBLE = "arithmetic", "division", "exp", "reduction"
+"""The CPU's kernel library has prices of its own for these, where it fuses them."""
 
 
-def cost_of(
-    steps: Iterable[Step], target: Target, sizes: Sizes, around: Loop | None = None
-) -> float:
-    """A tile writes each result, reads what it has not made, and updates its totals."""
-    total, known = 0.0, set[Tensor]()
-    for step in steps:
-        if isinstance(step, Loop):
-            body = cost_of(step.body, target, {**sizes, step.dim: step.block}, step)
-            cost = step.trips * (len(step.lagged) + 1) * (STEP + body)
-        else:
-            cost = _cost_of_job(step, target, sizes, known)
-        total += cost * (around.share_of(step) if around else 1)
-    return total
+def priced(work: Work, prices: Mapping[str, float]) -> float:
+    """Rounded, so that the order of the additions cannot decide between equal candidates."""
+    return float(f"{sum(prices.get(kind, 0) * amount for kind, amount in work.items()):.10g}")
 
 
-def _cost_of_job(step: Job, target: Target, sizes: Sizes, known: set[Tensor]) -> float:
-    """Its arrays join those that are `known`, which cost nothing more."""
-    cost = 0.0
-    for job in step.parts:
-        new = {*job.operands, *job.results} - known
-        known |= new
-        picked = picked_by(job)
-        most = _moved(picked, sizes) if picked else inf
-        cost += sum(min(_moved(x, sizes), most) for x in new)
-        if most == inf and not sizes.keys().isdisjoint(job.reduced):
-            cost += (2 * reducer_for(step).size if step.reducer else 2) * sum(
-                _moved(x, sizes) for x in job.results
-            )
-        if depth_of(job.op):
-            cost += extent(job.dims, sizes) * target.multiply_add
-    return cost
+def words_of(op: Op) -> float:
+    return max(1, *(x.dtype.itemsize / 4 for x in (*op.operands, *op.results)))
+
+
+def work_in(nest: Nest) -> Work:
+    work, places = Work(float), list(places_in(nest.steps))
+    sweep = next((x for x in places if isinstance(x.step, Loop) and x.step.sweep), None)
+    made = makers_in(part for job in jobs_in(nest.steps) for part in job.parts)
+    work["sweep nest" if sweep else "tile nest"] += 1
+    touched = defaultdict[int, set[Tensor]](set)
+    for place in places:
+        if isinstance(place.step, Loop):
+            work["step"] += place.runs
+        for job in place.step.parts if isinstance(place.step, Job) else ():
+            _count_traffic(work, job, place, touched[id(place.loop)])
+            _count_kernel(work, job, place, nest, made, sweep)
+    if sweep:
+        _count_lanes(work, sweep)
+    return work
+
+
+def _count_traffic(work: Work, job: Job, place: Place, touched: set[Tensor]) -> None:
+    """A body moves each array once, and a total twice more. A lookup moves what it picks."""
+    sizes, picked = place.sizes, picked_by(job)
+    moved = [(x, 1) for x in {*job.operands, *job.results} - touched]
+    touched.update(x for x, _ in moved)
+    if picked:
+        moved = [(min(x, picked, key=lambda x: x.nbytes(sizes)), 1) for x, _ in moved]
+    elif not sizes.keys().isdisjoint(job.reduced):
+        moved += ((x, 2 * reducer_for(place.step).size) for x in job.results)
+    for x, times in moved:
+        work["byte"] += (nbytes := place.runs * times * x.nbytes(sizes))
+        if x.dims and x.dims[-1] in sizes:
+            work["row"] += nbytes / 4 / sizes[x.dims[-1]]
+    if depth_of(job.op):
+        work["multiply-add"] += place.runs * extent(job.dims, sizes)
+
+
+def _count_kernel(
+    work: Work, job: Job, place: Place, nest: Nest, made: Container[Tensor], sweep: Place | None
+) -> None:
+    sizes, scale, mode = place.sizes, place.runs * words_of(job.op), "sweep" if sweep else "tile"
+    kind, result, elements = kind_of(job.op), job.results[0], scale * extent(job.dims, sizes)
+    ends = {x: scale * extent(x.dims, sizes) for x in (*job.operands, *job.results)}
+    if picked := picked_by(job):
+        ends = {x: min(n, scale * extent(picked.dims, sizes)) for x, n in ends.items()}
+    if not sweep and depth_of(job.op) and cpu.MAX_SPLIT * max(ends.values()) < elements:
+        work["library multiply-add"] += elements
+        work["tile matmul"] += sum(ends.values())
+        return
+    elements = max(ends.values()) if kind in ("copy", "ranking") else elements
+    is_fused = result.computed if sweep else extent(job.reduced, {}) <= cpu.MAX_SPLIT
+    kind = "arithmetic" if kind == "reduction" and is_fused else kind
+    rows = " in long rows" if nest.region.has_long_rows and not sweep else ""
+    if kind == "ranking":
+        work[kind] += elements
+    else:
+        tail = cpu.tail_cost(extent(sweep.step.sweep.lanes[-1:], sweep.sizes)) if sweep else 1
+        work[f"{mode} {kind}{rows if kind in _FUSIBLE else ''}"] += tail * elements
+    if kind == "reduction" and not sweep:
+        work["tile row"] += elements / max(extent(job.dims[-1:], sizes), MIN_RUN)
+    if result.value in nest.isolated:
+        work[f"tile isolated{rows}"] += ends[result]
+    if not (sweep or rows) and result.value in nest.region.values and is_stored(result.value):
+        work["tile memory"] += ends[result]
+    for x in (x for x in ends if x not in made and not picked):
+        # What all steps of a sweep read is laid out once.
+        trips = sweep.step.trips if sweep and sweep.step.dim not in x.dims else 1
+        work[f"{mode} operand{rows}"] += ends[x] / trips
+    if not (result.computed or picked):
+        work[f"{mode} result"] += ends[result]
+
+
+def _count_lanes(work: Work, place: Place) -> None:
+    loop, sizes, runs, _ = place
+    jobs, (folds, lanes, unrolled, shared) = loop.jobs, loop.sweep
+    totals, scale = totals_in(loop.sinks, unrolled), runs * words_of(jobs[-1].op)
+    if loop.dim in loop.sinks[0].reduced:
+        work["sweep lane"] += totals * scale * extent(lanes, sizes) / folds / loop.trips
+    for x in {x for job in jobs for x in (*job.operands, *job.results) if not x.computed}:
+        if lanes[-1] in [dim for dim in x.dims if dim in lanes][:-1]:
+            work["sweep transpose"] += scale * extent(x.dims, sizes)
+    read = {x for job in jobs if job not in shared for x in job.operands}
+    for x in read.intersection(job.results[0] for job in shared):
+        work["sweep shared"] += scale * extent(x.dims, sizes)
+    # Each total and each part of an operand is compiled as a small loop of its own.
+    operands = {x for job in jobs for x in job.operands if x.dims and not x.computed}
+    work["operation"] += folds * steps_in(jobs, unrolled) - (folds - 1) * steps_in(shared, unrolled)
+    work["total"] += totals
+    work["operand part"] += sum(parts_in(x.dims, unrolled) for x in operands)
 
 
 def peak_of(steps: Sequence[Step], sizes: Sizes) -> int:
-    """The bytes of the largest tile, with what an online softmax keeps beside its result."""
+    """The bytes of the largest tile, with what its reducers keep beside their results."""
     peak = 0
-    for loop in steps:
-        if isinstance(loop, Loop):
-            jobs = [x for x in loop.body if isinstance(x, Job)]
-            # XLA is not sure to let the branches of the rounds share their memory.
-            groups = (loop.branches.shared, *loop.branches.own) if loop.branches else (set(jobs),)
-            row = sum(row_bytes([x for x in jobs if x in each], loop.dim, sizes) for each in groups)
-            tile = max(row * loop.block, peak_of(loop.body, {**sizes, loop.dim: loop.block}))
-            online = (job for job in loop.sinks if job.fused and loop.dim in job.reduced)
-            peak = max(peak, tile + sum(2 * job.results[0].nbytes(sizes) for job in online))
+    for loop in (step for step in steps if isinstance(step, Loop)):
+        # XLA is not sure to let the branches of the rounds share their memory.
+        groups = (loop.branches.shared, *loop.branches.own) if loop.branches else [set(loop.jobs)]
+        row = sum(
+            row_bytes([x for x in loop.jobs if x in jobs], loop.dim, sizes) for jobs in groups
+        )
+        tile = max(row * loop.block, peak_of(loop.body, {**sizes, loop.dim: loop.block}))
+        merged = (job for job in loop.sinks if loop.dim in job.reduced)
+        states = sum((reducer_for(job).size - 1) * job.results[0].nbytes(sizes) for job in merged)
+        peak = max(peak, tile + states)
     return peak

@@ -8,8 +8,8 @@ maximum is *lagged*: the second round reads what the first has found.
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 
-from ..._cpu.tiles import MAX_SPLIT
 from ..._jaxpr.graph import Value, flood
+from ..analysis.rules import is_deep
 from ..analysis.signatures import SCATTERS
 from ..analysis.values import depth_of
 from ..ir.dims import Dim
@@ -44,7 +44,7 @@ def rounds_of(
     twice = (job for job, count in uses.items() if count > 1)
     passed = {job for job in twice if any(x.value in isolated for x in job.results)}
     shared = flood(passed, before)
-    passed.update(job for job in shared if depth_of(job.op) > MAX_SPLIT)
+    passed.update(job for job in shared if is_deep(depth_of(job.op)))
     own = (flood(each, lambda job: () if job in passed else before(job)) for each in goals)
     branches = Branches(frozenset(shared), tuple(frozenset(each - passed) for each in own))
     return Rounds(tuple(ends), tuple(_copies_in(jobs, cut).items())), branches

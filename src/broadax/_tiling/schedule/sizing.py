@@ -8,6 +8,7 @@ from math import isqrt
 from typing import NamedTuple
 
 from ..._cpu.tiles import MAX_SPLIT
+from ..analysis.rules import is_deep
 from ..analysis.signatures import ELEMENTWISE
 from ..analysis.values import depth_of
 from ..ir.dims import Dim, Sizes, flat
@@ -72,7 +73,7 @@ class Sizing(NamedTuple):
 
 
 def _least_block(job: Job, dim: Dim, sizes: Sizes, sizing: Sizing) -> int:
-    if depth_of(job.op) > MAX_SPLIT:
+    if is_deep(depth_of(job.op)):
         left, right = (set(flat(axes)) for axes in job.seen)
         for side, other in (left - right, right - left), (right - left, left - right):
             if dim in side and extent(other, {}) > MAX_SPLIT:  # else it is a few weighted sums
@@ -133,7 +134,7 @@ def _in_rounds(each: Pass, rules: Rules, sizing: Sizing, sizes: Sizes) -> tuple[
         whole = {job: form for job, form in online.items() if not sizes.keys() & job.reduced}
         jobs, sinks = with_forms(jobs, sinks, whole)
     rounds, branches = rounds_of(jobs, sinks, cut, rules.isolated)
-    repeats_a_matmul = any(depth_of(job.op) > MAX_SPLIT for own in branches.own for job in own)
+    repeats_a_matmul = any(is_deep(depth_of(job.op)) for own in branches.own for job in own)
     skips = sizing.target.has_cheap_branches or repeats_a_matmul
     ends = tuple(dict.fromkeys((*sinks, *(job for own in rounds.lagged for job in own))))
     copies = dict(rounds.copies)

@@ -1,4 +1,4 @@
-"""What XLA:CPU does with a region that is left alone, and how much work that is."""
+"""What XLA does with a region that is left alone, and how much work that is. See `costs.py`."""
 
 from collections.abc import Collection
 from itertools import accumulate
@@ -18,7 +18,7 @@ from ..analysis.regions import Region
 from ..analysis.signatures import ELEMENTWISE, is_move
 from ..analysis.values import bytes_of, depth_of, maker_of, readers_of, size_of
 from ..targets.target import MINOR, Target
-from .work import Work, words_of
+from .costs import Work, words_of
 
 _LIBRARY = primitives(
     "abs add add_any div dot_general exp integer_pow log logistic max min mul neg reduce_max "
@@ -29,31 +29,33 @@ _REACH = 16
 
 
 def work_left_alone(region: Region) -> Work:
-    """XLA's kernel library takes the reductions and the matmuls, and pays for each row."""
-    work, way = Work(float), "fused" if is_one_kernel(region) else "stock"
+    """The CPU's kernel library takes the reductions and the matmuls, and pays for each row."""
+    work, mode = Work(float), "fused" if is_one_kernel(region) else "stock"
     for op in (op for op in region.ops if not is_move(op)):
         largest = max((*op.operands, *op.results), key=size_of)
         elements, kind = size_of(largest) * words_of(op), kind_of(op)
         rows = elements / next((n for n in reversed(largest.shape) if n != 1), 1)
         if depth := depth_of(op):
-            work["multiply-add"] += depth * size_of(op.results[0]) * words_of(op)
-            work[f"{way} matmul"] += elements
+            work["multiply-add"] += depth * size_of(op.results[0])
+            work["library multiply-add"] += depth * size_of(op.results[0]) * words_of(op)
+            work[f"{mode} matmul"] += elements
         elif kind == "reduction":
             where = "along" if len(largest.shape) - 1 in op.eqn.params.get("axes", ()) else "across"
-            work[f"stock reduction {where} rows"] += elements * (way == "stock")
+            work[f"stock reduction {where} rows"] += elements * (mode == "stock")
             work[f"stock row of a reduction {where} rows"] += rows
         else:
             kind = "arithmetic" if kind == "division" else kind
-            owner = way if kind == "arithmetic" else "stock"
+            owner = mode if kind == "arithmetic" else "stock"
             work[kind if kind == "ranking" else f"{owner} {kind}"] += elements
             work["stock row of arithmetic"] += rows
     stretched = [op.results[0] for op in region.ops if _is_stretched(op, region)]
     made = (x for op in region.ops if not is_move(op) for x in op.results)
     stored = [x for x in made if x in region.values and (is_stored(x) or _is_copied(x))]
+    work["byte"] += sum(bytes_of(x) * (1 + len(readers_past_moves(x))) for x in stored)
     work["stock broadcast"] += sum(map(bytes_of, stretched)) / 4
-    if way == "fused":  # the library holds a few rows at a time, but all of a matmul's operand
+    if mode == "fused":  # the library holds a few rows at a time, but all of a matmul's operand
         stored = [x for x in stored if any(map(depth_of, readers_past_moves(x)))]
-    cached = cpu.LARGE_BYTES if way == "fused" else cpu.FRESH_BYTES
+    cached = cpu.LARGE_BYTES if mode == "fused" else cpu.FRESH_BYTES
     if _peak([*stored, *stretched]) > cached:
         work["fresh memory"] += sum(map(bytes_of, stored)) / 4
     return work

@@ -3,7 +3,76 @@
 from ..._compat import unfused
 from ..._cpu import tiles as cpu
 from ..._cpu.sum_plan import MIN_RUN
-from .target import Bounds, Target
+from .target import Bounds, Prices, Target
+
+_FITTED = {
+    "fresh memory": 0.45,
+    "fused arithmetic": 0.15,
+    "fused matmul": 0.34,
+    "library multiply-add": 0.015,
+    "ranking": 5.2,
+    "stock argmin": 3,
+    "stock arithmetic": 0.11,
+    "stock broadcast": 0.28,
+    "stock copy": 1.1,
+    "stock exp": 0.19,
+    "stock function": 0.48,
+    "stock matmul": 0.37,
+    "stock reduction across rows": 0.13,
+    "stock reduction along rows": 0.21,
+    "stock row of a reduction across rows": 2.7,
+    "stock row of a reduction along rows": 3.5,
+    "stock row of arithmetic": 0.11,
+    "sweep argmin": 0.2,
+    "sweep arithmetic": 0.016,
+    "sweep copy": 15,
+    "sweep division": 0.064,
+    "sweep exp": 0.54,
+    "sweep function": 0.93,
+    "sweep lane": 0.44,
+    "sweep nest": 99000,
+    "sweep operand": 1.4,
+    "sweep reduction": 0.044,
+    "sweep result": 0.63,
+    "sweep shared": 0.5,
+    "sweep transpose": 0.56,
+    "tile argmin": 0.84,
+    "tile arithmetic": 0.013,
+    "tile arithmetic in long rows": 0.062,
+    "tile copy": 1,
+    "tile division": 0.1,
+    "tile division in long rows": 0.12,
+    "tile exp": 0.75,
+    "tile exp in long rows": 0.37,
+    "tile function": 1.2,
+    "tile isolated": 0.29,
+    "tile isolated in long rows": 0.13,
+    "tile matmul": 0.42,
+    "tile memory": 0.089,
+    "tile nest": 110000,
+    "tile operand": 1.5,
+    "tile operand in long rows": 0.75,
+    "tile reduction": 0.15,
+    "tile reduction in long rows": 0.089,
+    "tile result": 0.85,
+    "tile row": 3.8,
+}
+"""From `python -m benchmarks.prices --fit`, on two cores of an Intel Xeon with jax 0.12.2.
+
+Only the ratios matter. Kinds that go together, such as a reduction and the arithmetic before it,
+may have traded some of their price."""
+
+_PRICES = Prices(
+    _FITTED,
+    # Estimates, in bytes. A row that is cut short costs two cache lines.
+    traffic={"byte": 1, "row": 128, "step": 2**16, "multiply-add": 1 / 8},
+    # Between close tiles the fit is no guide: its choices take 0.55 to 1.19 of the others' time.
+    resolution=1.5,
+    # Estimates, which need only tell one second from two.
+    compiling={"sweep nest": 1e8, "operation": 4e5, "total": 2.5e7, "operand part": 1e7},
+    # Chosen with the fit. The more memory stock JAX takes, the more it is worth to save that.
+    margins=(1.75, 1.15, 0.85),
+)
 
 CPU = Target(
     Bounds(
@@ -20,7 +89,7 @@ CPU = Target(
         lowest=cpu.MIN_BYTES,
         tiles_shrink=False,
     ),
-    cpu.MULTIPLY_ADD,
+    _PRICES,
     barrier=unfused,
     has_kernel_library=True,
     sorts_whole_rows=True,

@@ -1,6 +1,6 @@
 """`Target`: all that the compiler knows of a platform."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from math import inf
 from typing import Any, NamedTuple
 
@@ -59,11 +59,27 @@ def bounds_at(nbytes: int) -> Bounds:
     return Bounds(nbytes, nbytes, (nbytes, nbytes), nbytes, nbytes, 4 * nbytes, nbytes, nbytes)
 
 
+class Prices(NamedTuple):
+    """For each kind of work that `schedule/costs.py` counts. A kind that is not named is free."""
+
+    running: Mapping[str, float]
+    """In nanoseconds."""
+    traffic: Mapping[str, float]
+    """In any unit. It decides between tiles whose times are too close to tell apart."""
+    resolution: float = 1
+    """How many times as long as the fastest such tiles may take."""
+    compiling: Mapping[str, float] = {}
+    """In nanoseconds."""
+    margins: tuple[float, float, float] = 1, 1, 1
+    """How many times faster than stock JAX the loops must be, for the prices are rough: where it
+    would stay in a cache, where it needs fresh memory, and where it needs much of that."""
+
+
 class Target(NamedTuple):
     """Each field names one way in which platforms differ. The defaults ask for nothing special."""
 
     bounds: Bounds
-    multiply_add: float
+    prices: Prices
     barrier: Callable[[Any], Any]
     """Makes the compiler store a tree of arrays, and not fuse it into its readers."""
 

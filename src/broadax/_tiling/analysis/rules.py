@@ -1,0 +1,63 @@
+"""The rules of growth, on sizes alone. The precheck and the full analysis both apply these."""
+
+from collections.abc import Sequence
+
+from jax import lax
+
+from ..._arrays.primitives import broadcast_p
+from ..._cpu.tiles import MAX_SPLIT
+from ..._jaxpr.primitives import primitives
+from ..targets.target import Bounds
+from .signatures import ELEMENTWISE
+
+GROWTH = 2
+"""How many times larger than its sources a value has grown."""
+LAYER_WIDTH = 16
+"""A *layer* is a matmul as in a feed-forward block: it sums over so many features or more, and
+makes at most so many times as many. It is too costly for what it saves to be computed twice."""
+SELECTIONS = primitives(
+    "reduce_max reduce_min cummax cummin top_k approx_top_k sort scatter-max scatter-min"
+)
+RANKINGS = SELECTIONS | {lax.argmax_p, lax.argmin_p}
+BROADCASTS = frozenset({lax.broadcast_in_dim_p, broadcast_p, lax.iota_p})
+KEEP_VIEWS = ELEMENTWISE | {lax.transpose_p, lax.squeeze_p}
+JOINS_ARRAYS = primitives("concatenate stack")
+"""Their result has grown only as far as all their operands together have."""
+
+
+def has_grown(size: int, source: int) -> bool:
+    return size >= GROWTH * source
+
+
+def source_of(kind: object, sources: Sequence[int]) -> int:
+    """What the result of a primitive grows from, given the stored arrays behind its operands."""
+    return sum(sources) if kind in JOINS_ARRAYS else max(sources, default=1)
+
+
+def may_be_view(kind: object, arrays: int) -> bool:
+    """Whether a primitive that reads so many arrays can do no more than repeat one."""
+    return kind in BROADCASTS or (kind in KEEP_VIEWS and arrays == 1)
+
+
+def may_be_scores(kind: object, size: int, sources: Sequence[int]) -> bool:
+    """A few queries times many keys have grown from the queries, if not from the keys."""
+    return kind is lax.dot_general_p and has_grown(size, min(sources, default=1))
+
+
+def may_rank(kind: object) -> bool:
+    """An exponential does if it is that of a softmax."""
+    return kind in RANKINGS or kind is lax.exp_p
+
+
+def is_layer(depth: int, size: int, source: int) -> bool:
+    return depth >= LAYER_WIDTH and size <= LAYER_WIDTH * source
+
+
+def is_deep(depth: int) -> bool:
+    """Whether a matmul sums over more features than are best multiplied out one by one."""
+    return depth > MAX_SPLIT
+
+
+def least_for(depth: int, bounds: Bounds) -> int:
+    """No smaller result is tiled, of a matmul of this `depth` or for 0, of another operation."""
+    return bounds.least_product if is_deep(depth) else bounds.least
