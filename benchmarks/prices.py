@@ -1,6 +1,7 @@
 """`fast` against stock JAX on random programs. With `--fit`, the prices for its cost model."""
 
 import argparse
+import textwrap
 from collections import Counter
 from contextlib import contextmanager
 from functools import partial
@@ -81,8 +82,10 @@ def fit(measured):
         loss="soft_l1",
         f_scale=0.3,
     )
-    for name, price in zip(names, best.x * scale, strict=True):
-        print(f'    "{name}": {float(f"{price:.2g}") if price > 1e-4 else 0:g},')
+    prices = (float(f"{price:.2g}") if price > 1e-4 else 0 for price in best.x * scale)
+    items = (f'"{name}": {price:g},' for name, price in zip(names, prices, strict=True))
+    for line in textwrap.wrap(" ".join(item.replace(" ", "_") for item in items), 96):
+        print("    " + line.replace("_", " "))
 
 
 def compare(name, program, args):

@@ -27,7 +27,6 @@ LAYERS = [
 ]
 TILING = ROOT / "src" / "broadax" / "_tiling"
 STAGES = [
-    "exponents",
     "markers",
     "targets",
     "options",

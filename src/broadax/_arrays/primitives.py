@@ -16,12 +16,7 @@ from jax.extend import core
 from jax.interpreters import mlir
 from jax.sharding import NamedSharding
 
-from .._compat import (
-    LIBRARY_FUSES_WRONGLY,
-    axes_to_reduce,
-    library_may_read,
-    written_out,
-)
+from .._compat import LIBRARY_FUSES_WRONGLY, axes_to_reduce, library_may_read, written_out
 from .._cpu.sums import kept_from_readers, plan_for, run_plan
 from .._integers.arguments import Shape
 from .._integers.shapes import stretched_axes

@@ -1,4 +1,4 @@
-"""The cast that ends a wide sum.
+"""Keeping XLA from changing how a value is rounded.
 
 Given a float32 sum and a plain cast to bfloat16, a TPU's compiler moves the cast into the sum, and
 so adds across devices in 16 bits. It does not look through `reduce_precision`.
@@ -44,3 +44,23 @@ round_p = linear_primitive(
     _batch,
 )
 lower_as(round_p, _cast_on_tpu, "tpu")
+
+
+def hidden(number: Any) -> Any:
+    """A number that the compiler does not know while it simplifies loops and branches."""
+    return lax.optimization_barrier(number)
+
+
+def hidden_zero() -> jax.Array:
+    """-0.0, which changes nothing that it is added to. So a fused `a * b + zero` is `a * b`.
+
+    It comes out of a loop, since jaxlib 0.10 drops barriers before it fuses.
+    """
+    return lax.fori_loop(np.int32(0), hidden(np.int32(1)), lambda _, x: -x, np.float32(0))
+
+
+def rounded_as_stored(x: jax.Array) -> jax.Array:
+    """XLA may otherwise keep a 16-bit float in float32 between two operations."""
+    if not (jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize == 2):
+        return x
+    return lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, jnp.finfo(x.dtype).nmant)

@@ -45,8 +45,6 @@ MIN_VECTOR = 128
 """Otherwise it vectorises along the swept dim, and takes at least so much of it in a step."""
 MAX_FOLDS = 8
 """More folds spare loads and stores of the lanes, and make more operations to compile."""
-PACK_BYTES = 16
-"""So much of each lane's totals is updated by one loop: see `_tiling/emit/packs.py`."""
 MAX_FEATURES, MAX_UNROLLED = 16, 32
 """The longest dim that a sweep unrolls, and the most parts that it holds one value in."""
 STREAMED_DEPTH = 32

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import compress
 from typing import Any
 
 import jax
@@ -117,3 +118,27 @@ def assembled(inputs: Sequence[Any], eqns: Sequence[Eqn], outputs: Sequence[Any]
     """A jaxpr of equations that have no effects."""
     debug_info = core.DebugInfo("broadax", "broadax", None, None)
     return core.Jaxpr([], list(inputs), list(outputs), list(eqns), core.no_effects, debug_info)
+
+
+def dead_in(jaxpr: core.Jaxpr) -> set[int]:
+    """The equations that lead to no output and no effect."""
+    live, dead = set(variables_in(jaxpr.outvars)), set()
+    for number, eqn in reversed(list(enumerate(jaxpr.eqns))):
+        if eqn.effects or not live.isdisjoint(eqn.outvars):
+            live.update(variables_in(eqn.invars))
+        else:
+            dead.add(number)
+    return dead
+
+
+def outputs_reached(maybe_closed: Any, marked: Sequence[bool]) -> list[bool]:
+    """For each output, whether it depends on a marked input."""
+    jaxpr = open_jaxpr(maybe_closed)
+    reached = depending_on(jaxpr, marked)
+    return [type(x) is not core.Literal and x in reached for x in jaxpr.outvars]
+
+
+def with_outputs(maybe_closed: Any, kept: Sequence[bool]) -> Any:
+    """A copy of a jaxpr, with only the `kept` outputs."""
+    jaxpr = open_jaxpr(maybe_closed)
+    return with_equations(maybe_closed, jaxpr.eqns, list(compress(jaxpr.outvars, kept)))

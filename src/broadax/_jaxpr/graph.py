@@ -12,8 +12,10 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from math import prod
 from typing import Any, TypeAlias, TypeVar
 
+import numpy as np
 from jax.extend import core
 
 from .._compat import open_jaxpr
@@ -49,12 +51,50 @@ class Value:
         return getattr(self.var.aval, "dtype", None)
 
     @property
+    def size(self) -> int:
+        """It is 0 if the shape is symbolic."""
+        return prod(self.shape) if all(type(n) is int for n in self.shape) else 0
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * getattr(self.dtype, "itemsize", 0)
+
+    @property
+    def footprint(self) -> int:
+        """The bytes that it takes while it is computed, which is in 32 bits or more."""
+        return self.size * max(getattr(self.dtype, "itemsize", 0), 4)
+
+    @property
+    def op(self) -> Op:
+        """Its maker, which has to be an operation."""
+        assert isinstance(self.maker, Op)
+        return self.maker
+
+    @property
+    def made_by(self) -> Any:
+        """The primitive of the operation that makes it, if one does."""
+        return self.maker and self.maker.primitive
+
+    @property
+    def made_from(self) -> list[Value]:
+        """The operands of the operation that makes it, if one does."""
+        return self.maker.operands if isinstance(self.maker, Op) else []
+
+    @property
+    def reader_ops(self) -> list[Op]:
+        """Its readers, without the links."""
+        return [node for node in self.readers if isinstance(node, Op)]
+
+    @property
     def is_literal(self) -> bool:
         return isinstance(self.var, core.Literal)
 
     @property
     def is_ref(self) -> bool:
         return hasattr(self.var.aval, "inner_aval")
+
+    def is_number(self, number: Any) -> bool:
+        return self.is_literal and bool(np.all(self.var.val == number))
 
     def sources(self) -> set[Value]:
         """Where it comes from, seen through control flow: for a `cond`, each branch's output."""

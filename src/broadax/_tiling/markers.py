@@ -1,6 +1,7 @@
-"""Two primitives that change no value, and tell each later run how to treat an array.
+"""Primitives that carry a note from one stage of the compiler to a later one.
 
-They are part of the program, so they outlast JAX's transforms. `crossings.py` puts them in.
+The first two change no value. `remat/crossings.py` puts them into the program, so they outlast
+JAX's transforms. The last two lead from `rewrites/factors.py` to `emit/attempts.py`.
 """
 
 from functools import partial
@@ -14,12 +15,13 @@ from jax.interpreters import ad, batching, mlir, xla
 from .._arrays.wide import lowering_of
 
 stored_p = core.Primitive("broadax_stored")
-"""Its operand. It is in no table of ours, so it is computed once, and passed on whole."""
+"""The identity. No tile can run it, so its operand is computed once, and passed on whole."""
 
 pin_p = core.Primitive("broadax_pin")
-"""Its first operand, which was computed again, with the extreme that it had the first time.
+"""`pin(x, own, kept)` is `x`, with `kept` in the place of its extreme, `own`.
 
-The second is its `own` extreme, and the third the one that was `kept`. They differ by rounding.
+`x` is being computed again, and `kept` is the extreme that it had the first time. So the two differ
+only by rounding, and `x == kept` still finds the element.
 """
 
 

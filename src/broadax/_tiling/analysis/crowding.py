@@ -14,7 +14,6 @@ from .fusion import is_stored
 from .growth import Growth
 from .regions import regions_of
 from .signatures import is_move
-from .values import bytes_of, maker_of, stored_bytes
 
 
 def uncrowded(
@@ -31,7 +30,7 @@ def uncrowded(
     Each array is taken to be split over all `devices`.
     """
     lowest, room = bounds.lowest, bounds.together * devices
-    if bounds.steps * sum(bytes_of(x) for op in ops for x in op.results) <= room:
+    if bounds.steps * sum(x.footprint for op in ops for x in op.results) <= room:
         return bounds
     found = Growth(ops, known, bounds.lowered_to(lowest), whole.__contains__, with_layers=False)
     values = {x for region in regions_of(found, lowest) if not region.rival for x in region.values}
@@ -39,9 +38,9 @@ def uncrowded(
 
     def peak(most: int) -> int:
         changes: list[tuple[float, int]] = []
-        for x, end in (span for span in spans if bytes_of(span[0]) <= most * devices):
-            nbytes = stored_bytes(x) * (bounds.steps if end == inf else 1)
-            changes += (maker_of(x).number, nbytes), (end, -nbytes)
+        for x, end in (span for span in spans if span[0].footprint <= most * devices):
+            nbytes = x.nbytes * (bounds.steps if end == inf else 1)
+            changes += (x.op.number, nbytes), (end, -nbytes)
         return max(accumulate(change for _, change in sorted(changes)), default=0)
 
     most = bounds.kept
@@ -59,13 +58,9 @@ def _spans(
     """
     spans: list[tuple[Value, float]] = []
     fused: dict[Node, float] = {}
-    for x in sorted(values, key=lambda x: -maker_of(x).number):
-        op, numbers = maker_of(x), (getattr(node, "number", inf) for node in x.readers)
-        ends = (
-            inf if y in lasting else fused.get(y, n)
-            for y, n in zip(x.readers, numbers, strict=True)
-        )
-        end = max(ends, default=op.number + 1)
+    for x in sorted(values, key=lambda x: -x.op.number):
+        ends = (inf if y in lasting else fused.get(y, getattr(y, "number", inf)) for y in x.readers)
+        op, end = x.op, max(ends, default=x.op.number + 1)
         is_stacked = stacks and end == inf and not all(node in fused for node in x.readers)
         if is_move(op) or not (is_stored(x) or is_stacked):
             fused[op] = end

@@ -5,8 +5,8 @@ from jax import lax
 from ..._jaxpr.graph import Op, Value
 from ..._jaxpr.primitives import primitives
 from ..markers import pin_p
+from .rules import depth_of
 from .signatures import ELEMENTWISE, PLACEMENTS, REDUCERS, RESHAPES, is_move
-from .values import depth_of, readers_of
 
 _KINDS = {
     **dict.fromkeys(ELEMENTWISE, "function"),
@@ -45,10 +45,8 @@ def kind_of(op: Op) -> str:
 
 
 def readers_past_moves(value: Value) -> set[Op]:
-    direct = readers_of(value)
-    return {
-        x for op in direct for x in (readers_past_moves(op.results[0]) if is_move(op) else [op])
-    }
+    each = (readers_past_moves(op.results[0]) if is_move(op) else {op} for op in value.reader_ops)
+    return set().union(*each)
 
 
 def is_stored(value: Value) -> bool:

@@ -15,20 +15,9 @@ from ..._jaxpr.graph import Op, Value, flood
 from ..._jaxpr.primitives import primitives
 from ..._views.primitives import read_p
 from ..targets.target import MINOR, Bounds
-from .rules import (
-    BROADCASTS,
-    GROWTH,
-    JOINS_ARRAYS,
-    KEEP_VIEWS,
-    RANKINGS,
-    has_grown,
-    is_layer,
-    may_be_scores,
-    may_be_view,
-    source_of,
-)
+from . import rules
+from .rules import BROADCASTS, GROWTH, JOINS_ARRAYS, KEEP_VIEWS, RANKINGS, depth_of
 from .signatures import ACCUMULATIONS, ELEMENTWISE, REDUCERS, RESHAPES, is_move
-from .values import bytes_of, depth_of, is_or_holds, made_from, maker_of, readers_of, size_of
 
 _PAIRINGS = ELEMENTWISE | JOINS_ARRAYS
 """If such an operation grows, each of its elements or rows is for one pair."""
@@ -40,19 +29,19 @@ def is_table(value: Value) -> bool:
 
     Such as the points of a neighbour list, or their gradient: any tile may need any of them.
     """
-    gathers = (op for op in readers_of(value) if op.primitive in (lax.gather_p, read_p))
+    gathers = (op for op in value.reader_ops if op.primitive in (lax.gather_p, read_p))
     picked = [op.results[0] for op in gathers if op.operands[0] is value]
-    if value.maker and value.maker.primitive in ACCUMULATIONS:
-        picked.append(value.maker.operands[-1])
-    return any(has_grown(size_of(x), size_of(value)) for x in picked)
+    if value.made_by in ACCUMULATIONS:
+        picked.append(value.made_from[-1])
+    return any(rules.has_grown(x.size, value.size) for x in picked)
 
 
 class Growth:
-    """What the `known` operations among `ops` make. A value that is `stored` is not virtual.
+    """Sorts the results of `ops`. Only `known` operations can run on a tile, and a value that is
+    `stored` is not virtual.
 
     Attributes:
-        views: See above.
-        virtual: See above.
+        views, virtual: As above.
         grown: The virtual values that are large by themselves, and not by a large operand.
         layers: The virtual values that are the results of layers.
         lazy: Large values that follow cheaply from the arguments, as `keys / 8` does. A tile
@@ -103,41 +92,41 @@ class Growth:
 
     def source(self, value: Value) -> int:
         """The size of the largest stored array behind it."""
-        return self._sources.get(value) or size_of(value)
+        return self._sources.get(value) or value.size
 
     def _visit(self, op: Op) -> None:
         arrays = [value for value in op.operands if value.shape]
         sources = list(map(self.source, arrays))
         # Virtual values that are joined have grown already, each from its own sources.
-        source = source_of(op.primitive if self.virtual.isdisjoint(arrays) else None, sources)
+        source = rules.source_of(op.primitive if self.virtual.isdisjoint(arrays) else None, sources)
         if self._fixed and all(x in self._fixed or x.is_literal for x in op.operands):
             self._fixed.update(op.results)
         elif self._fixed and op.primitive in ELEMENTWISE:
             source = max((self.source(x) for x in arrays if x not in self._fixed), default=1)
-        size = max(map(size_of, op.results), default=0)
-        inherited = max((size_of(x) for x in arrays if x in self.virtual), default=0)
+        size = max((x.size for x in op.results), default=0)
+        inherited = max((x.size for x in arrays if x in self.virtual), default=0)
         if op.primitive is lax.iota_p:
             source = op.results[0].shape[op.eqn.params["dimension"]]
-        repeats = self.views.issuperset(arrays) and has_grown(size, source)
+        repeats = self.views.issuperset(arrays) and rules.has_grown(size, source)
         repeats |= op.primitive in BROADCASTS and not inherited
-        if repeats and may_be_view(op.primitive, len(arrays)):
+        if repeats and rules.may_be_view(op.primitive, len(arrays)):
             self.views.update(op.results)
             self._sources.update(dict.fromkeys(op.results, source))
             return
-        nbytes = max(map(bytes_of, op.results), default=0)
+        nbytes = max((x.footprint for x in op.results), default=0)
         if nbytes * MINOR <= self._bounds.least:
             return
         if inherited:
             grows, stays = self._follows(op, size, nbytes, source, inherited)
         else:
-            grows = stays = has_grown(size, source) or self._makes_scores(op, size)
+            grows = stays = rules.has_grown(size, source) or self._makes_scores(op, size)
         if not stays or (nbytes <= self._bounds.room and any(map(is_table, op.results))):
             if not inherited and nbytes > self._bounds.tile and self._is_lazy(op):
                 self.lazy.update(op.results)
             return
         of_views = self._repeats.issuperset(self.virtual.intersection(arrays))
         pairs = not self._pairs.isdisjoint(arrays) or (op.primitive in _PAIRINGS and of_views)
-        layer = not pairs and is_layer(depth_of(op), size, source)
+        layer = not pairs and rules.is_layer(depth_of(op), size, source)
         layer = layer and self._ranked.isdisjoint(op.results)
         if any(map(self._stored, op.results)):
             self.kept += op.results
@@ -150,8 +139,8 @@ class Growth:
             self._repeats.update(op.results if of_views and is_move(op) else ())
 
     def _makes_scores(self, op: Op, size: int) -> bool:
-        """Scores differ from a layer in that they are ranked, or go into no further matmul."""
-        return may_be_scores(op.primitive, size, list(map(self.source, op.operands))) and (
+        """*Scores*, as `q @ keys.T`, differ from a layer: they are ranked, or feed no matmul."""
+        return rules.may_be_scores(op.primitive, size, list(map(self.source, op.operands))) and (
             op.results[0] in self._ranked or op.results[0] not in self._multiplied
         )
 
@@ -165,20 +154,20 @@ class Growth:
         lost = depth_of(op) or inherited / size
         if size < inherited and lost**2 > size:
             return False, False
-        grows = has_grown(size, source)
+        grows = rules.has_grown(size, source)
         if op.primitive is lax.dot_general_p:
             # Unless it makes pairs or scores, it gives a total, such as a weight's gradient.
             of_pairs = not self._pairs.isdisjoint(op.operands)
-            grows &= of_pairs or has_grown(size, inherited) or op.results[0] in self._ranked
+            grows &= of_pairs or rules.has_grown(size, inherited) or op.results[0] in self._ranked
             return grows, grows
         return grows, grows or size >= inherited or nbytes > self._bounds.tile
 
     def _is_lazy(self, op: Op) -> bool:
         def is_at_hand(x: Value) -> bool:
             if x in self.views:
-                return all(map(is_at_hand, made_from(x)))
-            is_argument = not made_from(x) and x not in self.unstored
-            return is_argument or x in self.lazy or bytes_of(x) <= self._bounds.tile
+                return all(map(is_at_hand, x.made_from))
+            is_argument = not x.made_from and x not in self.unstored
+            return is_argument or x in self.lazy or x.footprint <= self._bounds.tile
 
         shapes = {tuple(n for n in x.shape if n != 1) for x in (*op.operands, *op.results)}
         cheap = op.primitive in _CHEAP or (op.primitive in RESHAPES and len(shapes) == 1)
@@ -193,19 +182,19 @@ def _scores(ops: Sequence[Op], least: int) -> set[Value]:
     """
 
     def alike(value: Value) -> Iterator[Value]:
-        for op in (*readers_of(value), value.maker):
+        for op in (*value.reader_ops, value.maker):
             if isinstance(op, Op) and op.primitive is not lax.dot_general_p:
                 near = (*op.operands, *op.results)
-                yield from (x for x in near if 1 / GROWTH < size_of(x) / size_of(value) < GROWTH)
+                yield from (x for x in near if 1 / GROWTH < x.size / value.size < GROWTH)
 
     def ranks(op: Op) -> bool:
         if op.primitive is not lax.exp_p:
-            return is_or_holds(op, RANKINGS)
+            return rules.is_or_holds(op, RANKINGS)
         (x,) = op.operands
-        is_shifted = x.maker is not None and x.maker.primitive is lax.sub_p
-        return is_shifted and size_of(made_from(x)[1]) < size_of(x)
+        is_shifted = x.made_by is lax.sub_p
+        return is_shifted and x.made_from[1].size < x.size
 
-    large = ((op, x) for op in ops for x in op.operands if bytes_of(x) > least)
+    large = ((op, x) for op in ops for x in op.operands if x.footprint > least)
     return flood((x for op, x in large if ranks(op)), alike)
 
 
@@ -213,7 +202,7 @@ def _multiplied(ops: Sequence[Op]) -> set[Value]:
     """The values that go into a matmul, at once or after operations that keep their size."""
 
     def before(value: Value) -> list[Value]:
-        sources = made_from(value) if value.maker and not depth_of(maker_of(value)) else []
-        return [x for x in sources if size_of(x) <= GROWTH * size_of(value)]
+        sources = value.made_from if value.maker and not depth_of(value.op) else []
+        return [x for x in sources if x.size <= GROWTH * value.size]
 
     return flood((x for op in ops if depth_of(op) for x in op.operands), before)

@@ -26,19 +26,9 @@ from ..._jaxpr.parameters import Eqn, jaxprs_in, primitive_of
 from ..._jaxpr.primitives import CUSTOM_CALLS
 from ..._jaxpr.wiring import WIRINGS, bodies_of
 from ..targets.target import Bounds
-from .rules import (
-    GROWTH,
-    LAYER_WIDTH,
-    has_grown,
-    is_layer,
-    least_for,
-    may_be_scores,
-    may_be_view,
-    may_rank,
-    source_of,
-)
+from . import rules
+from .rules import GROWTH, LAYER_WIDTH, depth_of, has_grown
 from .signatures import SIGNATURES
-from .values import depth_of
 
 UNREDUCED = "meets an array whose type is reduced or unreduced over a mesh axis"
 SYMBOLIC = "has a symbolic size"
@@ -61,9 +51,8 @@ def _type(aval: Any) -> _Type:
     size = prod(shape) if static else 0
     nbytes = size * max(getattr(getattr(aval, "dtype", None), "itemsize", 0), 4)
     fits = type(aval) is jax.core.ShapedArray and not obstacle
-    return _Type(
-        size, nbytes, obstacle, fits, is_wide(aval) or (static and max(shape, default=0) >= 2**31)
-    )
+    is_long = static and max(shape, default=0) >= 2**31
+    return _Type(size, nbytes, obstacle, fits, is_wide(aval) or is_long)
 
 
 def obstacle(eqn: Eqn) -> str | None:
@@ -77,12 +66,8 @@ def is_large(var: Any, least: int) -> bool:
 
 def _is_plain(eqn: Eqn) -> bool:
     kind = eqn.primitive
-    # A primitive that JAX has to take apart for a gradient has a rule for that.
-    if (
-        kind in SIGNATURES
-        or kind in CUSTOM_CALLS
-        or (is_foreign(eqn) and kind not in partial_eval.custom_partial_eval_rules)
-    ):
+    is_split_by_grad = kind in partial_eval.custom_partial_eval_rules
+    if kind in SIGNATURES or kind in CUSTOM_CALLS or (is_foreign(eqn) and not is_split_by_grad):
         return not eqn.effects
     if is_function(eqn):
         return (closed := expansion_of(eqn)) is not None and precheck(closed).is_straight
@@ -123,7 +108,7 @@ class Precheck(NamedTuple):
         """It errs towards yes: an array may grow a little more, and scores look like a layer."""
         layer = self.largest.get(None, 0)
         sizes = [*self.largest.items(), (LAYER_WIDTH, min(layer, GROWTH**2 * self.ranked))]
-        limits = ((n, bounds.layer if x is None else least_for(x, bounds)) for x, n in sizes)
+        limits = ((n, bounds.layer if x is None else rules.least_for(x, bounds)) for x, n in sizes)
         is_large = any(GROWTH * nbytes > limit for nbytes, limit in limits)
         return is_large or self.total * bounds.steps > bounds.together
 
@@ -158,15 +143,15 @@ def _checked(jaxpr: core.Jaxpr) -> Precheck:
     for eqn in jaxpr.eqns:
         kind, operands = eqn.primitive, variables_in(eqn.invars)
         sizes = [sources[x] for x in operands]
-        source = source_of(kind, sizes)
+        source = rules.source_of(kind, sizes)
         for var in eqn.outvars:
             own = types[var] = _type(var.aval)
             sources[var] = own.size
-            if may_be_view(kind, len(operands)):
+            if rules.may_be_view(kind, len(operands)):
                 sources[var] = source
-            elif may_be_scores(kind, own.size, sizes) or has_grown(own.size, source):
+            elif rules.may_be_scores(kind, own.size, sizes) or has_grown(own.size, source):
                 depth = depth_of(eqn) if all(sizes) else 0
-                depths[var] = None if is_layer(depth, own.size, source) else depth
+                depths[var] = None if rules.is_layer(depth, own.size, source) else depth
                 note(depths[var], own.nbytes)
             for x in (x for x in operands if x in depths and var not in depths):
                 if own.size > types[x].size:  # it goes on growing, as by a pad and then windows
@@ -193,7 +178,7 @@ def _checked(jaxpr: core.Jaxpr) -> Precheck:
                     note(*item)
             for x in operands:  # its body may multiply two views, and reduce that
                 note(0, types[x].nbytes if has_grown(types[x].size, source) else 0)
-        elif may_rank(kind):
+        elif rules.may_rank(kind):
             ranked = max(ranked, _type(eqn.invars[0].aval).nbytes)
         elif kind is lax.reduce_sum_p:
             terms: Any = eqn.invars[0].aval

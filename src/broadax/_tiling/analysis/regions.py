@@ -14,9 +14,8 @@ from ..._views.primitives import read_p
 from ..targets.target import Bounds
 from .fusion import FUSED
 from .growth import Growth
-from .rules import GROWTH, has_grown, is_deep, least_for
+from .rules import GROWTH, depth_of, has_grown, is_deep, least_for
 from .signatures import is_move
-from .values import bytes_of, depth_of, made_from, maker_of, readers_of, size_of, stored_bytes
 
 COSTLY_DEPTH = 64
 """A matmul that sums over so many features costs more than the arithmetic on its result."""
@@ -52,7 +51,7 @@ class Region:
 
     @property
     def has_long_rows(self) -> bool:
-        """Or may have: windows are read in the order that gives the longest."""
+        """Whether a tile's last axis can be long. Windows are read in an order that makes it so."""
         has_windows = any(op.primitive is read_p for op in self.ops)
         return has_windows or is_deep_product(self.largest) or _row_of(self.largest) >= LONG_ROW
 
@@ -62,18 +61,18 @@ class Region:
     @property
     def has_costly_matmul(self) -> bool:
         """If so, a larger tile is worth its memory where it saves computing that twice."""
-        return depth_of(maker_of(self.largest)) >= COSTLY_DEPTH
+        return depth_of(self.largest.op) >= COSTLY_DEPTH
 
     def is_large(self, bounds: Bounds, share: float = 1) -> bool:
         """For a device that has this `share` of it."""
-        return share * bytes_of(self.largest) > least_for(depth_of(maker_of(self.largest)), bounds)
+        return share * self.largest.footprint > least_for(depth_of(self.largest.op), bounds)
 
     def is_worth_repeating(self, bounds: Bounds) -> bool:
-        """That is decided when a derivative is taken, before any cost is known."""
+        """Whether a backward pass computes it again. That is decided before any cost is known."""
         x, (few_rows, product) = self.largest, bounds.repeated
         if is_deep_product(x):
-            return bytes_of(x) > product
-        return size_of(x) > MIN_ROWS * _row_of(x) or bounds.steps * bytes_of(x) > few_rows
+            return x.footprint > product
+        return x.size > MIN_ROWS * _row_of(x) or bounds.steps * x.footprint > few_rows
 
 
 def _row_of(value: Value) -> int:
@@ -81,30 +80,27 @@ def _row_of(value: Value) -> int:
 
 
 def is_deep_product(value: Value) -> bool:
-    return is_deep(depth_of(maker_of(value)))
+    return is_deep(depth_of(value.op))
 
 
 def regions_of(found: Growth, least: int) -> list[Region]:
     """Those whose largest value takes over `least` bytes, in program order."""
 
-    def touching(value: Value) -> list[Op]:
-        return [maker_of(value), *readers_of(value)]
-
     def neighbours(value: Value) -> Iterable[Value]:
-        return (
-            x for op in touching(value) for x in (*op.operands, *op.results) if x in found.virtual
-        )
+        near = (x for op in (value.op, *value.reader_ops) for x in (*op.operands, *op.results))
+        return found.virtual.intersection(near)
 
     def rank(value: Value) -> tuple[int, ...]:
-        return bytes_of(value), is_deep_product(value), -_row_of(value), -maker_of(value).number
+        return value.footprint, is_deep_product(value), -_row_of(value), -value.op.number
 
     regions, left = [], set(found.virtual)
     while left:
         values = flood([left.pop()], neighbours)
         left -= values
         largest = max(values & found.grown, key=rank)
-        if bytes_of(largest) > least:
-            ops = sorted({op for x in values for op in touching(x)}, key=lambda op: op.number)
+        if largest.footprint > least:
+            touching = {op for x in values for op in (x.op, *x.reader_ops)}
+            ops = sorted(touching, key=lambda op: op.number)
             sinks = frozenset(op for op in ops if values.isdisjoint(op.results))
             rival = next(_rivals(ops, largest, found), None)
             regions.append(Region(frozenset(values), tuple(ops), sinks, largest, rival))
@@ -112,22 +108,23 @@ def regions_of(found: Growth, least: int) -> list[Region]:
 
 
 def _rivals(ops: Sequence[Op], largest: Value, found: Growth) -> Iterator[Value]:
-    """A loop's operands and results lie in memory, whereas XLA could have fused them away.
+    """The arrays of about the size of `largest` that tiles would leave in memory, or put there.
 
-    Those of a matmul lie in memory anyway, as do those of control flow. But where a matmul's result
-    has grown too, the chain goes on untiled, and needs all that it needs in stock JAX.
+    A loop stores its operands and results, where XLA could have fused them away. Those of a matmul
+    or of control flow are stored in any case. They count only if a matmul's result has grown too
+    and is computed on, since that chain then needs all the memory that it needs in stock JAX.
     """
     for x in (op.results[0] for op in ops if depth_of(op) and op.results[0] not in found.virtual):
-        grows = has_grown(size_of(x), found.source(largest))
-        goes_on = any(not is_move(op) for op in readers_of(x))
-        if grows and goes_on and stored_bytes(x) >= stored_bytes(largest):
+        grows = has_grown(x.size, found.source(largest))
+        goes_on = any(not is_move(op) for op in x.reader_ops)
+        if grows and goes_on and x.nbytes >= largest.nbytes:
             yield x
     for op in (op for op in filter(found.known, ops) if op.primitive is not lax.dot_general_p):
         for x in op.results:
-            if x not in found.virtual and GROWTH * stored_bytes(x) > stored_bytes(largest):
+            if x not in found.virtual and GROWTH * x.nbytes > largest.nbytes:
                 yield x
         for x in op.operands:
             if not (x in found.virtual or x in found.views or x in found.lazy):
-                fusible = x in found.unstored or (made_from(x) and maker_of(x).primitive in FUSED)
-                if (GROWTH if fusible else 1) * stored_bytes(x) > bytes_of(largest):
+                fusible = x in found.unstored or (x.made_from and x.op.primitive in FUSED)
+                if (GROWTH if fusible else 1) * x.nbytes > largest.footprint:
                     yield x

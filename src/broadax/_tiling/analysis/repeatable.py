@@ -18,8 +18,8 @@ from ..._cpu.tiles import MAX_FEATURES
 from ..._jaxpr.graph import Op, Value, flood
 from ..._jaxpr.primitives import primitives
 from ..markers import pin_p
+from .rules import depth_of
 from .signatures import ACCUMULATIONS, ELEMENTWISE, PLACEMENTS, REDUCERS
-from .values import depth_of, made_from, maker_of
 
 SHORT_SUM = 4
 """Up to so many terms are added one by one, so that their order does not depend on the layout."""
@@ -45,15 +45,15 @@ def _is_wide_float(value: Value) -> bool:
 
 def products_behind(values: Iterable[Value], computed: Collection[Value]) -> set[Value]:
     """The products among the `computed` values that lead to `values`."""
-    behind = flood(values, lambda value: [x for x in made_from(value) if x in computed])
-    thin = {x for x in behind if 0 < depth_of(maker_of(x)) <= MAX_FEATURES}
-    roots = {x for x in behind if maker_of(x).primitive is lax.sqrt_p}  # `a / sqrt(b)` is a product
-    products = (x for x in behind if maker_of(x).primitive in _PRODUCTS or x in thin or x in roots)
+    behind = flood(values, lambda value: [x for x in value.made_from if x in computed])
+    thin = {x for x in behind if 0 < depth_of(x.op) <= MAX_FEATURES}
+    roots = {x for x in behind if x.op.primitive is lax.sqrt_p}  # `a / sqrt(b)` is a product
+    products = (x for x in behind if x.op.primitive in _PRODUCTS or x in thin or x in roots)
     return set(filter(_is_wide_float, products))
 
 
 def _is_repeatable(op: Op, in_sweeps: bool) -> bool:
-    """Given operands with the same bits. XLA may keep a narrow float in float32, or not."""
+    """Whether equal operands give equal bits. For a 16-bit float, XLA may or may not round."""
     result = op.results[0]
     if not jnp.issubdtype(result.dtype, jnp.inexact):
         return True
@@ -74,24 +74,20 @@ def _is_repeatable(op: Op, in_sweeps: bool) -> bool:
 def unrepeatable_behind(
     values: Iterable[Value], virtual: Collection[Value], in_sweeps: bool = False
 ) -> set[Value]:
-    """The last `virtual` value on each way to `values` whose bits could vary."""
+    """On each path to `values`, the last `virtual` value whose bits could vary."""
 
     def before(value: Value) -> list[Value]:
-        return [
-            x
-            for x in made_from(value)
-            if x in virtual and _is_repeatable(maker_of(value), in_sweeps)
-        ]
+        return [x for x in value.made_from if x in virtual and _is_repeatable(value.op, in_sweeps)]
 
-    return {x for x in flood(values, before) if not _is_repeatable(maker_of(x), in_sweeps)}
+    return {x for x in flood(values, before) if not _is_repeatable(x.op, in_sweeps)}
 
 
 def unordered_behind(values: Iterable[Value], virtual: Collection[Value]) -> set[Value]:
     """The scatters that lead to `values`. A GPU adds their updates in a new order on each run."""
-    behind = flood(values, lambda value: [x for x in made_from(value) if x in virtual])
+    behind = flood(values, lambda value: [x for x in value.made_from if x in virtual])
     return {
         x
         for x in behind
-        if ACCUMULATIONS.get(maker_of(x).primitive) in ("sum", "prod")
-        if jnp.issubdtype(x.dtype, jnp.inexact) and not maker_of(x).eqn.params.get("unique_indices")
+        if ACCUMULATIONS.get(x.op.primitive) in ("sum", "prod")
+        if jnp.issubdtype(x.dtype, jnp.inexact) and not x.op.eqn.params.get("unique_indices")
     }

@@ -1,12 +1,17 @@
 """The rules of growth, on sizes alone. The precheck and the full analysis both apply these."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from math import prod
+from typing import Any
 
 from jax import lax
 
 from ..._arrays.primitives import broadcast_p
 from ..._cpu.tiles import MAX_SPLIT
+from ..._jaxpr.graph import Op, top_of
+from ..._jaxpr.parameters import Eqn
 from ..._jaxpr.primitives import primitives
+from ..._jaxpr.wiring import bodies_of
 from ..targets.target import Bounds
 from .signatures import ELEMENTWISE
 
@@ -45,7 +50,7 @@ def may_be_scores(kind: object, size: int, sources: Sequence[int]) -> bool:
 
 
 def may_rank(kind: object) -> bool:
-    """An exponential does if it is that of a softmax."""
+    """Whether it may look for an extreme. An exponential may be that of a softmax."""
     return kind in RANKINGS or kind is lax.exp_p
 
 
@@ -59,5 +64,20 @@ def is_deep(depth: int) -> bool:
 
 
 def least_for(depth: int, bounds: Bounds) -> int:
-    """No smaller result is tiled, of a matmul of this `depth` or for 0, of another operation."""
+    """Up to so many bytes a result is not tiled. `depth` is as from `depth_of`."""
     return bounds.least_product if is_deep(depth) else bounds.least
+
+
+def depth_of(op: Op | Eqn) -> int:
+    """How many products each element of a matmul adds. It is 0 for other operations."""
+    if op.primitive is not lax.dot_general_p:
+        return 0
+    eqn: Any = op.eqn if isinstance(op, Op) else op
+    (summed, _), _ = eqn.params["dimension_numbers"]
+    return prod(eqn.invars[0].aval.shape[axis] for axis in summed)
+
+
+def is_or_holds(op: Op, kinds: Collection[object]) -> bool:
+    """Also looks inside `op`, as into a function with a custom derivative."""
+    inner = (x for body in bodies_of(op.eqn) for x in top_of(body.jaxpr).ops)
+    return op.primitive in kinds or any(is_or_holds(x, kinds) for x in inner)

@@ -14,9 +14,9 @@ from jax import lax
 
 from ..._arrays.primitives import broadcast_p, sum_p
 from ..._arrays.rounding import round_p
-from ..._integers.read_plan import plan_read
 from ..._jaxpr.graph import Op, Value
 from ..._jaxpr.primitives import primitive, primitives
+from ..._views.patches import strides_of
 from ..._views.primitives import add_p, read_p
 from ..markers import pin_p, stored_p
 
@@ -71,7 +71,7 @@ RESHAPES = primitives("reshape squeeze")
 
 
 def reducer_name(op: Op) -> str:
-    """A matmul of booleans adds by "or"."""
+    """The name of its reducer. A sum of booleans, as in their matmul, is an "or"."""
     name = ACCUMULATIONS.get(op.primitive) or REDUCERS[op.primitive]
     return {"sum": "or", "prod": "and"}.get(name, name) if op.results[0].dtype == bool else name
 
@@ -131,7 +131,7 @@ def _resized(op: Op) -> list[int]:
 
 
 def order_of(reshape: Op) -> Sequence[int]:
-    """In which it reads the axes of its operand. The derivative of `prod` transposes them so."""
+    """The order in which it reads its operand's axes. The derivative of `prod` has another."""
     order = reshape.eqn.params["dimensions"] if reshape.primitive is lax.reshape_p else None
     return order or range(len(reshape.operands[0].shape))
 
@@ -155,22 +155,18 @@ def _tile(op: Op) -> Signature:
 
 def _stacking(op: Op) -> Signature:
     axis = op.eqn.params["axis"]
-    stack, *pieces = (
-        (*op.results, *op.operands) if op.primitive is lax.stack_p else (*op.operands, *op.results)
-    )
+    pieces = op.operands if op.primitive is lax.stack_p else op.results
     piece = _own(pieces[0])
     sides = [piece] * len(pieces), [(*piece[:axis], None, *piece[axis:])]
-    return Signature(*(sides if stack in op.results else sides[::-1]))
+    return Signature(*(sides if op.primitive is lax.stack_p else sides[::-1]))
 
 
 def _reduce(op: Op) -> Signature | None:
     if op.primitive is lax.reduce_prod_p and op.results[0].dtype.kind == "c":
         return None  # in another order it could overflow, and it has no one exponent to keep apart
     labels, params = _own(op.operands[0]), op.eqn.params
-    kept = params.get(
-        "positions", [i for i in range(len(labels)) if i not in params.get("axes", ())]
-    )
-    return Signature([labels], [_labelled(op.results[0], kept)])
+    kept = [i for i in range(len(labels)) if i not in params.get("axes", ())]
+    return Signature([labels], [_labelled(op.results[0], params.get("positions", kept))])
 
 
 def _dot(op: Op) -> Signature:
@@ -220,10 +216,9 @@ def is_sparse(op: Op) -> bool:
 def _starts_neutral(scatter: Op) -> bool:
     """Whether its table is filled with the number that changes nothing."""
     value = scatter.operands[0]
-    while isinstance(op := value.maker, Op) and op.primitive in _KEEP_A_NUMBER:
-        value = op.operands[0]
-    start = neutral(reducer_name(scatter), scatter.results[0].dtype)
-    return value.is_literal and bool(np.all(value.var.val == start))
+    while value.made_by in _KEEP_A_NUMBER:
+        value = value.made_from[0]
+    return value.is_number(neutral(reducer_name(scatter), scatter.results[0].dtype))
 
 
 def keeps_its_order(op: Op) -> bool:
@@ -236,18 +231,17 @@ def keeps_its_order(op: Op) -> bool:
 
 def may_reduce(scatter: Op) -> bool:
     """Whether its table allows its updates to be cut. `scatters.py` sees to that."""
-    table = scatter.operands[0].maker
-    is_stored = keeps_its_order(scatter) and table is not None and table.primitive is stored_p
-    return is_stored or (not keeps_its_order(scatter) and _starts_neutral(scatter))
+    is_stored = scatter.operands[0].made_by is stored_p
+    return is_stored if keeps_its_order(scatter) else _starts_neutral(scatter)
 
 
 _KEEP_A_NUMBER = PLACEMENTS | primitives("broadcast_in_dim copy pvary")
 
 
 def _indexing(op: Op) -> Signature | None:
-    """If it is sparse, a tile of the table serves the indices that it holds.
+    """A sparse gather or scatter is cut along its table: each tile serves the indices in it.
 
-    Otherwise the axes that they address stay whole, and a scatter adds up its updates tile by tile.
+    Otherwise the table's indexed axes stay whole, and a scatter adds its updates tile by tile.
     """
     (table, indices, *updates), (indexed, batches, windows, places) = op.operands, indexing_of(op)
     if op.primitive is lax.scatter_p and getattr(op.eqn.params["update_jaxpr"], "eqns", None):
@@ -264,38 +258,14 @@ def _indexing(op: Op) -> Signature | None:
     first = _labelled(table, map(labels.get, range(len(table.shape))))
     second = _labelled(indices, [*(at if at in shared else None for at in places), None])
     last = _labelled(picked, (at if at in shared else None for at in range(len(picked.shape))))
-    return (
-        Signature([first, second, last], [first]) if updates else Signature([first, second], [last])
-    )
-
-
-class Strides(NamedTuple):
-    """A layout, over a base whose axes are merged into groups that it never crosses."""
-
-    lengths: Sequence[int]
-    offsets: Sequence[int]
-    """For each group, where in it the first element lies."""
-    steps: dict[int, tuple[int, int]]
-    """For each axis of the layout that moves, its group, and its stride in that."""
-
-
-def strides_of(op: Op) -> Strides:
-    """Of `read_p` or `add_p`."""
-    layout, base = op.eqn.params["layout"], op.eqn.params["base"]
-    plan = plan_read(base, layout, max_waste=1)
-    moves = [(i, stride) for i, x in enumerate(plan.groups) for stride in x.layout.strides]
-    offsets, steps = [group.layout.offset for group in plan.groups], {}
-    for axis, number in zip(plan.positions, plan.order, strict=True):
-        group, stride = moves[number]
-        if layout.strides[axis] < 0:
-            offsets[group] += (layout.shape[axis] - 1) * stride
-        steps[axis] = group, stride if layout.strides[axis] > 0 else -stride
-    return Strides(plan.lengths, offsets, steps)
+    operands, result = ([first, second, last], first) if updates else ([first, second], last)
+    return Signature(operands, [result])
 
 
 def _strided(op: Op) -> Signature:
     """The base stays whole, but for the axes that are only passed through."""
-    reads, (lengths, _, steps) = op.primitive is read_p, strides_of(op)
+    lengths, _, steps = strides_of(op.eqn.params["layout"], op.eqn.params["base"])
+    reads = op.primitive is read_p
     base, strided = (*op.operands, *op.results)[:: 1 if reads else -1]
     passed = {
         (prod(lengths[:group]), lengths[group]): axis
@@ -376,14 +346,19 @@ def signature_of(op: Op) -> Signature | None:
     ordered = op.eqn.params.get("reduction_order") is not None
     if op.primitive not in SIGNATURES or ordered or op.eqn.effects:
         return None
-    return (
-        SIGNATURES[op.primitive](op)
-        if all(map(_holds_numbers, (*op.operands, *op.results)))
-        else None
-    )
+    holds_numbers = all(map(_holds_numbers, (*op.operands, *op.results)))
+    return SIGNATURES[op.primitive](op) if holds_numbers else None
 
 
 def is_move(op: Op) -> bool:
     """Whether it only repeats or rearranges its operand, or counts."""
     signature = signature_of(op)
     return bool(signature and (signature.moves or op.primitive in (lax.iota_p, *RESHAPES)))
+
+
+def unstretched(value: Value) -> tuple[Value, list[int]]:
+    """The array that `value` repeats, and where in `value` its long axes lie."""
+    places: Sequence[int] = range(len(value.shape))
+    if value.made_by is lax.broadcast_in_dim_p:
+        value, places = value.made_from[0], value.op.eqn.params["broadcast_dimensions"]
+    return value, [place for place, n in zip(places, value.shape, strict=True) if n != 1]

@@ -6,9 +6,9 @@ NOTE [Ties]. A *tie* is such a meeting: `d == d.max()` in the gradient of `max`,
 each *place* in the compiled program may round it in its own way. So one of these holds for a tie:
 
 1. `d` is *repeatable*: it comes from operations that IEEE 754 rounds in one way, in an order that
-   we fix. All places then agree. See `bits.py`.
+   we fix. All places then agree. See `repeatable.py`.
 2. The tie is *local*: each pass that needs the element picks it from its own tiles. If that takes
-   all tiles first, the one loop runs again, in *rounds*. See `passes.py` and `rounds.py`.
+   all tiles first, the one loop runs again, in *rounds*. See `ordering.py` and `rounds.py`.
 3. `d` is *pinned*: its extreme has gone through control flow or a collective, so each later place
    puts that number where its own extreme lies. See `crossings.py`.
 4. `d` is stored.
@@ -26,9 +26,8 @@ from ..markers import pin_p
 from .growth import Growth
 from .regions import Region
 from .repeatable import products_behind, unordered_behind, unrepeatable_behind
-from .rules import SELECTIONS
+from .rules import SELECTIONS, is_or_holds
 from .signatures import ELEMENTWISE, REDUCERS, SIGNATURES, is_move
-from .values import is_or_holds, made_from, maker_of, readers_of, size_of
 
 _INDEXINGS = primitives("slice dynamic_slice gather")
 _COMPARISONS = primitives("eq ne lt le gt ge eq_to le_to lt_to")
@@ -56,12 +55,12 @@ class Tie(NamedTuple):
 
 
 def _sources(value: Value) -> list[Value]:
-    """Also through control flow."""
+    """What it is made from, also through control flow."""
     return value.maker.operands if value.maker else []
 
 
 def arrays_of(node: Node) -> set[Value]:
-    return {x for x in node.operands if size_of(x) > 1}
+    return {x for x in node.operands if x.size > 1}
 
 
 def picked_from(op: Op, virtual: Collection[Value]) -> list[Value]:
@@ -76,14 +75,14 @@ def picked_from(op: Op, virtual: Collection[Value]) -> list[Value]:
 
 def _under_a_one_hot(total: Op) -> list[Value]:
     """The arrays that it picks from by a mask, as in `(d * one_hot(labels, n)).sum(1)`."""
-    factors, maker = total.operands, total.operands[0].maker
+    factors, terms = total.operands, total.operands[0]
     if len(factors) == 1:
-        factors = maker.operands if maker and maker.primitive in (lax.mul_p, lax.select_n_p) else []
+        factors = terms.made_from if terms.made_by in (lax.mul_p, lax.select_n_p) else []
 
     def is_one_hot(x: Value) -> bool:
-        while x.maker and x.maker.primitive in (*_MOVES, lax.convert_element_type_p):
-            x = x.maker.operands[0]
-        return x.maker is not None and x.maker.primitive is lax.eq_p
+        while x.made_by in (*_MOVES, lax.convert_element_type_p):
+            x = x.made_from[0]
+        return x.made_by is lax.eq_p
 
     others = [x for x in factors if not is_one_hot(x)]
     return others if len(others) < len(factors) else []
@@ -94,7 +93,7 @@ def originals_of(value: Value, virtual: Collection[Value]) -> set[Value]:
 
     def before(x: Value) -> Iterable[Value]:
         arrays = arrays_of(x.maker) if x.maker else set()
-        alone = len(arrays) == 1 or (x.maker and x.maker.primitive is lax.select_n_p)
+        alone = len(arrays) == 1 or (x.made_by is lax.select_n_p)
         return (each for each in arrays if alone and each in virtual)
 
     return flood([value], before)
@@ -102,16 +101,12 @@ def originals_of(value: Value, virtual: Collection[Value]) -> set[Value]:
 
 def _later(values: Iterable[Value], virtual: Collection[Value]) -> set[Value]:
     """`values`, and the virtual values that are computed from them."""
-    return flood(values, lambda x: (y for op in readers_of(x) for y in op.results if y in virtual))
+    return flood(values, lambda x: (y for op in x.reader_ops for y in op.results if y in virtual))
 
 
-def tie_of(
-    pick: Op,
-    value: Value,
-    whole: Collection[Value],
-    passes: Callable[[Node], bool],
-) -> Tie:
-    """Follows the element through the nodes that it `passes`, until it meets one of `whole`."""
+def tie_of(pick: Op, value: Value, whole: Collection[Value], passes: Callable[[Node], bool]) -> Tie:
+    """Follows the element that `pick` takes from `value`, through the nodes that `passes` allows,
+    to the operations that combine it with an array of `whole`."""
     meetings: dict[Op, list[Value]] = {}
 
     def onward(element: Value) -> Iterator[Value]:
@@ -151,9 +146,10 @@ def ties_of(ops: Sequence[Op], virtual: set[Value], known: Callable[[Op], bool])
 def companions_of(
     tie: Tie, virtual: Collection[Value], known: Callable[[Op], bool], weighted: bool = False
 ) -> set[Value]:
-    """Its path, and what normalises its meetings: the count of `==`, or the sum of `exp`.
+    """The values that must be computed anew whenever the tied array is, so that they fit it.
 
-    With `weighted`, also a sum of their products with other arrays, and one for each bin.
+    For `d == d.max()` they are the maximum and the count of matches, and for `exp(d - d.max())` the
+    maximum and the sum. With `weighted`, so are sums such as `((d == d.max()) * w).sum()`.
     """
     joins = {lax.select_n_p, *(primitives("mul and scatter-add") if weighted else ())}
 
@@ -164,12 +160,12 @@ def companions_of(
         return op.primitive in _CHEAP and op.results[0] not in virtual
 
     def following(value: Value) -> Iterable[Value]:
-        ops = (op for op in readers_of(value) if known(op) and follows(op, value))
+        ops = (op for op in value.reader_ops if known(op) and follows(op, value))
         return (result for op in ops for result in op.results)
 
     def functions_of(element: Value) -> Iterable[Value]:
-        """Such as its loss's derivative. With these at hand, the forward pass may not be needed."""
-        ops = (op for op in readers_of(element) if known(op) and op.primitive in _CHEAP)
+        """Such as `2 * m` for `m = d.max()`. A backward pass with these needs no forward pass."""
+        ops = (op for op in element.reader_ops if known(op) and op.primitive in _CHEAP)
         alone = (op for op in ops if all(x is element or x.is_literal for x in op.operands))
         return (x for op in alone for x in op.results if x not in virtual)
 
@@ -183,17 +179,17 @@ def _local_reads(
     """If `tie` is local: each operation, with the operand that has to come from its own pass."""
     met = _later((x for op in tie.meetings for x in op.results if x in virtual), virtual)
     small = companions_of(tie, virtual, known, weighted=True) - virtual | tie.path
-    readers = tie.meetings.union(*(readers_of(x) for x in met))
-    lookups = (op for x in small for op in readers_of(x) if op.primitive is lax.gather_p)
+    readers = tie.meetings.union(*(x.reader_ops for x in met))
+    lookups = (op for x in small for op in x.reader_ops if op.primitive is lax.gather_p)
     readers.update(op for op in lookups if op.results[0] in virtual)
     ends = (x for op in readers for x in op.operands if x in small)
-    needed = flood(ends, lambda x: small.intersection(made_from(x)))
+    needed = flood(ends, lambda x: small.intersection(x.made_from))
 
     def moved(x: Value) -> Iterable[Value]:
         """A job reads the operand of a broadcast or a transpose in the place of its result."""
-        return needed.intersection(made_from(x)) if is_move(maker_of(x)) else ()
+        return needed.intersection(x.made_from) if is_move(x.op) else ()
 
-    readers |= set(map(maker_of, needed))
+    readers |= {x.op for x in needed}
     return {(op, x) for op in readers for x in flood(needed.intersection(op.operands), moved)}
 
 
@@ -206,19 +202,16 @@ class Pair(NamedTuple):
 
 def _pairs_of(ops: Sequence[Op], virtual: set[Value]) -> Iterator[Pair]:
     def before(x: Value) -> list[Value]:
-        keeps = x.maker and x.maker.primitive in _KEEP_ELEMENTS and x not in virtual
-        return [y for y in made_from(x) if keeps and y.dtype != bool and y not in virtual]
+        keeps = x.made_by in _KEEP_ELEMENTS and x not in virtual
+        return [y for y in x.made_from if keeps and y.dtype != bool and y not in virtual]
 
     def picks(x: Value) -> list[tuple[Op, Value]]:
         makers = (y.maker for y in flood([x], before) if jnp.issubdtype(y.dtype, jnp.floating))
         return [(op, y) for op in makers if isinstance(op, Op) for y in picked_from(op, virtual)]
 
     for op in ops:
-        if (
-            op.primitive in _CANCELLING
-            and len(op.operands) == 2
-            and virtual.isdisjoint(op.operands)
-        ):
+        may_cancel = op.primitive in _CANCELLING and len(op.operands) == 2
+        if may_cancel and virtual.isdisjoint(op.operands):
             for left, x in picks(op.operands[0]):
                 for right, y in picks(op.operands[1]):
                     if left is not right and originals_of(x, virtual) & originals_of(y, virtual):
@@ -237,7 +230,7 @@ def _possibly_tied(ops: Sequence[Op], virtual: set[Value]) -> set[Value]:
 
 
 class Ties(NamedTuple):
-    """What the ties of one region need. Take `d - d.max()`, for `d = x @ y.T`."""
+    """What the ties of one region need. The examples are for `d - d.max()`, with `d = x @ y.T`."""
 
     values: Collection[Value]
     """The tied values: `d`."""
@@ -253,8 +246,9 @@ class Ties(NamedTuple):
     unordered: Collection[Value]
     """The results of scatters behind the tied values."""
     repeat_in_sweeps: bool
+    """Whether the tied values are repeatable in a sweep, which fixes the order of more sums."""
     rounded: Collection[Value]
-    """As in `Nest`."""
+    """The products behind them, which must not be fused with an addition."""
 
 
 def ties_in(found: Growth, regions: Sequence[Region]) -> dict[Region, Ties]:

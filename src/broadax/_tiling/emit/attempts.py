@@ -3,8 +3,9 @@
 Scaling all terms down would lose the tiny ones. So what the first attempt gives is kept wherever it
 is finite. Both attempts are one loop, which is compiled once.
 
-A lane takes every so-manyth term, so if the signs alternate, it can overflow where a sum in order
-would not. And a sum whose factor `factors.py` has put off can be out of range until it gets that.
+A sum can overflow here and not in stock JAX for two reasons. One of n lanes takes every n-th term,
+so terms of alternating signs may not cancel. And `rewrites/factors.py` applies a factor after the
+sum, and not to each term.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,7 +19,6 @@ from jax import lax
 from jax.interpreters import ad
 
 from ..._jaxpr.graph import Op, Scope, Value, flood
-from ..analysis.values import maker_of, readers_of
 from ..ir.jobs import Tensor
 from ..ir.loops import Nest, jobs_in, loops_in
 from ..markers import retried_p, scale_p
@@ -63,7 +63,7 @@ def has_its_attempts(scope: Scope, steps: Sequence[Op | Nest]) -> bool:
     sums = {x.value for nest in nests for x in _sums_in(nest)}
 
     def later(x: Value) -> list[Value]:
-        return [] if x in sums else [y for op in readers_of(x) for y in op.results]
+        return [] if x in sums else [y for op in x.reader_ops for y in op.results]
 
     scales = {op.results[0] for op in scope.ops if op.primitive is scale_p}
     retried = {op.operands[0] for op in scope.ops if op.primitive is retried_p}
@@ -78,13 +78,11 @@ def attempted(
     `run` runs the nest, given the results of `scale_p`.
     """
     tensors = [x for job in nest.sinks for x in job.results]
-    readers = ((i, op) for i, x in enumerate(tensors) for op in readers_of(x.value))
+    readers = ((i, op) for i, x in enumerate(tensors) for op in x.value.reader_ops)
     if not (retried := {i: op.results[0] for i, op in readers if op.primitive is retried_p}):
         return {x.value: array for x, array in run({}).items()}
     operands = {x.value for job in jobs_in(nest.steps) for x in job.operands}
-    scales = {
-        x: maker_of(x).eqn.params for x in operands if x.maker and x.maker.primitive is scale_p
-    }
+    scales = {x: x.op.eqn.params for x in operands if x.made_by is scale_p}
 
     def attempt(is_first: jax.Array) -> list[jax.Array]:
         made = run({x: scale(is_first, **params) for x, params in scales.items()})

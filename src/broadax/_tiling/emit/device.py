@@ -104,9 +104,8 @@ class OnOneDevice:
             for nest in () if is_plain else steps:
                 made = attempted(nest, partial(run, nest))
                 values |= {x: array.reshape(x.shape) for x, array in made.items()}
-        return [
-            jnp.asarray(x.var.val, x.dtype) if x.is_literal else values[x] for x in scope.outputs
-        ]
+        values |= {x: jnp.asarray(x.var.val, x.dtype) for x in scope.outputs if x.is_literal}
+        return [values[x] for x in scope.outputs]
 
 
 def _plainly(ops: list[Op], eqns: list[Eqn], values: dict[Value, Any]) -> dict[Value, Any]:

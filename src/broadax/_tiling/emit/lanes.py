@@ -12,14 +12,13 @@ from jax import lax
 from jax.extend import core
 from jax.interpreters import ad
 
+from ..._arrays.exponents import decomposed, multiplied
 from ..._arrays.rounding import cast
 from ..._jaxpr.equations import traced_flat
 from ..._jaxpr.graph import Op, Value
 from ..._jaxpr.primitives import primitives
 from ..analysis.signatures import JOINS, is_move, reducer_name
-from ..exponents import decomposed, multiplied
-from ..ir.dims import Dim
-from ..ir.jobs import Job, total_type
+from ..ir.jobs import Dim, Job, total_type
 from ..reducers.reducer import Arrays
 from ..reducers.table import reducer_for
 from ..tiles.blocks import (
@@ -83,7 +82,6 @@ class Lanes:
 
     def total(self, state: State, unit: Any) -> list[Block]:
         """The share that the job's reducer takes."""
-
         over = [dim for dim in self.job.reduced if dim in self._dims]
 
         def block(i: int) -> Block:
@@ -98,11 +96,10 @@ class Lanes:
 
         if self._name == "prod" and len(state[0]) > 1:
             return product_of(block(0), over, self._extents, self._style, block(1))
+        if self.may_overflow:
+            return [joined("sum", block(-1)).map(lambda x: x / cast(unit, dtype=x.dtype))]
         if self._name in JOINS:
-            total = joined(self._name, block(-1))
-            return [
-                total.map(lambda x: x / cast(unit, dtype=x.dtype)) if self.may_overflow else total
-            ]
+            return [joined(self._name, block(-1))]
         best = joined(self._name.removeprefix("arg"), block(0))
         places = elementwise(place_of_best, [block(0), best, block(1)], self._extents, self._style)
         return [best, joined("min", places)]

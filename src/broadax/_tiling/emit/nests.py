@@ -14,22 +14,20 @@ import numpy as np
 from jax import lax
 from jax.interpreters import ad
 
-from ..._arrays.rounding import cast
+from ..._arrays.rounding import cast, hidden, hidden_zero, rounded_as_stored
 from ..._compat import unfused
+from ..._cpu.packs import FILL_VECTORS, Packing
 from ..._cpu.tiles import MIN_BYTES
 from ..analysis.signatures import keeps_its_order
-from ..ir.dims import Dim, mesh_axes_of
-from ..ir.jobs import Job, Tensor, behind, makers_in
+from ..ir.jobs import Dim, Job, Tensor, behind, makers_in, mesh_axes_of
 from ..ir.loops import Loop, Nest, Rounds, Step, job_of, jobs_in, loops_in, placed
 from ..reducers.reducer import Arrays, Collectives, Reducer
 from ..reducers.table import reducer_for
 from ..targets.target import Target
-from ..tiles.barriers import hidden, hidden_zero, isolated
 from ..tiles.blocks import Block, Style
 from ..tiles.spans import Spans, index_type, sliced, span_at, updated
 from ..tiles.tile import Tile, on_the_line_of
 from .lanes import Lanes, State, without_overflow
-from .packs import FILL_VECTORS, Packing
 from .unfusing import worth_storing
 
 
@@ -61,7 +59,7 @@ Totals = dict[Tensor, _Total]
 
 
 def _states(totals: Totals) -> list[Arrays]:
-    """What a loop carries of them."""
+    """The arrays that a loop carries for `totals`."""
     return [list(total.state) for total in totals.values()]
 
 
@@ -96,14 +94,12 @@ class _Runner(Tile):
                 totals[x] = self._changed(total, x, partial(map, self.operation(job).scattered))
         elif total or mesh_axes_of(job.reduced):
             with on_the_line_of(job):
-                share = [
-                    block.array(self.extents(x.dims)) for block in reducer_for(job).share(self)
-                ]
+                share = [each.array(self.extents(x.dims)) for each in reducer_for(job).share(self)]
             self._take(job, share, totals)
         else:
             blocks = self.made(job)
             if any(x.value in self.nest.isolated for x in job.results):
-                blocks = isolated(blocks, self.style.target)
+                blocks = self.style.target.barrier(jax.tree.map(rounded_as_stored, blocks))
             elif x in self.stores:
                 blocks = unfused(blocks)
             self.keep(job.results, blocks)
@@ -120,7 +116,7 @@ class _Runner(Tile):
             self.finish(reducer, reducer.update(start, share, self.spans), self)
 
     def finish(self, reducer: Reducer, state: Arrays, alike: Tile) -> None:
-        """The reducers that have seen the same tiles share their statistics, in `alike`."""
+        """Keeps a reducer's results. The reducers of one loop share statistics, in `alike`."""
         with on_the_line_of(job := reducer.job):
             is_sharded = mesh_axes_of(job.reduced)
             arrays = reducer.merge(state, alike, self.mesh) if is_sharded else reducer.finish(state)
@@ -214,7 +210,7 @@ class _Runner(Tile):
         self.keep_arrays(list(zeros), lax.switch(self.round_number, rounds))
 
     def _rounds(self, loop: Loop, rounds: Rounds, totals: Totals) -> None:
-        """A lagged result is kept from its own round. All others are those of the last."""
+        """Runs `loop` in each round. A lagged result is its round's, and any other the last's."""
         passed = {x: totals[x] for job in loop.sinks if (x := job.results[0]) in totals}
         own = [x for job in loop.sinks if job.results[0] not in passed for x in job.results]
         lagged = {x: i for i, jobs in enumerate(rounds.lagged) for x in makers_in(jobs)}
@@ -243,10 +239,8 @@ class _Runner(Tile):
     def _sweep(self, loop: Loop, totals: Totals) -> None:
         assert loop.sweep
         size, shared = loop.block // loop.sweep.folds, loop.sweep.shared
-        sinks = [
-            Lanes(job, loop.trips, {**self.extents(job.dims), loop.dim: size}, self.style)
-            for job in loop.sinks
-        ]
+        fold_extents = ((job, {**self.extents(job.dims), loop.dim: size}) for job in loop.sinks)
+        sinks = [Lanes(job, loop.trips, extents, self.style) for job, extents in fold_extents]
         starts = [x.start(partial(self._filled, loop, x.job.results[0])) for x in sinks]
         first, nesting = jax.tree.flatten(starts)
         jobs = [job for job in loop.jobs if job not in loop.sinks]

@@ -16,7 +16,6 @@ from ..._jaxpr.parameters import Eqn
 from ..._jaxpr.primitives import primitives
 from ..analysis.rules import GROWTH
 from ..analysis.signatures import ELEMENTWISE
-from ..analysis.values import bytes_of, made_from, size_of
 
 _ARITHMETIC = primitives(
     "add add_any sub mul div neg square integer_pow abs exp log "
@@ -61,11 +60,11 @@ def _is_clear_of_the_faults(x: Value, in_memory: Collection[Value]) -> bool:
 
 
 def _reads_shifted_slices(x: Value) -> bool:
-    """As `abs(a[1:] - a[:-1])` does. The library would have each of them stored."""
+    """Whether it is like `abs(a[1:] - a[:-1])`, whose slices the library would have stored."""
 
     def before(value: Value) -> list[Value]:
-        fused = value.maker and value.maker.primitive in _ELEMENTWISE_OR_SHIFTS
-        return [y for y in made_from(value) if fused and GROWTH * size_of(y) > size_of(x)]
+        fused = value.made_by in _ELEMENTWISE_OR_SHIFTS
+        return [y for y in value.made_from if fused and GROWTH * y.size > x.size]
 
     ops = {y.maker for y in flood([x], before) if before(y)}
     reads = [y for op in ops if op for y in set(op.operands)]
@@ -88,10 +87,10 @@ def planned(
         return op.eqn
     params |= {"dtype": op.results[0].dtype, "in_place": False}
     at_risk = LIBRARY_FUSES_WRONGLY and not _is_clear_of_the_faults(x, in_memory)
-    if at_risk or (bytes_of(x) > MIN_BYTES and _reads_shifted_slices(x)):
+    if at_risk or (x.footprint > MIN_BYTES and _reads_shifted_slices(x)):
         return op.eqn.replace(primitive=lowered_sum_p, params=params)
-    is_elementwise = x.maker and x.maker.primitive in ELEMENTWISE
-    if is_elementwise and bytes_of(x) > room and not is_narrow(x.dtype):
+    is_elementwise = x.made_by in ELEMENTWISE
+    if is_elementwise and x.footprint > room and not is_narrow(x.dtype):
         return op.eqn
     long_rows = x.maker and LONG_ROW <= min(x.shape[-1:], default=0) <= MAX_KEPT_RUN
     is_plain = op.primitive is lax.reduce_sum_p and not is_narrow(x.dtype)

@@ -36,8 +36,7 @@ def lower(
         rules = [lowered(Run(context, operands, jaxpr, x), wrapped) for x in settings]
         if len(rules) == 1:
             return rules[0](context, *operands)
-        cpu, other = (
-            partial(_branch_p.bind, rule=x, avals=tuple(context.avals_out)) for x in rules
-        )
+        branch = partial(_branch_p.bind, avals=tuple(context.avals_out))
+        cpu, other = (partial(branch, rule=rule) for rule in rules)
         choice = partial(lax.platform_dependent, cpu=cpu, default=other)
         return mlir.lower_fun(choice)(context, *operands)

@@ -21,7 +21,6 @@ from ..._jaxpr.inlining import inlined, is_plain_call
 from ..._jaxpr.primitives import run_p
 from ..._jaxpr.wiring import bodies_of
 from ..analysis.precheck import fits_a_run, obstacle
-from ..analysis.values import maker_of, stored_bytes
 from ..options import Options
 from ..report import log
 from ..report.decisions import Decision, at, other_chains
@@ -73,9 +72,8 @@ def plan(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
             ours = scratch_of(with_other_jaxpr(traced, closed).lower())
     given = (x.devices.flat for x in meshes if isinstance(x, jax.sharding.Mesh))
     device = ours.device or stock.device or next(iter(next(given, jax.devices())))
-    least = min(
-        target_for(device.platform, x.max_bytes).bounds.tile for x in options or [Options(None)]
-    )
+    given_bounds = [x.max_bytes for x in options] or [None]
+    least = min(target_for(device.platform, x).bounds.tile for x in given_bounds)
     with log.recording() as others:
         log.tell(_outside_runs(closed, least), Options(None))
     entries = {_key(x): x for x in (_entry(decision, here) for decision in decisions + others)}
@@ -100,35 +98,30 @@ def _traced(fn: Callable[..., Any], args: Any, kwargs: Any) -> jax.stages.Traced
     for eqn in jaxpr.eqns:  # a library's wrapper, such as `filter_jit`, has its `jit` inside
         donated.update(variables_in(compress(eqn.invars, eqn.params.get("donated_invars", ()))))
     numbers = [i for i, var in enumerate(jaxpr.invars) if var in donated]
-    return jax.jit(core.jaxpr_as_fun(closed), keep_unused=True, donate_argnums=numbers).trace(
-        *arrays
-    )
+    jitted = jax.jit(core.jaxpr_as_fun(closed), keep_unused=True, donate_argnums=numbers)
+    return jitted.trace(*arrays)
 
 
 def _outside_runs(jaxpr: Any, least: int) -> Iterator[Decision]:
     """No lowering tells of these: what a `scan` stacks, what is sharded, and all outside `fast`."""
     ops = [op for op in top_of(inlined(jaxpr, is_plain_call)).ops if op.primitive is not run_p]
-    plain = (
-        op
-        for op in ops
-        if op.primitive is lax.scan_p or fits_a_run(op.eqn) or not bodies_of(op.eqn)
-    )
+    nesting = [op for op in ops if bodies_of(op.eqn) and not fits_a_run(op.eqn)]
+    plain = (op for op in ops if op.primitive is lax.scan_p or op not in nesting)
     for decision in other_chains(plain, (), least, Options(None)):
-        eqn = maker_of(decision.value).eqn
+        eqn = decision.value.op.eqn
         reason = OUTSIDE if fits_a_run(eqn) else obstacle(eqn) or f"is made whole by {at(eqn)}"
         yield decision._replace(cause=reason)
-    for op in ops:
-        for body in () if fits_a_run(op.eqn) else bodies_of(op.eqn):
-            yield from _outside_runs(body.jaxpr, least)
+    for body in (body for op in nesting for body in bodies_of(op.eqn)):
+        yield from _outside_runs(body.jaxpr, least)
 
 
 def _entry(decision: Decision, callers: Sequence[locations.Frame]) -> Intermediate:
     value, _, reason, tile, _ = decision
-    line, libraries = locations.line_and_libraries(chain(maker_of(value).frames(), callers))
+    line, libraries = locations.line_and_libraries(chain(value.op.frames(), callers))
     return Intermediate(
         value.shape,
         value.dtype,
-        stored_bytes(value),
+        value.nbytes,
         *locations.file_and_line(line),
         locations.function_name(libraries[0]) if libraries else None,
         tile,

@@ -1,6 +1,6 @@
 """How a run behaves inside `jax.checkpoint`: the policy is asked about each of its equations.
 
-It is overruled for a virtual value that is too large to store, and for the way of a tie.
+It is overruled for a virtual value that is too large to store, and for the companions of a tie.
 """
 
 from collections.abc import Callable
@@ -17,7 +17,6 @@ from ..._jaxpr.graph import top_of
 from ..._jaxpr.parameters import Eqn
 from ..._jaxpr.primitives import run_p
 from ..analysis.precheck import precheck
-from ..analysis.values import bytes_of
 from ..options import early_setting, exits_for
 from ..remat.recipes import makers_of, rematerialised_in
 from ..report.decisions import SAVED
@@ -30,7 +29,7 @@ def _overruled(policy: Callable[..., Any], jaxpr: core.Jaxpr, bounds: Bounds) ->
     if not precheck(jaxpr).may_tile(bounds):
         return policy
     remat = rematerialised_in(top_of(jaxpr), bounds)
-    large = (value for value in remat.again if bytes_of(value) > bounds.kept)
+    large = (value for value in remat.again if value.footprint > bounds.kept)
     ops = makers_of([*large, *(x for each in remat.companions for x in each.values)]).values()
     unsaved = {(op.eqn.primitive, *(x.var.aval for x in op.operands)) for op in ops}
 

@@ -14,7 +14,8 @@ from jax.interpreters import ad, batching, mlir, partial_eval, xla
 from ..._arrays.wide import wide_enough_for, wide_if
 from ..._compat import as_dce_rule, open_jaxpr, transposed
 from ..._internals import checkify_as
-from ..._jaxpr.equations import depending_on, traced_flat, variables_in, with_equations
+from ..._jaxpr import equations
+from ..._jaxpr.equations import outputs_reached, traced_flat, with_outputs
 from ..._jaxpr.fingerprints import first_alike
 from ..._jaxpr.inlining import inlined, is_plain_call
 from ..._jaxpr.parameters import Eqn
@@ -66,13 +67,6 @@ def _checked(fn: Callable[..., Any], *operands: Any, options: Options, **_: Any)
     return structured(evaluate(closed, operands, options))
 
 
-def _reached(maybe_closed: Any, marked: Sequence[bool]) -> list[bool]:
-    """For each output, whether it depends on a marked input."""
-    jaxpr = open_jaxpr(maybe_closed)
-    reached = depending_on(jaxpr, marked)
-    return [type(x) is not core.Literal and x in reached for x in jaxpr.outvars]
-
-
 def _merged(marked: Sequence[bool], these: Sequence[Any], others: Sequence[Any]) -> list[Any]:
     """`others`, with `these` in the marked places."""
     supply = iter(these)
@@ -80,7 +74,7 @@ def _merged(marked: Sequence[bool], these: Sequence[Any], others: Sequence[Any])
 
 
 def _jvp(primals: Any, tangents: Any, *, jaxpr: core.Jaxpr, options: Options) -> Any:
-    """Which outputs have no tangent must be kept: a zero that is computed can meet an infinity."""
+    """An output without a tangent gets a symbolic zero. A computed one could meet an infinity."""
     moving = [type(t) is not ad.Zero and t.dtype != jax.dtypes.float0 for t in tangents]
     count = len(primals)
 
@@ -95,26 +89,20 @@ def _jvp(primals: Any, tangents: Any, *, jaxpr: core.Jaxpr, options: Options) ->
     late = [i >= count for i in range(len(arguments))]
     closed = inlined(_traced(both, arguments), is_plain_call)
     outputs = len(jaxpr.outvars)
-    moved = _reached(closed, late)[outputs:]
+    moved = outputs_reached(closed, late)[outputs:]
     options = options.for_inputs([*range(count), *compress(range(count), moving)])
-    results = evaluate(_only(closed, [True] * outputs + moved), arguments, options, late)
+    results = evaluate(with_outputs(closed, [True] * outputs + moved), arguments, options, late)
     zeros = [ad.Zero(var.aval.to_tangent_aval()) for var in jaxpr.outvars]
     return results[:outputs], _merged(moved, results[outputs:], zeros)
 
 
-def _only(maybe_closed: Any, kept: Sequence[bool]) -> Any:
-    """A copy of a jaxpr, with only the `kept` outputs."""
-    jaxpr = open_jaxpr(maybe_closed)
-    return with_equations(maybe_closed, jaxpr.eqns, list(compress(jaxpr.outvars, kept)))
-
-
 def _without_linear_rules(jaxpr: core.Jaxpr, linear: Sequence[bool]) -> core.Jaxpr:
     """JAX drops a `custom_jvp` of linear inputs before it transposes, and 0.11 fails on one."""
-    after = depending_on(jaxpr, linear)
+    after = equations.depending_on(jaxpr, linear)
 
     def is_linear_call(eqn: Eqn) -> bool:
         is_call = eqn.primitive is primitive("custom_jvp_call") or is_plain_call(eqn)
-        return is_call and not after.isdisjoint(variables_in(eqn.invars))
+        return is_call and not after.isdisjoint(equations.variables_in(eqn.invars))
 
     opened = inlined(jaxpr, is_linear_call)
     return jaxpr if opened.eqns == jaxpr.eqns else _without_linear_rules(opened, linear)
@@ -123,10 +111,8 @@ def _without_linear_rules(jaxpr: core.Jaxpr, linear: Sequence[bool]) -> core.Jax
 def _transpose(cts: Any, *operands: Any, jaxpr: core.Jaxpr, options: Options) -> list[Any]:
     linear = list(map(ad.is_undefined_primal, operands))
     fixed = [not mark for mark in linear]
-    given = [
-        type(ct) is not ad.Zero and mark
-        for ct, mark in zip(cts, _reached(jaxpr, linear), strict=True)
-    ]
+    marks = zip(cts, outputs_reached(jaxpr, linear), strict=True)
+    given = [type(ct) is not ad.Zero and mark for ct, mark in marks]
     needed, _ = partial_eval.dce_jaxpr(jaxpr, given, instantiate=True)
     needed, count = _without_linear_rules(needed, linear), sum(fixed)
 
@@ -135,16 +121,16 @@ def _transpose(cts: Any, *operands: Any, jaxpr: core.Jaxpr, options: Options) ->
 
     arguments = [*compress(operands, fixed), *compress(cts, given)]
     closed = _traced(back, arguments)
-    reached = _reached(closed, [i >= count for i in range(len(arguments))])
+    reached = outputs_reached(closed, [i >= count for i in range(len(arguments))])
     options = options.for_inputs(compress(range(len(operands)), fixed))
-    results = evaluate(_only(closed, reached), arguments, options)
+    results = evaluate(with_outputs(closed, reached), arguments, options)
     nothing = [None] * len(operands)
     return _merged(linear, _merged(reached, results, nothing[: len(reached)]), nothing)
 
 
 def _batch(axis: Any, operands: Any, dims: Any, /, *, jaxpr: core.Jaxpr, options: Options) -> Any:
     mapped = [dim is not None for dim in dims]
-    out_dims = [0 if mark else None for mark in _reached(jaxpr, mapped)]
+    out_dims = [0 if mark else None for mark in outputs_reached(jaxpr, mapped)]
     if not any(mapped):
         return run_p.bind(*operands, jaxpr=jaxpr, options=options), out_dims
     fn = jax.vmap(

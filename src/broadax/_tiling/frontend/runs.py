@@ -8,69 +8,42 @@ Every program that is given to `fast` comes through here, so this works on bare 
 numbers, and builds no graph unless something may be tiled.
 """
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections import ChainMap
+from collections.abc import Collection, Sequence
+from typing import Any
 
 import jax
 from jax.extend import core
 
 from ..._compat import open_jaxpr
-from ..._jaxpr.equations import assembled, depending_on, variables_in, with_equations
-from ..._jaxpr.graph import Op, Value, flood, top_of
+from ..._jaxpr.equations import assembled, dead_in, depending_on, variables_in, with_equations
+from ..._jaxpr.graph import Op, Scope, top_of
 from ..._jaxpr.inlining import inlined
 from ..._jaxpr.parameters import Eqn, replaced
 from ..._jaxpr.primitives import primitives, run_p
 from ..._jaxpr.wiring import bodies_of
 from ..analysis.precheck import fits_a_run, is_large, obstacle, precheck
 from ..analysis.signatures import REDUCERS
-from ..options import Options, early_setting, exits_for
+from ..options import Options, Setting, early_setting, exits_for
 from ..pipeline import prepared
 from ..remat.inputs import fixed_in, repeats_of
-from ..remat.recipes import makers_of, rematerialised_in
+from ..remat.recipes import Rematerialised, makers_behind, makers_of, rematerialised_in
 from ..report import log
 from ..report.decisions import RETURNED, SAVED, at
 from ..rewrites.expansions import to_expand_for
-from ..targets.target import Bounds
 
 _MATMULS = primitives("dot_general conv_general_dilated")
 
 
-def _dead_in(jaxpr: core.Jaxpr) -> set[int]:
-    """The equations that lead to no output and no effect."""
-    live, dead = set(variables_in(jaxpr.outvars)), set()
-    for number, eqn in reversed(list(enumerate(jaxpr.eqns))):
-        if eqn.effects or not live.isdisjoint(eqn.outvars):
-            live.update(variables_in(eqn.invars))
-        else:
-            dead.add(number)
-    return dead
-
-
-class _Again(NamedTuple):
-    """`Rematerialised`, in variables and the numbers of equations."""
-
-    makers: Mapping[core.Var, int]
-    companions: Sequence[tuple[Collection[int], Mapping[core.Var, int]]]
-    """For each `Companions`, its operations, and the makers of its values."""
-
-
-def _again(
-    flat: Any, bounds: Bounds, dead: Collection[int], fixed: Collection[int], after: Collection[Any]
-) -> _Again:
+def _rematerialised(
+    scope: Scope, setting: Setting, dead: Collection[int], after: Collection[core.Var]
+) -> Rematerialised:
     """`after` has the variables that follow from a late input."""
-    scope = top_of(flat)
-    late = {op for op in scope.ops if any(x.var in after for x in op.results)}
-    spared = {(x, scope.ops[number]) for number in dead for x in scope.ops[number].operands}
-    spared |= {(x, op) for op in scope.ops for x in to_expand_for(op, bounds)}
-    found = rematerialised_in(scope, bounds, spared, fixed=fixed, late=late)
-
-    def numbered(makers: Mapping[Value, Op]) -> dict[core.Var, int]:
-        return {value.var: op.number for value, op in makers.items()}
-
-    companions = [
-        ({op.number for op in x.ops}, numbered(makers_of(x.values))) for x in found.companions
-    ]
-    return _Again(numbered(found.again), companions)
+    bounds, ops = setting.target.bounds, scope.ops
+    late = {op for op in ops if any(x.var in after for x in op.results)}
+    spared = {(x, ops[number]) for number in dead for x in ops[number].operands}
+    spared |= {(x, op) for op in ops for x in to_expand_for(op, bounds)}
+    return rematerialised_in(scope, bounds, spared, fixed=setting.options.fixed, late=late)
 
 
 def wrapped(
@@ -96,14 +69,16 @@ def wrapped(
     if may_tile:
         maybe_closed = prepared(maybe_closed, setting)
     jaxpr = open_jaxpr(maybe_closed)
-    eqns, after, dead = jaxpr.eqns, depending_on(jaxpr, late), _dead_in(jaxpr)
-    again = _again(maybe_closed, bounds, dead, options.fixed, after) if may_tile else _Again({}, ())
+    eqns, after, dead = jaxpr.eqns, depending_on(jaxpr, late), dead_in(jaxpr)
+    scope = top_of(maybe_closed) if may_tile else None
+    remat = _rematerialised(scope, setting, dead, after) if scope else Rematerialised({}, [])
+    again = {x.var for x in remat.again}
     is_fixed = fixed_in(jaxpr, options.fixed)
 
     def stands_alone(eqn: Eqn) -> bool:
         if matmuls_apart and eqn.primitive in _MATMULS:
             arrays = variables_in((*eqn.invars, *eqn.outvars))
-            if again.makers.keys().isdisjoint(x for x in arrays if is_large(x, bounds.least)):
+            if again.isdisjoint(x for x in arrays if is_large(x, bounds.least)):
                 return True
         return not fits_a_run(eqn)
 
@@ -149,7 +124,10 @@ def wrapped(
                     log.never_run(eqn, reason)
             continue
         outputs = {x: eqns[i] for i in group for x in eqns[i].outvars if x in wanted}
-        if needed := _needed(eqns, group, outputs, dead, again):
+        needed = [eqns[i] for i in group]
+        if scope and again:
+            needed = _needed([scope.ops[i] for i in group], outputs, dead, remat)
+        if needed:
             made = {x for eqn in needed for x in eqn.outvars}
             inputs = {x: eqn for eqn in needed for x in variables_in(eqn.invars) if x not in made}
             exits = exits_for(outputs, why_it_leaves, bounds.least)
@@ -161,28 +139,17 @@ def wrapped(
 
 
 def _needed(
-    eqns: Sequence[Eqn],
-    group: Sequence[int],
-    outputs: Collection[core.Var],
-    dead: Collection[int],
-    again: _Again,
+    group: Sequence[Op], outputs: Collection[core.Var], dead: Collection[int], remat: Rematerialised
 ) -> list[Eqn]:
     """The equations of the run that gives `outputs`: its own, and those that it computes again."""
-    if not again.makers:
-        return [eqns[number] for number in group]
-    makers = {x: number for number in group for x in eqns[number].outvars}
-    ends = [*map(makers.__getitem__, outputs), *(number for number in group if number in dead)]
-
-    def before(number: int) -> Iterable[int]:
-        found = (makers.get(x, again.makers.get(x)) for x in variables_in(eqns[number].invars))
-        return (number for number in found if number is not None)
-
+    makers = {x: op for op in group for x in op.results}
+    ends = [op for op in group if op.number in dead or any(x.var in outputs for x in op.results)]
     while True:
-        needed, count = flood(ends, before), len(makers)
-        for ops, values in again.companions:
-            makers |= {} if needed.isdisjoint(ops) else values
+        needed, count = makers_behind(ends, ChainMap(makers, remat.again)), len(makers)
+        for ops, values in remat.companions:
+            makers |= {} if ops.isdisjoint(needed) else makers_of(values)
         if len(makers) == count:
-            return [eqns[number] for number in sorted(needed)]
+            return [op.eqn for op in needed]
 
 
 def _run(jaxpr: core.Jaxpr, options: Options) -> Eqn:
@@ -191,8 +158,6 @@ def _run(jaxpr: core.Jaxpr, options: Options) -> Eqn:
     source = like.source_info.replace(name_stack=like.source_info.name_stack[:0])
     with like.ctx.manager:
         mesh = jax.sharding.get_abstract_mesh()
-    params = {"jaxpr": jaxpr, "options": options}
+    ends, params = (jaxpr.invars, jaxpr.outvars), {"jaxpr": jaxpr, "options": options}
     with jax.sharding.use_abstract_mesh(mesh):
-        return core.new_jaxpr_eqn(
-            jaxpr.invars, jaxpr.outvars, run_p, params, core.no_effects, source
-        )
+        return core.new_jaxpr_eqn(*ends, run_p, params, core.no_effects, source)

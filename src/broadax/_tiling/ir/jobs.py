@@ -1,11 +1,16 @@
-"""Jobs and tensors: operations and values whose axes have names."""
+"""Dims, tensors and jobs: the axes, values and operations of a region, with global names.
+
+In `exp(x[:, None] - y).sum(1)`, the first axes of the difference, the exponential and the sum are
+one `Dim`. An axis that a reshape takes apart anywhere in the region is a product of several.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
+from typing import TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,7 +21,39 @@ from ..._jaxpr.graph import Op, Value, flood
 from ..._views.primitives import add_p, read_p
 from ..analysis.regions import Region
 from ..analysis.signatures import INDEXINGS, is_sparse
-from .dims import Axes, Dim, Sizes, flat
+
+MeshAxes: TypeAlias = tuple[Hashable, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Dim:
+    """On a mesh, `size` is that of one device's shard."""
+
+    size: int
+    mesh_axes: MeshAxes = ()
+    """Those that it is split over, the major one first."""
+    shards: int = 1
+
+    @property
+    def full_size(self) -> int:
+        return self.size * self.shards
+
+    def tiles(self, block: int) -> int:
+        return -(-self.size // block)
+
+
+Axes: TypeAlias = tuple[tuple[Dim, ...], ...]
+"""For each axis of an array, its factors, the major one first. An axis of one element has none."""
+Sizes: TypeAlias = Mapping[Dim, int]
+"""How much of each `Dim` a tile takes. It takes all of one that is not named."""
+
+
+def flat(axes: Iterable[Iterable[Dim]]) -> tuple[Dim, ...]:
+    return tuple(dim for axis in axes for dim in axis)
+
+
+def mesh_axes_of(dims: Iterable[Dim]) -> MeshAxes:
+    return tuple(name for dim in dims for name in dim.mesh_axes)
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,7 +123,7 @@ def picked_by(job: Job) -> Tensor | None:
 
 
 def is_thin(matmul: Job, long: set[Dim]) -> bool:
-    """Whether it may run as a sum of a product that is no larger than an operand or the result."""
+    """Whether it may run as `(a * b).sum()`, since one of its arrays has all `long` dims."""
     op = matmul.op
     return (
         all(jnp.issubdtype(x.dtype, jnp.floating) for x in (*op.operands, *op.results))

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from ..._jaxpr.graph import Value
 from ..analysis.regions import Region
-from .dims import Dim, Sizes
-from .jobs import Job
+from .jobs import Dim, Job, Sizes
 
 
 class Pass(NamedTuple):
@@ -146,5 +145,5 @@ def loops_in(steps: Iterable[Step]) -> list[Loop]:
 
 
 def job_of(step: Step) -> Job:
-    """Itself, or the job that a loop runs in pieces."""
+    """`step` itself, or if it is a loop that runs one job in pieces, that job."""
     return step.sinks[0] if isinstance(step, Loop) else step

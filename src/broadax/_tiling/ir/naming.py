@@ -25,9 +25,7 @@ from ..analysis.signatures import (
     reducer_name,
 )
 from ..analysis.ties import Ties
-from ..analysis.values import maker_of
-from .dims import Axes, Dim, flat
-from .jobs import Job, Tensor
+from .jobs import Axes, Dim, Job, Tensor, flat
 
 NEARBY = 64
 """A tile may compute what follows from its sinks within so many operations."""
@@ -158,8 +156,8 @@ def _regrouped(dims: Sequence[Dim], shape: Sequence[int]) -> list[tuple[Dim, ...
 class Graph:
     """The `jobs` that a tile of a region may run, in program order, and which are its `sinks`.
 
-    Besides the `computed` values, a tile may make the `nearby` ones, which follow from sinks. It
-    may make the `local` ones, of local ties, with whichever dims their readers ask for.
+    A tile makes the `computed` values. It may also make the `nearby` ones, which follow from sinks,
+    as the logarithm of a row's sum does, and the `local` ones: the elements of local ties.
     """
 
     def __init__(
@@ -212,7 +210,7 @@ class Graph:
         return namings
 
     def _may_open(self, value: Value) -> bool:
-        op = maker_of(value)
+        op = value.op
         if value in self._local:
             return op in self.region.sinks or op not in self._all_sinks
         if op not in self._signatures or op in self._all_sinks:
@@ -238,9 +236,8 @@ class Graph:
 
         if op.primitive in RESHAPES:
             (x,), order = op.operands, order_of(op)
-            shares = sorted(
-                zip(order, _regrouped(flat(axes), [x.shape[i] for i in order]), strict=True)
-            )
+            regrouped = _regrouped(flat(axes), [x.shape[i] for i in order])
+            shares = sorted(zip(order, regrouped, strict=True))
             seen = tuple(new(x, i, x.shape[i]) if dims is None else dims for i, dims in shares)
             mixed = frozenset(flat(axes)).symmetric_difference(flat(seen))
             return _Naming(op, (seen,), (axes,), mixed, not mixed)
@@ -263,10 +260,8 @@ class Graph:
 
         operands = tuple(map(axes_of, op.operands, signature.operands))
         pairs = zip(op.results, signature.results, strict=True)
-        results = tuple(
-            axes if x is result or op.primitive in REDUCERS else axes_of(x, labels)
-            for x, labels in pairs
-        )
+        are_alike = op.primitive in REDUCERS
+        results = tuple(axes if x is result or are_alike else axes_of(x, own) for x, own in pairs)
         whole = {dim for each in (*operands, *results) for dim in flat(each)} - cuttable
         whole.update(flat(dims for label, dims in own if label is None))
         if op.primitive is lax.top_k_p:  # equal elements are ranked in the order of the tiles

@@ -9,8 +9,7 @@ import numpy as np
 
 from ..._drawing.words import count
 from ..._jaxpr.graph import Op, Value
-from .dims import Dim, Sizes
-from .jobs import Tensor
+from .jobs import Dim, Sizes, Tensor
 from .loops import Loop, Nest, Step, jobs_in, places_in
 
 _LETTERS = "ijklmnpqrstuvw"
@@ -61,8 +60,8 @@ def text_of(steps: Iterable[Op | Nest]) -> str:
             names = shorten(", ".join(op.name for op in group), 80, placeholder=" ...")
             lines.append(f"{count(len(group), 'plain operation')}: {names}")
         for nest in () if is_plain else group:
-            body = [written(nest, x.step, x.sizes, x.loop) for x in places_in(nest.steps)]
-            own = dict.fromkeys(x for job in jobs_in(nest.steps) for x in job.dims)
+            own = {x: None for job in jobs_in(nest.steps) for x in job.results[0].dims + job.dims}
             sizes = ", ".join(sorted(f"{dim(x)}={x.size}" for x in own))
+            body = [written(nest, x.step, x.sizes, x.loop) for x in places_in(nest.steps)]
             lines += f"nest with {sizes}:", *body
     return "\n".join(lines)

@@ -5,8 +5,7 @@ from dataclasses import fields, replace
 from math import prod
 from typing import Any, TypeAlias, TypeVar
 
-from .dims import Dim, MeshAxes
-from .jobs import Job, Tensor
+from .jobs import Dim, Job, MeshAxes, Tensor
 from .loops import Loop
 
 MeshSizes: TypeAlias = Mapping[Hashable, int]

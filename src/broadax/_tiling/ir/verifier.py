@@ -8,8 +8,7 @@ from jax import lax
 from ..._compat import open_jaxpr
 from ..._jaxpr.equations import variables_in
 from ..._jaxpr.graph import Op, Scope, Value, top_of
-from .dims import Sizes, flat
-from .jobs import Job, Tensor, extent, makers_in
+from .jobs import Job, Sizes, Tensor, extent, flat, makers_in
 from .loops import Nest, Step, jobs_in
 from .naming import Graph
 
@@ -76,19 +75,14 @@ def check_nest(nest: Nest) -> list[Value]:
                     _require(not x.computed, "reads a virtual value that no job has made", step)
                     read.append(x.value)
                 is_share = not cut.keys().isdisjoint(step.reduced)
-                _require(
-                    not is_share or step.results[0] in totals, "has a share, but no total", step
-                )
+                _require(not is_share or step.results[0] in totals, "has no total", step)
                 at_hand.update(() if is_share else step.results)
                 continue
             _require(0 < step.block <= step.dim.size, "a block is larger than its dim")
             _require(step.dim not in cut, "a dim is cut twice")
             _require(not step.sweep or step.block % step.sweep.folds == 0, "folds are uneven")
-            sinks, copies = (
-                makers_in(step.sinks).keys(),
-                dict(step.rounds.copies if step.rounds else ()),
-            )
-            made = makers_in([*jobs_in(step.body), *copies])
+            copies = dict(step.rounds.copies if step.rounds else ())
+            sinks, made = makers_in(step.sinks).keys(), makers_in([*jobs_in(step.body), *copies])
             _require(sinks <= made.keys(), "a loop does not make its own results")
             lagged = {x for jobs in step.lagged for x in makers_in(jobs)}
             walk(step.body, {**cut, step.dim: step.block}, at_hand | lagged, totals | sinks)

@@ -13,10 +13,8 @@ from typing import Any, NamedTuple, TypeAlias
 from ..._arrays.operands import is_narrow
 from ..._jaxpr.graph import flood
 from ..analysis.rules import GROWTH
-from ..analysis.values import bytes_of
 from ..ir import verifier
-from ..ir.dims import Dim, MeshAxes, flat, mesh_axes_of
-from ..ir.jobs import Job, Tensor, extent
+from ..ir.jobs import Dim, Job, MeshAxes, Tensor, extent, flat, mesh_axes_of
 from ..ir.loops import Nest, Pass
 from ..ir.shards import MeshSizes, Sharder, shards_of
 from ..reducers.table import reducer_for
@@ -55,7 +53,7 @@ def operands_of(each: Pass) -> list[Tensor]:
 
 
 def _virtual_in(each: Pass) -> list[Tensor]:
-    """Its largest first. A mask of `arange`s is left out, since XLA shards each use of it anew."""
+    """Its virtual tensors, largest first, without masks of `arange`s: XLA shards each use anew."""
     fed = {x for x in operands_of(each) if x.dims}
     jobs = [part for job in each.jobs for part in job.parts]
     for job in jobs:
@@ -64,13 +62,12 @@ def _virtual_in(each: Pass) -> list[Tensor]:
     # One that only repeats a stored array, as the result of `jnp.repeat` does, has no job.
     seen = (pair for job in each.sinks for pair in zip(job.op.operands, job.seen, strict=True))
     repeats = [Tensor(x, axes, flat(axes)) for x, axes in seen if x in jobs[0].region.values]
-    return sorted(
-        [x for x in virtual if x in fed] or virtual or repeats, key=lambda x: -x.nbytes({})
-    )
+    best = [x for x in virtual if x in fed] or virtual or repeats
+    return sorted(best, key=lambda x: -x.nbytes({}))
 
 
 def _probes(passes: Sequence[Pass], at_once: bool) -> dict[Pass, list[Tensor]]:
-    """For each pass, values that have all dims of the virtual values up to there, or of all."""
+    """For each pass, a few tensors that have all dims of the passes so far, or `at_once` of all."""
     probes: list[Tensor] = []
     shown: set[Any] = set()
     found = {}
@@ -85,7 +82,7 @@ def _probes(passes: Sequence[Pass], at_once: bool) -> dict[Pass, list[Tensor]]:
 
 
 def groups_of(tiler: Tiler, chosen: Candidate, at_once: bool) -> dict[Pass, "Group"]:
-    """The layers of a model are not one group for sharing a mask.
+    """The group of each pass. Layers that only share a mask are in different groups.
 
     With `at_once`, all shardings are known from the start.
     """
@@ -128,9 +125,9 @@ class Group:
     def sharded(
         self, each: Pass, specs: Specs, sizes: MeshSizes
     ) -> tuple[Decision, Sharded | None]:
-        """`specs` has the `arrays` of `each`.
+        """The nest that a device runs for `each`, given the `specs` of its `arrays`, if any.
 
-        What the first pass is shown decides on the tiles, which are so the same in all passes.
+        The shardings that the first pass is shown decide on the tiles, so all passes get the same.
         """
         first = self.probes[self.passes[0]]
         settled, obstacles = self._extended({}, first, specs, sizes)
@@ -201,7 +198,7 @@ class Group:
     ) -> str | None:
         """Why these shards are better left alone."""
         region, nbytes = self._tiler.region, main.nbytes({})
-        share = nbytes / bytes_of(region.largest)
+        share = nbytes / region.largest.footprint
         if not region.is_large(self._tiler.target.bounds, share):
             return SMALL_SHARDS
         for x in gathered:  # XLA may rather move the large array

@@ -6,7 +6,7 @@ partitioner is asked. The operands are brought into place by XLA, before the loo
 
 import uuid
 from collections.abc import Hashable, Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import groupby
 from typing import Any
 
@@ -120,14 +120,12 @@ class OnMesh:
 
     @cached_property
     def _names(self) -> tuple[str, Hashable]:
-        """For `Question`. A plan must hear each answer, and so must not be found in a cache."""
+        """A `Question`'s name and identity. For `plan` they are new, so that no cache answers."""
         if log.is_recording():
             return str(uuid.uuid4()), None
         values = [*self._scope.inputs, *(x for op in self._scope.ops for x in op.results)]
         places = {x: place for place, x in enumerate(values)}
-        calls = [
-            [places[x.value] for x in group.arrays(each)] for each, group in self._groups.items()
-        ]
+        calls = [[places[x.value] for x in g.arrays(each)] for each, g in self._groups.items()]
         outline = self._options, [x.shape for x in values], calls
         return repr(outline), fingerprint(self._scope.body.jaxpr)
 
@@ -152,7 +150,7 @@ def _shape_of(shard: Tensor) -> list[int]:
 
 
 def _placed(context: mlir.LoweringRuleContext, value: Value, array: Any) -> Any:
-    """With the sharding that its type has."""
+    """`array`, with the sharding that the type of `value` has."""
     if not (sharding := explicit_sharding(value.var.aval)):
         return array
     rule = mlir.lower_fun(lambda x: [jax.reshard(x, sharding)])
@@ -163,18 +161,12 @@ def _placed(context: mlir.LoweringRuleContext, value: Value, array: Any) -> Any:
 def _shard_mapped(
     program: ForEachDevice, mesh: Any, operands: Sequence[Value], whole: Whole
 ) -> Sequence[Any]:
-    """With automatic axes, which take an operand however it is sharded."""
+    """Lowers `program` in a `shard_map`. Its axes are automatic, so it takes any sharding."""
     names = {*mesh.explicit_axes, *mesh.auto_axes}
     mesh = mesh.update_axis_types(dict.fromkeys(names, AxisType.Auto))
     ins, outs = (list(map(partition_spec, specs)) for specs in program[1:])
-    fn = jax.shard_map(
-        program.fn,
-        mesh=mesh,
-        in_specs=tuple(ins),
-        out_specs=outs,
-        axis_names=names,
-        check_vma=False,
-    )
+    manual = partial(jax.shard_map, mesh=mesh, axis_names=names, check_vma=False)
+    fn = manual(program.fn, in_specs=tuple(ins), out_specs=outs)
     sharding = NamedSharding(mesh, PartitionSpec())
     avals = [jax.core.ShapedArray(x.shape, x.dtype, sharding=sharding) for x in operands]
     arrays = whole.arrays(operands)

@@ -8,7 +8,6 @@ from jax.interpreters import mlir
 from ..._compat import lowered_as_it_is
 from ..._jaxpr.equations import assembled
 from ..._jaxpr.graph import Op, Value, flood
-from ..analysis.values import maker_of
 
 
 class Whole(NamedTuple):
@@ -20,7 +19,7 @@ class Whole(NamedTuple):
         """Lowers `ops` anew, and what they need if it is not yet `known`."""
 
         def missing(op: Op) -> Iterable[Op]:
-            return (maker_of(x) for x in op.operands if x.maker and x not in self.known)
+            return (x.op for x in op.operands if x.maker and x not in self.known)
 
         ops = sorted(flood(ops, missing), key=lambda op: op.number)
         made = dict.fromkeys(x for op in ops for x in op.results)
@@ -29,7 +28,7 @@ class Whole(NamedTuple):
         self.known.update(zip(made, arrays, strict=True))
 
     def arrays(self, values: Sequence[Value]) -> Sequence[Any]:
-        self.lower([maker_of(x) for x in values if x.maker and x not in self.known])
+        self.lower([x.op for x in values if x.maker and x not in self.known])
         return self._lowered([x for x in dict.fromkeys(values) if not x.is_literal], (), values)
 
     def _lowered(self, inputs: list[Value], ops: Sequence[Op], outputs: Sequence[Value]) -> Any:

@@ -14,9 +14,7 @@ import numpy as np
 
 from ..._arrays.rounding import cast
 from ..analysis.signatures import ACCUMULATIONS, keeps_its_order
-from ..analysis.values import size_of
-from ..ir.dims import MeshAxes, mesh_axes_of
-from ..ir.jobs import Job, Tensor
+from ..ir.jobs import Job, MeshAxes, Tensor, mesh_axes_of
 from ..targets.target import MINOR
 from ..tiles.blocks import Block, block_of
 from ..tiles.spans import Spans
@@ -83,7 +81,7 @@ class Reducer:
         """
         if self.op.primitive not in ACCUMULATIONS:
             return False
-        is_large = MINOR * self.shares * size_of(self.op.results[0]) > size_of(self.op.operands[-1])
+        is_large = MINOR * self.shares * self.op.results[0].size > self.op.operands[-1].size
         return keeps_its_order(self.op) or (self.shares > 1 and is_large)
 
 

@@ -16,13 +16,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ..._arrays.exponents import decomposed, power_of_two
 from ..._arrays.operands import accumulator
 from ..._arrays.rounding import cast
 from ..._jaxpr.primitives import primitives
 from ..analysis.signatures import PLACEMENTS, REDUCERS, neutral
-from ..exponents import decomposed, power_of_two
-from ..ir.dims import Dim
-from ..ir.jobs import Job, Tensor, makers_in, total_type
+from ..ir.jobs import Dim, Job, Tensor, makers_in, total_type
 from ..tiles.blocks import Block, reduced
 from ..tiles.spans import Spans
 from ..tiles.tile import Tile
@@ -152,10 +151,6 @@ def _unit_for(weight: jax.Array) -> jax.Array:
     return power_of_two(-1 - decomposed(weight)[1], weight.dtype)
 
 
-def _is_literal(tensor: Tensor, number: float) -> bool:
-    return tensor.value.is_literal and bool(np.asarray(tensor.value.var.val) == number)
-
-
 def _is_float(tensor: Tensor) -> bool:
     dtype = tensor.value.dtype
     return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize > 1
@@ -177,9 +172,9 @@ def online_forms(jobs: Sequence[Job], sinks: Sequence[Job]) -> dict[Job, Job]:
         match job.op.primitive, job.operands:
             case lax.reduce_max_p, _:
                 return job, guarded
-            case lax.max_p, (a, b) if _is_literal(a, -np.inf) or _is_literal(b, -np.inf):
-                return maximum(a if _is_literal(b, -np.inf) else b, guarded)
-            case lax.select_n_p, (test, zero, rest) if _is_literal(zero, 0) and test in makers:
+            case lax.max_p, (a, b) if a.value.is_number(-np.inf) or b.value.is_number(-np.inf):
+                return maximum(a if b.value.is_number(-np.inf) else b, guarded)
+            case lax.select_n_p, (test, zero, rest) if zero.value.is_number(0) and test in makers:
                 check = makers[test]
                 if check.op.primitive is lax.is_finite_p and check.operands == (rest,):
                     return maximum(rest, True)

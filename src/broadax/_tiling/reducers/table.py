@@ -9,12 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ..._arrays.exponents import joined, multiplied, normalised
 from ..._cpu.tiles import MAX_SPLIT
+from ..analysis.rules import depth_of
 from ..analysis.signatures import JOINS, SCATTERS, neutral, reducer_name
-from ..analysis.values import depth_of, size_of
-from ..exponents import joined, multiplied, normalised
-from ..ir.dims import MeshAxes, flat, mesh_axes_of
-from ..ir.jobs import Job, has_exponents, total_type
+from ..ir.jobs import Job, MeshAxes, flat, has_exponents, mesh_axes_of, total_type
 from ..tiles.blocks import Block, beats
 from ..tiles.spans import Spans, index_type, start_of
 from ..tiles.tile import Tile
@@ -62,7 +61,7 @@ class Sum(Reducer):
         most, depth = MAX_PLAIN_STEPS, depth_of(self.op)
         if self.op.primitive in SCATTERS:  # given a plain sum, XLA would scatter into it after all
             most = 1
-        elif depth and min(map(size_of, self.op.operands)) > MAX_SPLIT * depth:
+        elif depth and min(x.size for x in self.op.operands) > MAX_SPLIT * depth:
             most **= 2  # this total is often as large as a weight matrix, and is not doubled
         return zeros(total_type(self.job), self.shares > most and not self.is_in_place())
 

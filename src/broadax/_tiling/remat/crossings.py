@@ -1,7 +1,7 @@
 """Securing the ties whose element crosses control flow, a collective or an unknown operation.
 
-A later run computes the array again, but cannot pick the element again: it has taken a way that no
-tile can follow. So the array is pinned if the element is its extreme, and otherwise stored. See
+A later run computes the array again, but cannot pick the element again: it has gone where no tile
+can follow. So the array is pinned if the element is its extreme, and otherwise stored. See
 NOTE [Ties].
 """
 
@@ -22,7 +22,6 @@ from ..._jaxpr.parameters import Eqn, replaced
 from ..._jaxpr.primitives import CUSTOM_CALLS, primitives
 from ..analysis.rules import BROADCASTS
 from ..analysis.ties import Tie, arrays_of, originals_of, picked_from, tie_of
-from ..analysis.values import bytes_of
 from ..markers import pin_p, stored_p
 from ..options import Setting
 from .recipes import may_repeat
@@ -62,10 +61,10 @@ def _large_in(program: Program, least: int) -> set[Value]:
 
     def is_large(x: Value) -> bool:
         sources = x.sources()
-        repeated = (y.maker for y in sources if y.maker and y.maker.primitive in BROADCASTS)
-        return bytes_of(x) > least and all(any(map(is_large, op.operands)) for op in repeated)
+        repeated = (y.op for y in sources if y.made_by in BROADCASTS)
+        return x.footprint > least and all(any(map(is_large, op.operands)) for op in repeated)
 
-    return {x for x in values if bytes_of(x) > least and is_large(x)}
+    return {x for x in values if x.footprint > least and is_large(x)}
 
 
 def _first_results(originals: set[Value], large: set[Value]) -> set[Value]:
@@ -90,7 +89,7 @@ def _alike(values: Iterable[Value], large: Collection[Value]) -> set[Value]:
 
 
 def _tie(pick: Op, value: Value, originals: set[Value], large: set[Value]) -> Tie:
-    """In a loop whose array changes from step to step, an older element is not its own."""
+    """The tie of `pick`. If a loop changes the array, an earlier step's element makes no tie."""
     behind = flood([value], lambda x: x.maker.operands if x.maker else ())
     links = (x.maker for x in behind if isinstance(x.maker, Link))
     changing = {link.op for link in links if link.carries or link.stacks}

@@ -17,7 +17,6 @@ from ..._jaxpr.parameters import Eqn
 from ..._jaxpr.ports import Port, Ports, ports_of
 from ..._jaxpr.primitives import primitive, primitives
 from ..._jaxpr.wiring import Body, bodies_of, wiring_of
-from ..analysis.values import bytes_of
 from ..options import Options
 from ..targets.target import MAX_PASSES, Bounds
 from .recipes import Recipe, recipe_for, rematerialised_in, takes_arrays
@@ -62,7 +61,7 @@ class Enclosure(NamedTuple):
     """The outputs that may be computed elsewhere instead."""
 
     def is_large(self, value: Value) -> bool:
-        return bytes_of(value) > self.bounds.least
+        return value.footprint > self.bounds.least
 
     def ports(self, op: Op) -> Ports:
         return ports_of(op.eqn, [inlined(x.jaxpr, self.options.opens) for x in bodies_of(op.eqn)])
@@ -79,11 +78,9 @@ class Enclosure(NamedTuple):
         steps = self.bounds.steps * (steps if type(steps) is int else 1)
         return Enclosure(self.options, self.bounds._replace(steps=steps), fixed)
 
-    def rematerialised(
-        self, scope: Scope, readings: Collection[tuple[Value, Node]] = ()
-    ) -> dict[Value, Op]:
-        """The makers of what can be computed again, as by the readers in `readings`."""
-        spared = {*readings, *((scope.outputs[i], scope.exits[i]) for i in self.spared)}
+    def remakers(self, scope: Scope, reads: Collection[tuple[Value, Node]] = ()) -> dict[Value, Op]:
+        """The makers of what can be computed again, given that the readers in `reads` can."""
+        spared = {*reads, *((scope.outputs[i], scope.exits[i]) for i in self.spared)}
         return rematerialised_in(scope, self.bounds, spared, fixed=self.fixed).makers()
 
 
@@ -111,7 +108,7 @@ def compute_inside(
         ports.eqns[body][:0] = [*opening, *spliced(ports.eqn, jaxpr, inputs, list(targets))]
 
 
-def with_constants_computed_inside(jaxpr: Any, enclosure: Enclosure) -> Any:
+def constants_inside(jaxpr: Any, enclosure: Enclosure) -> Any:
     """Has each `cond`, `checkpoint` and loop compute its large constants itself.
 
     A long loop would do so in each step. So it gets only masks, bare broadcasts, and what is too
@@ -128,13 +125,13 @@ def with_constants_computed_inside(jaxpr: Any, enclosure: Enclosure) -> Any:
                 for value in dict.fromkeys(op.operands)
                 if enclosure.is_large(value) and id(value.var) not in others
                 if (type(steps) is int and steps <= MAX_PASSES)
-                or bytes_of(value) > enclosure.bounds.kept
+                or value.footprint > enclosure.bounds.kept
                 or value.dtype == bool
                 or _is_broadcast(value)
             ]
     if not any(spared.values()):
         return jaxpr
-    repeated = enclosure.rematerialised(scope, [(x, op) for op, xs in spared.items() for x in xs])
+    repeated = enclosure.remakers(scope, [(x, op) for op, xs in spared.items() for x in xs])
     changed = {}
     for op, values in spared.items():
         if values := [value for value in values if value in repeated]:
@@ -148,4 +145,4 @@ def with_constants_computed_inside(jaxpr: Any, enclosure: Enclosure) -> Any:
 
 
 def _is_broadcast(value: Value) -> bool:
-    return value.maker is not None and value.maker.primitive is lax.broadcast_in_dim_p
+    return value.made_by is lax.broadcast_in_dim_p

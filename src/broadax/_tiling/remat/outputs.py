@@ -21,7 +21,6 @@ from ..._jaxpr.parameters import Eqn
 from ..._jaxpr.ports import Port, Ports
 from ..._jaxpr.primitives import primitives
 from ..analysis.rules import GROWTH
-from ..analysis.values import bytes_of, readers_of, size_of
 from .inputs import ONCE, Enclosure, has_ports
 from .recipes import Recipe, may_repeat, recipe_for
 
@@ -29,23 +28,22 @@ Inside = Callable[[Any, Enclosure], Any]
 _ADDS = primitives("add add_any")
 
 
-def with_results_computed_outside(jaxpr: Any, enclosure: Enclosure, inside: Inside) -> Any:
+def results_outside(jaxpr: Any, enclosure: Enclosure, inside: Inside) -> Any:
     """The flat `jaxpr`. `inside` does this to a body, with all that has to come before."""
     # The last comes first, since it may start from the total of another.
     for number, eqn in reversed(list(enumerate(jaxpr.eqns))):
         if eqn.primitive in (*ONCE, lax.scan_p) and not eqn.effects:
             scope = top_of(jaxpr)
             if eqns := _apart(scope, scope.ops[number], enclosure, inside):
-                jaxpr = with_equations(
-                    jaxpr, [*jaxpr.eqns[:number], *eqns, *jaxpr.eqns[number + 1 :]]
-                )
+                before, after = jaxpr.eqns[:number], jaxpr.eqns[number + 1 :]
+                jaxpr = with_equations(jaxpr, [*before, *eqns, *after])
     return jaxpr
 
 
 def _is_only_reduced(total: Value, exits: Collection[Node]) -> bool:
     def as_large(value: Value) -> Iterable[Value]:
-        results = (x for op in readers_of(value) for x in op.results)
-        return (x for x in results if GROWTH * size_of(x) > size_of(total))
+        results = (x for op in value.reader_ops for x in op.results)
+        return (x for x in results if GROWTH * x.size > total.size)
 
     readers = {node for x in flood([total], as_large) for node in x.readers}
     return all(may_repeat(node) if isinstance(node, Op) else node in exits for node in readers)
@@ -54,10 +52,9 @@ def _is_only_reduced(total: Value, exits: Collection[Node]) -> bool:
 def _apart(scope: Scope, op: Op, enclosure: Enclosure, inside: Inside) -> list[Eqn] | None:
     """`op` without such results, and then the equations that give them."""
     exits = [scope.exits[i] for i in enclosure.spared]
-    large = [i for i, x in enumerate(op.results) if bytes_of(x) > enclosure.bounds.kept]
-    if not (
-        places := [i for i in large if _is_only_reduced(op.results[i], exits)]
-    ) or not has_ports(op):
+    large = [i for i, x in enumerate(op.results) if x.footprint > enclosure.bounds.kept]
+    places = [i for i in large if _is_only_reduced(op.results[i], exits)]
+    if not (places and has_ports(op)):
         return None
     ports = enclosure.ports(op)
     enclosure = enclosure.within(scope, ports)._replace(spared=places)
@@ -65,14 +62,11 @@ def _apart(scope: Scope, op: Op, enclosure: Enclosure, inside: Inside) -> list[E
     starts: list[Port] = []
     if op.primitive is lax.scan_p:
         bodies[0], places, starts = _from_zero(ports, bodies[0], places)
-    recipes = [
-        recipe_for([body.outputs[i] for i in places], enclosure.rematerialised(body))
-        for body in bodies
-    ]
+    recipes = [recipe_for([x.outputs[i] for i in places], enclosure.remakers(x)) for x in bodies]
     ports.inputs = [port for port in ports.inputs if not any(port is x for x in starts)]
     at_hand = ports.at_hand()
-    passed = sum(bytes_of(x) for each in recipes for x in each.inputs if x.var not in at_hand)
-    if op.eqn.params.get("length", 1) * passed >= sum(bytes_of(op.results[i]) for i in places):
+    passed = sum(x.footprint for each in recipes for x in each.inputs if x.var not in at_hand)
+    if op.eqn.params.get("length", 1) * passed >= sum(op.results[i].footprint for i in places):
         return None
     ports.eqns = [[x.eqn for x in body.ops] for body in bodies]
     ends = enumerate(zip(ports.outputs, *(body.outputs for body in bodies), strict=True))

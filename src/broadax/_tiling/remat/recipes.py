@@ -16,9 +16,9 @@ from ..analysis.crowding import uncrowded
 from ..analysis.growth import Growth
 from ..analysis.precheck import fits_a_run
 from ..analysis.regions import needed_whole, regions_of
+from ..analysis.rules import depth_of
 from ..analysis.signatures import is_move, signature_of
 from ..analysis.ties import companions_of, ties_of
-from ..analysis.values import bytes_of, depth_of, made_from, maker_of
 from ..targets.target import Bounds
 
 MAX_DEPTH = 256
@@ -51,7 +51,7 @@ def makers_of(values: Iterable[Value]) -> dict[Value, Op]:
 
 
 class Companions(NamedTuple):
-    """Whoever runs one of these operations of a tie computes the `values` too."""
+    """A run that has one of these operations of a tie computes the `values` too."""
 
     ops: set[Op]
     values: set[Value]
@@ -63,7 +63,7 @@ class Rematerialised(NamedTuple):
     companions: list[Companions]
 
     def makers(self) -> dict[Value, Op]:
-        """`again`, and all ways."""
+        """`again`, and the companions of all ties."""
         return self.again | makers_of(x for each in self.companions for x in each.values)
 
 
@@ -85,7 +85,7 @@ def rematerialised_in(
     bounds = uncrowded(bounds, scope.ops, known, whole, late)
 
     def is_stored(x: Value) -> bool:
-        return x in whole or (depth_of(maker_of(x)) > MAX_DEPTH and bytes_of(x) <= bounds.kept)
+        return x in whole or (depth_of(x.op) > MAX_DEPTH and x.footprint <= bounds.kept)
 
     constants = [x for i, x in enumerate(scope.inputs) if i in fixed]
     found = Growth(scope.ops, known, bounds, is_stored, with_layers=False, fixed=constants)
@@ -96,15 +96,15 @@ def rematerialised_in(
     repeated = (x for x in regions if x.is_worth_repeating(bounds) or x.values & wanted)
     virtual = {value for region in repeated for value in region.values}
     companions = [
-        Companions({maker_of(tie.value), *tie.meetings}, companions_of(tie, virtual, known))
+        Companions({tie.value.op, *tie.meetings}, companions_of(tie, virtual, known))
         for tie in ties
         if tie.value in virtual
     ]
 
     def cheap(value: Value) -> list[Value]:
         """Passed on, `w.T` or `w / 8` would be a copy of `w`."""
-        made = (x for x in made_from(value) if x.maker and known(maker_of(x)))
-        return [x for x in made if x in found.lazy or x in found.views or is_move(maker_of(x))]
+        made = (x for x in value.made_from if x.maker and known(x.op))
+        return [x for x in made if x in found.lazy or x in found.views or is_move(x.op)]
 
     return Rematerialised(makers_of(flood(virtual, cheap) | found.views), companions)
 
@@ -119,13 +119,15 @@ class Recipe(NamedTuple):
         return assembled(inputs, [op.eqn for op in self.ops], outputs)
 
 
+def makers_behind(ops: Iterable[Op], makers: Mapping[Value, Op]) -> list[Op]:
+    """`ops`, and those of `makers` that they need, in program order."""
+    found = flood(ops, lambda op: (makers[x] for x in op.operands if x in makers))
+    return sorted(found, key=lambda op: op.number)
+
+
 def recipe_for(outputs: Sequence[Value], inside: Mapping[Value, Op]) -> Recipe:
     """How `outputs` are computed from values that are not `inside`."""
-
-    def makers(values: Iterable[Value]) -> Iterable[Op]:
-        return (inside[value] for value in values if value in inside)
-
-    ops = sorted(flood(makers(outputs), lambda op: makers(op.operands)), key=lambda op: op.number)
+    ops = makers_behind((inside[x] for x in outputs if x in inside), inside)
     read = (*(value for op in ops for value in op.operands), *outputs)
     inputs = dict.fromkeys(x for x in read if x not in inside and not x.is_literal)
     return Recipe(list(inputs), ops, outputs)

@@ -19,38 +19,29 @@ from ..._jaxpr.equations import with_equations
 from ..._jaxpr.graph import Op, Scope, Value, top_of
 from ..._jaxpr.ports import Port, Ports
 from ..._jaxpr.wiring import bodies_of
-from ..analysis.values import readers_of
 from ..options import Setting
-from .inputs import (
-    HALVED,
-    Enclosure,
-    compute_inside,
-    has_ports,
-    with_constants_computed_inside,
-    with_ports,
-)
-from .outputs import with_results_computed_outside
+from .inputs import HALVED, Enclosure, compute_inside, constants_inside, has_ports, with_ports
+from .outputs import results_outside
 from .recipes import makers_of, recipe_for
 
 
 def control_flow(flat: Any, setting: Setting) -> Any:
     """Passes small arrays in place of each virtual value that enters or leaves control flow."""
-    return _uncrossed(
-        flat, Enclosure(setting.options, setting.target.bounds, setting.options.fixed)
-    )
+    options = setting.options
+    return _uncrossed(flat, Enclosure(options, setting.target.bounds, options.fixed))
 
 
 def _uncrossed(jaxpr: Any, enclosure: Enclosure) -> Any:
     if not any(map(has_ports, top_of(jaxpr).ops)):
         return jaxpr
     jaxpr = _with_recipes_passed(jaxpr, enclosure)
-    new = with_results_computed_outside(jaxpr, enclosure, _uncrossed)
+    new = results_outside(jaxpr, enclosure, _uncrossed)
     # A residual that follows from a result is virtual only once that result has gone.
     return jaxpr if new is jaxpr else _uncrossed(new, enclosure)
 
 
 def _with_recipes_passed(jaxpr: Any, enclosure: Enclosure) -> Any:
-    scope = top_of(with_constants_computed_inside(jaxpr, enclosure))
+    scope = top_of(constants_inside(jaxpr, enclosure))
     return with_ports(scope, _passed_between(scope, enclosure))
 
 
@@ -60,7 +51,7 @@ def _second_half(first: Op, value: Value, port: Port, ports: Callable[[Op], Port
     That is an equation of the same kind, in which each step, branch or device reads what the
     matching one of `first` has made.
     """
-    second, *others = readers_of(value) or [first]
+    second, *others = value.reader_ops or [first]
     if second is first or len(value.readers) != 1 + others.count(second):
         return None
     if second.primitive is not first.primitive or not has_ports(second) or port.role == "carry":
@@ -88,7 +79,7 @@ def _passed_between(scope: Scope, enclosure: Enclosure) -> dict[Op, Ports]:
         return opened[op]
 
     for first in (op for op in scope.ops if op.primitive in HALVED and has_ports(op)):
-        if not any(enclosure.is_large(value) and readers_of(value) for value in first.results):
+        if not any(enclosure.is_large(value) and value.reader_ops for value in first.results):
             continue
         seconds = {
             value.var: second
@@ -108,15 +99,9 @@ def _pass_recipes(first: Ports, seconds: dict[Any, Ports], enclosure: Enclosure)
     """Replaces the outputs of `first` that the equations in `seconds` can compute again."""
     outputs = list(first.outputs)
     places = [i for i, port in enumerate(outputs) if port.outer in seconds]
-    scopes, repeated = zip(
-        *(_with_recipes(x, places, enclosure) for x in first.bodies()), strict=True
-    )
-    found = [
-        (i, scope.outputs[i])
-        for scope, inside in zip(scopes, repeated, strict=True)
-        for i in places
-        if scope.outputs[i] in inside
-    ]
+    bodies = [_with_recipes(x, places, enclosure) for x in first.bodies()]
+    scopes = [scope for scope, _ in bodies]
+    found = [(i, x.outputs[i]) for x, inside in bodies for i in places if x.outputs[i] in inside]
     if not any(enclosure.is_large(value) for _, value in found):
         return False
     places = sorted({i for i, _ in found})
@@ -128,10 +113,7 @@ def _pass_recipes(first: Ports, seconds: dict[Any, Ports], enclosure: Enclosure)
     at_hand = first.at_hand()
     for second in {id(x): x for x in (seconds[outputs[i].outer] for i in places)}.values():
         own = [i for i in places if seconds[outputs[i].outer] is second]
-        recipes = [
-            recipe_for([scope.outputs[i] for i in own], inside)
-            for scope, inside in zip(scopes, repeated, strict=True)
-        ]
+        recipes = [recipe_for([x.outputs[i] for i in own], inside) for x, inside in bodies]
         for body, recipe in enumerate(recipes):
             for value in recipe.inputs:
                 if value not in given:
@@ -164,7 +146,7 @@ def _with_recipes(
     body = _with_recipes_passed(with_equations(body, eqns, outputs), enclosure)
     scope = top_of(_without_detours(body, set(renamed.values()), enclosure))
     twinned = (x for x in scope.outputs if not x.is_literal and x.var in renamed.values())
-    return scope, enclosure.rematerialised(scope) | makers_of(twinned)
+    return scope, enclosure.remakers(scope) | makers_of(twinned)
 
 
 def _without_detours(body: core.Jaxpr, results: set[Any], enclosure: Enclosure) -> core.Jaxpr:

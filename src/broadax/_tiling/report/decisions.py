@@ -1,4 +1,4 @@
-"""What becomes of each large array, and why, in the user's options."""
+"""What becomes of each large array, and why, in the user's words."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from math import prod
@@ -12,11 +12,9 @@ from ..._jaxpr.graph import Op, Value, flood
 from ..._jaxpr.locations import place_of
 from ..._jaxpr.parameters import Eqn, name_of
 from ..._jaxpr.primitives import primitive
-from ..analysis.rules import GROWTH
+from ..analysis.rules import GROWTH, depth_of
 from ..analysis.signatures import is_move, signature_of
-from ..analysis.values import bytes_of, depth_of, made_from, maker_of, readers_of, size_of
-from ..ir.dims import Axes
-from ..ir.jobs import extent
+from ..ir.jobs import Axes, extent
 from ..ir.loops import Nest, loops_in, placed
 from ..markers import stored_p
 from ..options import Options
@@ -41,17 +39,15 @@ class Decision(NamedTuple):
 
 
 def tiled(value: Value, axes: Axes, nests: Collection[Nest]) -> Decision:
-    """For a sweep, the tile is one fold."""
+    """The decision to tile `value` in these `nests`. For a sweep, the tile is one fold."""
     places = []
     for nest in nests:
         folds = {x.dim: x.block // x.sweep.folds for x in loops_in(nest.steps) if x.sweep}
         for job, sizes in placed(nest.steps):
             places.append((job, {dim: folds.get(dim, n) for dim, n in sizes.items()}))
     making = [sizes for job, sizes in places if job.results[0].value in job.region.values]
-    tiles = (
-        tuple(extent(axis, sizes) for axis in axes)
-        for sizes in making or [sizes for _, sizes in places]
-    )
+    blocks = making or [sizes for _, sizes in places]
+    tiles = (tuple(extent(axis, sizes) for axis in axes) for sizes in blocks)
     ops = list(dict.fromkeys(job.op for job, _ in places))
     return Decision(value, ops, None, min(tiles, key=prod), len(nests))
 
@@ -76,26 +72,26 @@ def reason_of(decision: Decision, options: Options) -> str | None:
     if cause is not value:
         where = f", made by {at(cause.maker.eqn)}" if isinstance(cause.maker, Op) else ""
         return f"is not much larger than {named(cause)}{where}, which is stored anyway"
-    op = maker_of(value)
+    op = value.op
     if op.primitive is stored_p:
         return CROSSED
     if signature_of(op) is None:
         return f"is made whole by {at(op.eqn)}"
-    if all(GROWTH * size_of(x) <= size_of(value) for x in op.operands) and depth_of(op):
+    if all(GROWTH * x.size <= value.size for x in op.operands) and depth_of(op):
         return LAYER
-    if any(size_of(x) >= GROWTH * size_of(value) for x in op.operands):
+    if any(x.size >= GROWTH * value.size for x in op.operands):
         return f"is the result of {at(op.eqn)} on a larger array"
     return "is not much larger than the arrays that it is computed from"
 
 
 def _why_whole(value: Value, options: Options) -> str | None:
-    for reader in readers_of(value):
+    for reader in value.reader_ops:
         if reader.primitive is stored_p:
             return CROSSED
         if signature_of(reader) is None:
             return f"is read whole by {at(reader.eqn)}"
-    if len(readers_of(value)) < len(value.readers):
-        return options.exit_of(maker_of(value).eqn) or RETURNED
+    if len(value.reader_ops) < len(value.readers):
+        return options.exit_of(value.op.eqn) or RETURNED
     return None
 
 
@@ -109,20 +105,20 @@ def other_chains(
     """
 
     def is_returned(value: Value) -> bool:
-        later = [x for op in readers_of(value) for x in op.results if is_move(op)]
+        later = [x for op in value.reader_ops for x in op.results if is_move(op)]
         return _why_whole(value, options) == RETURNED or any(map(is_returned, later))
 
-    results = (x for op in ops for x in op.results if bytes_of(x) > least)
+    results = (x for op in ops for x in op.results if x.footprint > least)
     large = {x: None for x in results if not is_returned(x)}
 
     def onward(value: Value) -> list[Value]:
-        near = *made_from(value), *(x for op in readers_of(value) for x in op.results)
-        return [x for x in near if x in large and size_of(x) == size_of(value) and _links(x, value)]
+        near = *value.made_from, *(x for op in value.reader_ops for x in op.results)
+        return [x for x in near if x in large and x.size == value.size and _links(x, value)]
 
     decided = (x for each in decisions if each.cause for x in _values_of(each) if x in large)
     seen = flood(decided, onward)
     for value in large:
-        if value not in seen and (not is_move(maker_of(value)) or _why_whole(value, options)):
+        if value not in seen and (not is_move(value.op) or _why_whole(value, options)):
             seen |= flood([value], onward)
             yield Decision(value, (), value)
 
@@ -132,5 +128,5 @@ def _values_of(decision: Decision) -> list[Value]:
 
 
 def _links(a: Value, b: Value) -> bool:
-    later = max(maker_of(a), maker_of(b), key=lambda op: op.number)
+    later = max(a.op, b.op, key=lambda op: op.number)
     return later.primitive is not lax.dot_general_p and signature_of(later) is not None

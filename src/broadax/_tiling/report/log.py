@@ -8,7 +8,6 @@ from contextvars import ContextVar
 from ..._jaxpr.graph import Op
 from ..._jaxpr.locations import place_of
 from ..._jaxpr.parameters import Eqn
-from ..analysis.values import maker_of
 from ..ir.loops import Nest
 from ..options import Options, Setting
 from .decisions import UNSEEN, Decision, named, other_chains, reason_of
@@ -45,7 +44,7 @@ def tell(decisions: Iterable[Decision], options: Options) -> None:
         if (records := _records.get()) is not None:
             records.append(decision._replace(cause=reason))
         if tile is None:
-            logger.info(_STAYS, _lines([maker_of(value).eqn]), named(value), reason)
+            logger.info(_STAYS, _lines([value.op.eqn]), named(value), reason)
         else:
             how = f"{passes} pass{'es' * (passes != 1)} over tiles of {list(tile)}"
             logger.info("tiled: %s: %s in %s", _lines(op.eqn for op in ops), named(value), how)

@@ -81,9 +81,8 @@ class Plan:
         is_same = ours == theirs and self.scratch is not None
         stock = "as in stock JAX" if is_same else f"against {theirs} in stock JAX"
         what = what if self.arrays else "finds no large array"
-        whose = dict(
-            zip(("The program under `fast`", "Stock JAX's program"), self._caveats, strict=True)
-        )
+        names = "The program under `fast`", "Stock JAX's program"
+        whose = dict(zip(names, self._caveats, strict=True))
         whose = {"Each program": self._caveats[0]} if len({*self._caveats}) == 1 else whose
         caveats = "".join(f" {program} {caveat}." for program, caveat in whose.items() if caveat)
         return f"`fast` {what}: {ours} of scratch on {self.device}, {stock}.{caveats}"

@@ -1,11 +1,6 @@
 """The one driver of all rewrites.
 
-A rewrite says which equations it `matches`, and for one of them *gives* the `Changes` to make:
-
-    @rewrite(lambda eqn, setting: eqn.primitive is lax.square_p)
-    def squares_as_products(op: Op, site: Site) -> Changes:
-        return {op: traced_as(op.eqn, lambda x: x * x, op.eqn.invars)}
-
+A rewrite says which equations it `matches`, and for one of them *gives* the `Changes` to make.
 The few that change a program as a whole, such as `dead_code`, are plain functions of a jaxpr.
 """
 
@@ -18,6 +13,7 @@ from ..._compat import open_jaxpr
 from ..._jaxpr.equations import with_equations
 from ..._jaxpr.graph import Op, Scope, top_of
 from ..._jaxpr.parameters import Eqn
+from ..analysis.precheck import is_large
 from ..ir import verifier
 from ..options import Setting
 from ..report import log
@@ -28,6 +24,10 @@ Changes: TypeAlias = dict[Op, list[Eqn]]
 """The equations that take the place of some operations. They make the same variables."""
 
 
+Matches: TypeAlias = Callable[[Eqn, Setting], bool]
+Gives: TypeAlias = Callable[[Op, "Site"], Changes]
+
+
 class Site(NamedTuple):
     """The program that is being rewritten, and all that the rewrite matches in it."""
 
@@ -36,15 +36,23 @@ class Site(NamedTuple):
     setting: Setting
 
 
-def rewrite(
-    matches: Callable[[Eqn, Setting], bool], together: bool = False
-) -> Callable[[Callable[[Op, Site], Changes]], Rewrite]:
+def large(*kinds: Any, at: int = -1, on: Callable[[Setting], bool] = lambda _: True) -> Matches:
+    """These primitives, if the array `at` this place among their operands and results is large."""
+
+    def matches(eqn: Eqn, setting: Setting) -> bool:
+        is_wanted = eqn.primitive in kinds and on(setting)
+        return is_wanted and is_large((*eqn.invars, *eqn.outvars)[at], setting.least)
+
+    return matches
+
+
+def rewrite(matches: Matches, together: bool = False) -> Callable[[Gives], Rewrite]:
     """Makes a `Rewrite`. Of two matches that would change one operation, the first does.
 
     If the matches are decided on `together`, the function is called for the first alone.
     """
 
-    def decorate(gives: Callable[[Op, Site], Changes]) -> Rewrite:
+    def decorate(gives: Gives) -> Rewrite:
         @wraps(gives)
         def run(jaxpr: Any, setting: Setting) -> Any:
             numbers = [i for i, eqn in enumerate(open_jaxpr(jaxpr).eqns) if matches(eqn, setting)]

@@ -15,7 +15,6 @@ from ..._jaxpr.primitives import CUSTOM_CALLS, primitive, run_p
 from ..._jaxpr.wiring import bodies_of
 from ..analysis.precheck import fits_a_run, precheck
 from ..analysis.signatures import SIGNATURES
-from ..analysis.values import bytes_of
 from ..options import Setting
 from ..remat.inputs import has_ports
 from ..targets.target import Bounds
@@ -28,7 +27,7 @@ def _expanded(op: Op, _: Site) -> Changes:
 
 @rewrite(lambda eqn, _: primitive_of(eqn) is primitive("Einsum"))
 def einsums(op: Op, site: Site) -> Changes:
-    """These do not wait, since a matmul is not rematerialised as other operations are."""
+    """Expands these before a derivative is taken, which has to know each matmul's depth."""
     return _expanded(op, site)
 
 
@@ -48,7 +47,7 @@ def high_level_functions(jaxpr: Any, setting: Setting) -> Any:
 
 def to_expand_for(op: Op, bounds: Bounds) -> list[Value]:
     """The operands that are too large to keep, such as a matrix, if `op` may be a solver."""
-    large = [x for x in op.operands if x.maker and bytes_of(x) > bounds.kept]
+    large = [x for x in op.operands if x.maker and x.footprint > bounds.kept]
     is_solver = op.primitive in CUSTOM_CALLS or is_foreign(op.eqn)
     return large if large and is_solver and fits_a_run(op.eqn) else []
 
@@ -57,13 +56,13 @@ def to_expand_for(op: Op, bounds: Bounds) -> list[Value]:
 def solvers(op: Op, site: Site) -> Changes:
     """Expands a foreign primitive that reads or holds a large array. The run is then wrapped anew.
 
-    So it is if it holds a loop that reads one. That loop has come out of a custom call, and has not
-    yet had the chance to compute the array itself.
+    A loop that reads a large array counts as a change too. It has come out of a custom call, and
+    wrapping it anew lets it compute the array itself.
     """
     bounds = site.setting.target.bounds
     reads_much = bool(to_expand_for(op, bounds))
     closed = expansion_of(op.eqn) if reads_much or hides_a_program(op.eqn) else None
     if closed is not None and (reads_much or precheck(closed).may_tile(bounds)):
         return {op: written_as(op.eqn, closed, op.eqn.invars)}
-    is_given_much = any(x.maker and bytes_of(x) > bounds.kept for x in op.operands)
+    is_given_much = any(x.maker and x.footprint > bounds.kept for x in op.operands)
     return {op: [op.eqn]} if is_given_much and has_ports(op) else {}

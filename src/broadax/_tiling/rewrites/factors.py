@@ -16,22 +16,22 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
+from ..._arrays.exponents import decomposed, joined
 from ..._cpu.tiles import MAX_FEATURES
 from ..._jaxpr.graph import Op, Value, flood
 from ..._jaxpr.inlining import traced_as
 from ..._jaxpr.parameters import Eqn
 from ..._jaxpr.primitives import primitives
-from ..analysis.precheck import is_large
-from ..analysis.signatures import signature_of
-from ..analysis.values import depth_of, made_from, maker_of, readers_of, unstretched
-from ..exponents import decomposed, joined
+from ..analysis.rules import depth_of
+from ..analysis.signatures import signature_of, unstretched
 from ..markers import retried_p, scale_p
-from ..options import Setting
-from .driver import Changes, Site, rewrite
+from .driver import Changes, Site, large, rewrite
 
 _ADDS = primitives("add add_any sub")
 _LINEAR = _ADDS | primitives("mul div neg broadcast_in_dim transpose reduce_sum dot_general")
 _KEEP_ORDER = primitives("broadcast_in_dim stop_gradient")
+
+_LARGE_EXP = large(lax.exp_p, on=lambda setting: setting.target.has_sweeps and not setting.devices)
 
 _HEADROOM = 24
 """For so many bits of `g`, in either direction, the terms are as safe as they are with it."""
@@ -62,26 +62,25 @@ class _Powers(NamedTuple):
 
 
 def _is_number(x: Value, number: float) -> bool:
-    source, _ = unstretched(x)
-    return source.is_literal and bool(np.asarray(source.var.val) == number)
+    return unstretched(x)[0].is_number(number)
 
 
 def _as_powers(exp: Op) -> _Powers | None:
     (x,), guarded = exp.operands, False
-    if not (x.maker and x.maker.primitive is lax.sub_p and x.dtype in (np.float32, np.float64)):
+    if not (x.made_by is lax.sub_p and x.dtype in (np.float32, np.float64)):
         return None
-    scores, shift = made_from(x)
+    scores, shift = x.made_from
     _, rows = unstretched(shift)
     while shift.maker:
-        match shift.maker.primitive, made_from(shift):
+        match shift.maker.primitive, shift.made_from:
             case lax.reduce_max_p, [source] if source is scores:
-                axes = maker_of(shift).eqn.params["axes"]
+                axes = shift.op.eqn.params["axes"]
                 kept = [i for i, n in enumerate(scores.shape) if n != 1 and i not in axes]
-                return _Powers(maker_of(shift), guarded) if kept == rows else None
+                return _Powers(shift.op, guarded) if kept == rows else None
             case lax.max_p, [lowest, rest] if _is_number(lowest, -np.inf):
                 shift = rest
             case lax.select_n_p, [test, zero, rest] if _is_number(zero, 0) and test.maker:
-                if test.maker.primitive is not lax.is_finite_p or made_from(test) != [rest]:
+                if test.maker.primitive is not lax.is_finite_p or test.made_from != [rest]:
                     return None
                 shift, guarded = rest, True
             case kind, [rest] if kind in _KEEP_ORDER:
@@ -91,24 +90,19 @@ def _as_powers(exp: Op) -> _Powers | None:
     return None
 
 
-def _is_large_exp(eqn: Eqn, setting: Setting) -> bool:
-    is_wanted = setting.target.has_sweeps and not setting.devices
-    return is_wanted and eqn.primitive is lax.exp_p and is_large(eqn.outvars[0], setting.least)
-
-
-@rewrite(_is_large_exp)
+@rewrite(_LARGE_EXP)
 def shared_powers(exp: Op, _: Site) -> Changes:
     """A `logsumexp` guards its shift, and the softmax in its gradient does not.
 
     They differ only where the maximum is not finite, and there the sum is its exponential. So both
     get the same equations, which `duplicates` then merges.
     """
-    powers, readers = _as_powers(exp), readers_of(exp.results[0])
+    powers, readers = _as_powers(exp), exp.results[0].reader_ops
     if not (powers and powers.guarded and len(readers) == len(exp.results[0].readers) == 1):
         return {}
     (total,), peak = readers, powers.peak
     scores, axes = peak.operands[0], peak.eqn.params["axes"]
-    near = (op for sub in readers_of(scores) for op in readers_of(sub.results[0]))
+    near = (op for sub in scores.reader_ops for op in sub.results[0].reader_ops)
     twins = [op for op in near if op.primitive is lax.exp_p and _as_powers(op) == (peak, False)]
     if not twins or total.primitive is not lax.reduce_sum_p or total.eqn.params["axes"] != axes:
         return {}
@@ -131,9 +125,9 @@ def _followed_by(op: Op, fn: Callable[..., jax.Array], others: Sequence[Value]) 
     return [op.eqn.replace(outvars=[bare]), *rest]
 
 
-@rewrite(_is_large_exp)
+@rewrite(_LARGE_EXP)
 def late_factors(exp: Op, _: Site) -> Changes:
-    """No change, unless all that the factors go into ends in sums along the softmax's axes.
+    """Moves the factors of a softmax behind its sums, if all that they go into ends in such sums.
 
     The result may run only if `has_its_attempts` holds for its schedule.
     """
@@ -141,7 +135,7 @@ def late_factors(exp: Op, _: Site) -> Changes:
         return {}
     powers, peak = exp.results[0], found.peak
     terms = {powers: _Terms({i: i for i, n in enumerate(powers.shape) if n != 1}, ())}
-    waiting, changes = set(readers_of(powers)), Changes()
+    waiting, changes = set(powers.reader_ops), Changes()
     summed = terms[powers].axes.keys() & peak.eqn.params["axes"]
     count = prod(powers.shape[axis] for axis in summed)
     shifts = _HEADROOM, -_HEADROOM - count.bit_length()
@@ -157,10 +151,10 @@ def late_factors(exp: Op, _: Site) -> Changes:
             scaled = partial(_scaled, None if terms[x].factors else shifts)
             changes[op] = traced_as(op.eqn, scaled, [x.var])
         if not summed.isdisjoint(new.axes):
-            if new.factors and len(readers_of(result)) < len(result.readers):
+            if new.factors and len(result.reader_ops) < len(result.readers):
                 return {}
             terms[result] = new
-            waiting.update(readers_of(result))
+            waiting.update(result.reader_ops)
         elif new.factors:
             arrays = [factor.array for factor in new.factors]
             changes[op] = _followed_by(op, partial(_with_factors, new, shifts), arrays)
@@ -196,10 +190,10 @@ def _after(op: Op, terms: dict[Value, _Terms], peak: Op) -> _Terms | None:
 
 
 def _waits_for(x: Value, peak: Op) -> bool:
-    """Any other factor, such as a bandwidth, stays where the program has it."""
+    """Whether `x` follows from the maximum. Any other factor, such as a bandwidth, stays put."""
 
     def later_sources(value: Value) -> list[Value]:
-        return made_from(value) if value.maker and maker_of(value).number > peak.number else []
+        return value.made_from if value.maker and value.op.number > peak.number else []
 
     return peak.results[0] in flood([x], later_sources)
 

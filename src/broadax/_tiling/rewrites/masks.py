@@ -22,37 +22,22 @@ from ..._jaxpr.inlining import traced_as
 from ..._jaxpr.parameters import Eqn
 from ..._jaxpr.primitives import primitives
 from ..._views.primitives import add_p, read_p
-from ..analysis.precheck import is_large
-from ..analysis.signatures import (
-    INDEXINGS,
-    JOINS,
-    REDUCERS,
-    RESHAPES,
-    SCATTERS,
-    indexing_of,
-    neutral,
-    reducer_name,
-    signature_of,
-)
-from ..analysis.values import size_of
-from ..options import Setting
-from .driver import Changes, Site, rewrite
+from ..analysis import signatures
+from ..analysis.signatures import INDEXINGS, JOINS, REDUCERS, RESHAPES, SCATTERS
+from .driver import Changes, Site, large, rewrite
 from .triangles import triangle_p
 
+_BY_CHANCE = 32
+"""The axis of the pairs is known by its size, which so short an axis may have by chance."""
 _SHAPES = "shape", "new_sizes", "limit_indices", "reps"
 """The parameters that give a size for each axis of the result."""
 _PROMISES = "unique_indices", "indices_are_sorted"
 _KEEP_INDICES = RESHAPES | primitives("broadcast_in_dim copy pvary")
 
 
-def _is_large_triangle(eqn: Eqn, setting: Setting) -> bool:
-    """The axis of the pairs is known by its size, which a short axis may have by chance."""
-    return eqn.primitive is triangle_p and is_large(eqn.outvars[0], max(setting.least, 2**7))
-
-
-@rewrite(_is_large_triangle)
+@rewrite(large(triangle_p))
 def triangles_as_masks(triangle: Op, site: Site) -> Changes:
-    count, scope = size_of(triangle.results[0]), site.scope
+    count, scope = triangle.results[0].size, site.scope
 
     def has_pairs(*values: Value) -> bool:
         return any(count in x.shape for x in values)
@@ -62,7 +47,7 @@ def triangles_as_masks(triangle: Op, site: Site) -> Changes:
         return is_twin or _takes_any_pairs(op, count)
 
     ops = [op for op in scope.ops if has_pairs(*op.operands, *op.results)]
-    if has_pairs(*scope.inputs, *scope.outputs) or not all(map(suits, ops)):
+    if count <= _BY_CHANCE or has_pairs(*scope.inputs, *scope.outputs) or not all(map(suits, ops)):
         return {}
     square = _Square(count, triangle)
     return {op: square.steps(op) for op in ops}
@@ -70,19 +55,20 @@ def triangles_as_masks(triangle: Op, site: Site) -> Changes:
 
 def _takes_any_pairs(op: Op, count: int) -> bool:
     """Whether it treats each place on the axis of `count` pairs alike, or reduces over them all."""
-    arrays, signature = (*op.operands, *op.results), signature_of(op)
+    arrays, signature = (*op.operands, *op.results), signatures.signature_of(op)
     if not signature or any(
         x.shape.count(count) > 1 or explicit_sharding(x.var.aval) for x in arrays
     ):
         return False
     if op.primitive in RESHAPES:
         before = {prod(x.shape[: x.shape.index(count)]) if count in x.shape else 0 for x in arrays}
-        return len(before) == 1 and not (
-            op.primitive is lax.reshape_p and op.eqn.params["dimensions"]
-        )
+        transposes = op.primitive is lax.reshape_p and op.eqn.params["dimensions"]
+        return len(before) == 1 and not transposes
     if op.primitive is lax.iota_p:
         return op.results[0].shape[op.eqn.params["dimension"]] != count
-    if op.primitive in INDEXINGS and count in (arrays[0].shape[i] for i in indexing_of(op).indexed):
+    if op.primitive in INDEXINGS and count in (
+        arrays[0].shape[i] for i in signatures.indexing_of(op).indexed
+    ):
         return False
     if op.primitive in (read_p, add_p):
         return False
@@ -106,11 +92,11 @@ def _coordinates(indices: Value) -> tuple[int, ...]:
         parts = list(map(_coordinates, op.operands))
         return sum(parts, ()) if all(parts) else ()
     if op.primitive is lax.select_n_p and (test := op.operands[0].maker):  # for a negative index
-        is_below_zero = test.primitive is lax.lt_p and test.operands[1].is_literal
-        if is_below_zero and test.operands[0] is op.operands[1] and test.operands[1].var.val == 0:
+        is_below_zero = test.primitive is lax.lt_p and test.operands[1].is_number(0)
+        if is_below_zero and test.operands[0] is op.operands[1]:
             return _coordinates(op.operands[1])
     widens = op.primitive is lax.convert_element_type_p and indices.dtype in (np.int32, np.int64)
-    same = (widens or op.primitive in _KEEP_INDICES) and size_of(op.operands[0]) == size_of(indices)
+    same = (widens or op.primitive in _KEEP_INDICES) and op.operands[0].size == indices.size
     return _coordinates(op.operands[0]) if same and len(_coordinates(op.operands[0])) == 1 else ()
 
 
@@ -137,17 +123,16 @@ class _Square:
     def _masked(self, x: jax.Array, axis: int, name: str) -> jax.Array:
         rows, columns = self._indices(np.dtype(np.int32))
         inside = (lax.ge if self.params["upper"] else lax.le)(columns, rows + self.params["offset"])
-        return jnp.where(lax.broadcast_in_dim(inside, x.shape, [axis]), x, neutral(name, x.dtype))
+        return jnp.where(
+            lax.broadcast_in_dim(inside, x.shape, [axis]), x, signatures.neutral(name, x.dtype)
+        )
 
     def _parameters(self, op: Op) -> dict[str, Any]:
         params = op.eqn.params | dict.fromkeys(op.eqn.params.keys() & _PROMISES, False)
         for key in params.keys() & {*_SHAPES, "slice_sizes"}:
-            axes = zip(
-                params[key], (op.results if key in _SHAPES else op.operands)[0].shape, strict=True
-            )
-            params[key] = tuple(
-                prod(self.shape) if n == size == self.count else n for n, size in axes
-            )
+            shape = (op.results if key in _SHAPES else op.operands)[0].shape
+            axes = zip(params[key], shape, strict=True)
+            params[key] = tuple(prod(self.shape) if n == m == self.count else n for n, m in axes)
         return params
 
     def steps(self, op: Op) -> list[Eqn]:
@@ -165,7 +150,7 @@ class _Square:
             if self.count in x.shape and not (op.primitive in SCATTERS and i == 1):
                 new = core.Var(operands[i].aval)
                 masked = partial(
-                    self._masked, axis=x.shape.index(self.count), name=reducer_name(op)
+                    self._masked, axis=x.shape.index(self.count), name=signatures.reducer_name(op)
                 )
                 before += traced_as(eqn.replace(outvars=[new]), masked, [operands[i]])
                 operands[i] = new
@@ -176,7 +161,10 @@ class _Square:
 
         `None` unless the indices are the triangle's own, and span the table.
         """
-        (table, indices, *updates), (indexed, _, windows, places) = op.operands, indexing_of(op)
+        (table, indices, *updates), (indexed, _, windows, places) = (
+            op.operands,
+            signatures.indexing_of(op),
+        )
         picked, coordinates = (updates or op.results)[0], _coordinates(indices)
         if indices.shape != (self.count, len(set(coordinates))) or not coordinates:
             return None

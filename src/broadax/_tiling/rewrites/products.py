@@ -13,25 +13,16 @@ from ..._arrays.primitives import as_sum_to_shape
 from ..._cpu.tiles import MAX_SPLIT
 from ..._jaxpr.graph import Op
 from ..._jaxpr.inlining import traced_as
-from ..._jaxpr.parameters import Eqn
-from ..analysis.precheck import is_large
-from ..analysis.values import maker_of, unstretched
-from ..options import Setting
-from .driver import Changes, Site, rewrite
+from ..analysis.signatures import unstretched
+from .driver import Changes, Site, large, rewrite
 
 
-def _is_large_sum(eqn: Eqn, setting: Setting) -> bool:
-    """And one that asks for no order of its additions."""
-    is_sum = eqn.primitive is lax.reduce_sum_p and is_large(eqn.invars[0], setting.least)
-    return setting.has_library and is_sum and as_sum_to_shape(eqn) is not None
-
-
-@rewrite(_is_large_sum)
+@rewrite(large(lax.reduce_sum_p, at=0, on=lambda setting: setting.has_library))
 def products_as_matmuls(total: Op, _: Site) -> Changes:
     (x,), summed = total.operands, set(total.eqn.params["axes"])
-    if not (x.maker and x.maker.primitive is lax.mul_p and x.readers == [total]):
+    if x.made_by is not lax.mul_p or x.readers != [total] or as_sum_to_shape(total.eqn) is None:
         return {}
-    (a, left), (b, right) = map(unstretched, x.maker.operands)
+    (a, left), (b, right) = map(unstretched, x.made_from)
     kept = [axis for axis, n in enumerate(x.shape) if axis not in summed and n != 1]
     groups = summed, set(kept).difference(right), set(kept).difference(left)
     if (
@@ -43,9 +34,7 @@ def products_as_matmuls(total: Op, _: Site) -> Changes:
         return {}
 
     def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
-        result = jnp.einsum(
-            a.squeeze(), left, b.squeeze(), right, kept, precision=lax.Precision.HIGHEST
-        )
+        result = jnp.einsum(a.squeeze(), left, b.squeeze(), right, kept, precision="highest")
         return result.reshape(total.results[0].shape)
 
-    return {maker_of(x): [], total: traced_as(total.eqn, matmul, [a.var, b.var])}
+    return {x.op: [], total: traced_as(total.eqn, matmul, [a.var, b.var])}

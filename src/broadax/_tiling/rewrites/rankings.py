@@ -15,23 +15,19 @@ from jax.extend import core
 from ..._jaxpr.graph import Op, Value, flood
 from ..._jaxpr.inlining import traced_as
 from ..._jaxpr.parameters import Eqn
-from ..analysis.precheck import is_large
 from ..analysis.signatures import signature_of
-from ..analysis.values import readers_of
 from ..options import Setting
-from .driver import Changes, Site, rewrite
+from .driver import Changes, Site, large, rewrite
 
 FEW = 8
 """`top_k` is the faster for up to one element in so many."""
 
 
-def _is_large_ranking(eqn: Eqn, setting: Setting) -> bool:
-    is_wanted = setting.target.sorts_whole_rows and not setting.devices
-    ranks = eqn.primitive in (lax.sort_p, lax.approx_top_k_p)
-    return is_wanted and ranks and is_large(eqn.invars[0], setting.least)
+def _sorts_whole_rows(setting: Setting) -> bool:
+    return setting.target.sorts_whole_rows and not setting.devices
 
 
-@rewrite(_is_large_ranking)
+@rewrite(large(lax.sort_p, lax.approx_top_k_p, at=0, on=_sorts_whole_rows))
 def rankings_as_top_k(op: Op, _: Site) -> Changes:
     dtype = op.operands[0].dtype
     if not (signature_of(op) and jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize > 1):
@@ -51,7 +47,7 @@ def _taken(x: jax.Array, places: jax.Array, axis: int) -> jax.Array:
 
 
 def _for_an_approximation(op: Op) -> Changes:
-    """Only a TPU approximates."""
+    """Only a TPU approximates. Elsewhere the result is exact, and so is `top_k`."""
     params, (x,) = op.eqn.params, op.operands
     k, axis = params["k"], params["reduction_dimension"] % len(x.shape)
 
@@ -69,7 +65,7 @@ def _is_flip(op: Any, axis: int) -> bool:
 
 
 def _readers(value: Value, axis: int, flipped: bool = False) -> Iterator[tuple[Any, bool]]:
-    """Past any flips, each with whether it sees `value` flipped."""
+    """Its readers past any flips, each with whether it sees `value` flipped."""
     for node in value.readers:
         if _is_flip(node, axis):
             yield from _readers(node.results[0], axis, not flipped)
@@ -120,7 +116,7 @@ def _for_a_sort(sort: Op) -> Changes:
     for i, op, flipped in reads:
         changed[op] = _sliced(op, short[i], axis, flipped != largest)
     flips = flood(
-        [sort], lambda op: (y for x in op.results for y in readers_of(x) if _is_flip(y, axis))
+        [sort], lambda op: (y for x in op.results for y in x.reader_ops if _is_flip(y, axis))
     )
     return {op: [] for op in flips} | changed
 

@@ -16,12 +16,9 @@ from ..._jaxpr.graph import Op, Value, flood
 from ..._jaxpr.inlining import traced_as
 from ..._jaxpr.parameters import Eqn
 from ..._jaxpr.primitives import primitives
-from ..analysis.precheck import is_large
-from ..analysis.rules import GROWTH
+from ..analysis.rules import GROWTH, depth_of
 from ..analysis.signatures import ELEMENTWISE, PLACEMENTS, Labels, Signature, signature_of
-from ..analysis.values import bytes_of, depth_of, made_from, maker_of, size_of
-from ..options import Setting
-from .driver import Changes, Site, applied, rewrite
+from .driver import Changes, Site, applied, large, rewrite
 from .tidying import dead_code
 
 Range: TypeAlias = tuple[int, int]
@@ -34,12 +31,7 @@ _LINEAR = primitives("mul div neg convert_element_type transpose dot_general red
 _PASS_ZEROS = _LINEAR | PLACEMENTS | {round_p}
 
 
-def _is_large_slice(eqn: Eqn, setting: Setting) -> bool:
-    is_slice = eqn.primitive is lax.slice_p and set(eqn.params["strides"] or [1]) == {1}
-    return is_slice and is_large(eqn.outvars[0], setting.least)
-
-
-@rewrite(_is_large_slice, together=True)
+@rewrite(large(lax.slice_p), together=True)
 def slices_before_matmuls(_: Op, site: Site) -> Changes:
     scope, setting = site.scope, site.setting
     if not (trims := set(filter(_trims_a_matmul, site.matches))):
@@ -69,13 +61,11 @@ def _trims_a_matmul(op: Op) -> bool:
     (x,), (part,) = op.operands, op.results
 
     def before(value: Value) -> list[Value]:
-        passes = value.maker and value.maker.primitive in ELEMENTWISE
-        return [each for each in made_from(value) if passes and each.shape == x.shape]
+        passes = value.made_by in ELEMENTWISE
+        return [each for each in value.made_from if passes and each.shape == x.shape]
 
-    keeps_most = GROWTH * size_of(part) > size_of(x)
-    return keeps_most and any(
-        each.maker and depth_of(maker_of(each)) for each in flood([x], before)
-    )
+    keeps_most = GROWTH * part.size > x.size and set(op.eqn.params["strides"] or [1]) == {1}
+    return keeps_most and any(each.made_by is lax.dot_general_p for each in flood([x], before))
 
 
 def _whole(value: Value) -> Ranges:
@@ -83,9 +73,7 @@ def _whole(value: Value) -> Ranges:
 
 
 def _by_label(value: Value, labels: Labels, ranges: Ranges) -> ByLabel:
-    return {
-        label: r for label, r, all_ in zip(labels, ranges, _whole(value), strict=True) if r != all_
-    }
+    return {x: r for x, r, n in zip(labels, ranges, value.shape, strict=True) if r != (0, n)}
 
 
 def _ranges(value: Value, labels: Labels, parts: ByLabel) -> Ranges:
@@ -124,7 +112,7 @@ class _Parts:
     def _compute(self, value: Value, ranges: Ranges, var: Any, only_slice: bool = False) -> None:
         """From the parts of its operands, or else by a slice."""
         self._variables[value, ranges], op = var, value.maker
-        may_pass = not only_slice and bytes_of(value) > self._least
+        may_pass = not only_slice and value.footprint > self._least
         if may_pass and isinstance(op, Op) and op.primitive in _PASS_SLICES:
             signature = signature_of(op)
             if signature and None not in (parts := _by_label(value, signature.results[0], ranges)):
@@ -146,7 +134,7 @@ class _Parts:
     def _note_zeros(self, pad: Op) -> None:
         (inner, filler), edges = pad.operands, pad.eqn.params["padding_config"]
         is_plain = all(low >= 0 and high >= 0 and not between for low, high, between in edges)
-        if is_plain and filler.is_literal and filler.var.val == 0:
+        if is_plain and filler.is_number(0):
             ranges = tuple((x[0], x[0] + n) for x, n in zip(edges, inner.shape, strict=True))
             self._padded[pad.results[0]] = ranges
             self._variables[pad.results[0], ranges] = inner.var
@@ -168,7 +156,7 @@ class _Parts:
         edges = [(low, n - high, 0) for (low, high), n in zip(ranges, result.shape, strict=True)]
         zero = np.zeros((), result.dtype)
         self._eqns += traced_as(op.eqn, lambda part: lax.pad(part, zero, edges), [inner])
-        if ranges != _whole(result) and size_of(result) == size_of(x):
+        if ranges != _whole(result) and result.size == x.size:
             self._padded[result] = ranges
         return True
 

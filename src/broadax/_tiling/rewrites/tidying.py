@@ -9,8 +9,7 @@ from ..._jaxpr.graph import Op
 from ..._jaxpr.inlining import inlined
 from ..._jaxpr.primitives import CUSTOM_CALLS, primitive
 from ..analysis.precheck import precheck
-from ..analysis.signatures import SIGNATURES
-from ..analysis.values import made_from, unstretched
+from ..analysis.signatures import SIGNATURES, unstretched
 from ..markers import pin_p
 from ..options import Setting
 from ..report import log
@@ -39,8 +38,5 @@ def duplicates(jaxpr: core.Jaxpr, _: Setting) -> core.Jaxpr:
 def idle_pins(pin: Op, _: Site) -> Changes:
     """In the run that finds the extreme to keep, a pin would put it where it is already."""
     own, kept = (unstretched(x)[0] for x in pin.operands[1:])
-    if made_from(kept) != [own]:
-        return {}
-    return {
-        pin: [equation(pin.eqn, primitive("stop_gradient"), pin.eqn.invars[0], *pin.eqn.outvars)]
-    }
+    same = equation(pin.eqn, primitive("stop_gradient"), pin.eqn.invars[0], *pin.eqn.outvars)
+    return {pin: [same]} if kept.made_from == [own] else {}

@@ -18,12 +18,8 @@ from ..._jaxpr.equations import assembled
 from ..._jaxpr.fingerprints import fingerprint
 from ..._jaxpr.graph import Op, Value, top_of
 from ..._jaxpr.inlining import inlined, is_plain_call
-from ..._jaxpr.parameters import Eqn
 from ..._jaxpr.primitives import primitives
-from ..analysis.precheck import is_large
-from ..analysis.values import made_from
-from ..options import Setting
-from .driver import Changes, Site, rewrite
+from .driver import Changes, Site, large, rewrite
 
 _REACH = 8
 """So many operations lie between the mask and the search for its elements, at most."""
@@ -42,14 +38,10 @@ triangle_p.def_abstract_eval(lambda avals, **_: avals)
 mlir.register_lowering(triangle_p, mlir.lower_fun(_indices))
 
 
-def _is_large_mask(eqn: Eqn, setting: Setting) -> bool:
-    return eqn.primitive is lax.ge_p and is_large(eqn.outvars[0], setting.least)
-
-
-@rewrite(_is_large_mask)
+@rewrite(large(lax.ge_p))
 def triangles(mask: Op, site: Site) -> Changes:
     """Applies if the equations around the `mask` are just what JAX traces for a triangle."""
-    ops, shape, shifted = site.scope.ops, mask.results[0].shape, made_from(mask.operands[0])
+    ops, shape, shifted = site.scope.ops, mask.results[0].shape, mask.operands[0].made_from
     later = (op.primitive for op in ops[mask.number : mask.number + _REACH])
     is_searched = len(shape) == 2 and not primitives("Nonzero cumsum").isdisjoint(later)
     for upper in (True, False) if is_searched and shifted and shifted[-1].is_literal else ():

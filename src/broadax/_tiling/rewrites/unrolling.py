@@ -18,7 +18,6 @@ from ..._jaxpr.primitives import CUSTOM_CALLS, primitive, primitives
 from ..analysis.precheck import obstacle
 from ..analysis.rules import BROADCASTS
 from ..analysis.signatures import ELEMENTWISE, RESHAPES
-from ..analysis.values import bytes_of
 from ..options import Setting
 from ..remat.recipes import rematerialised_in, takes_arrays
 from .driver import Changes, Site, rewrite
@@ -29,15 +28,15 @@ _POINTWISE = ELEMENTWISE | BROADCASTS | RESHAPES | CUSTOM_CALLS | primitives("ga
 
 
 def short_loops(flat: Any, setting: Setting) -> Any:
-    """A high-level `searchsorted` is expanded only if a loop is then unrolled."""
+    """Unrolls them. A high-level `searchsorted` is expanded only if its loop is then unrolled."""
     shown = _searches(flat, setting)
     return flat if (new := _scans(shown, setting)) is shown else new
 
 
 @rewrite(lambda eqn, _: primitive_of(eqn) is primitive("SearchSorted"))
 def _searches(op: Op, site: Site) -> Changes:
-    """It has no derivative that this could lose."""
-    is_large = bytes_of(op.results[0]) > site.setting.least
+    """Shows the loop in a `searchsorted`, which has no custom derivative to lose."""
+    is_large = op.results[0].footprint > site.setting.least
     return {op: called_as(op.eqn, op.eqn.params[HIGH_LEVEL].expand)} if is_large else {}
 
 
@@ -55,7 +54,7 @@ def _is_short(op: Op, least: int) -> bool:
     if op.eqn.effects or obstacle(op.eqn) or not takes_arrays(op):
         return False
     params, (_, carries) = op.eqn.params, scan_counts(op.eqn.params)
-    if not any(bytes_of(x) > least for x in op.results[:carries]):
+    if not any(x.footprint > least for x in op.results[:carries]):
         return False
     eqns: list[Eqn] = open_jaxpr(inlined(params["jaxpr"], is_plain_call)).eqns
     # A backward pass sums up the gradients of its coefficients.

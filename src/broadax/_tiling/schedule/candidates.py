@@ -11,10 +11,8 @@ from ..._cpu.tiles import LARGE_BYTES
 from ..._jaxpr.graph import Value, flood
 from ..analysis.growth import Growth, is_table
 from ..analysis.ties import Ties
-from ..analysis.values import bytes_of, made_from
 from ..ir import printer
-from ..ir.dims import Dim, flat
-from ..ir.jobs import Job, Tensor, behind, extent, makers_in
+from ..ir.jobs import Dim, Job, Tensor, behind, extent, flat, makers_in
 from ..ir.loops import Nest, Pass, Place, Step, jobs_in, loops_in, places_in
 from ..ir.naming import Graph
 from ..ir.shards import Sharder
@@ -142,15 +140,15 @@ class Tiler:
     def best(
         self, choice: Choice, passes: Sequence[Pass], blockers: Mapping[Value, bool]
     ) -> Candidate:
-        """Of the ways to size `passes`. `blockers` is as in `Ordering`."""
+        """The best candidate for these `passes`. `blockers` is as in `Ordering`."""
         if blockers:
             reasons = {x: TIED if is_tied else NO_AXIS for x, is_tied in blockers.items()}
             to_store = dict.fromkeys(self._feeders(), FEEDER) or reasons
             return self._told(Candidate(choice, {}, Flaws(is_blocked=True), to_store))
         best = self._sized(passes, self.rules(choice), choice)
         feeders = dict.fromkeys(self._feeders(), FEEDER) if best.flaws.excess else {}
-        # For want of these, the tiles may be cut only along some short axis that all values have.
-        is_worth_it = 0 < MINOR * sum(map(bytes_of, feeders)) < best.flaws.excess < inf
+        # Unless these are stored, tiles can be cut only along a short axis that all values have.
+        is_worth_it = 0 < MINOR * sum(x.footprint for x in feeders) < best.flaws.excess < inf
         return best._replace(to_store=feeders) if is_worth_it and not best.to_store else best
 
     def for_shards(self, chosen: Candidate, passes: Sequence[Pass], sharder: Sharder) -> Candidate:
@@ -187,7 +185,7 @@ class Tiler:
         return self._told(Candidate(choice, nests, flaws, to_store), work)
 
     def _told(self, candidate: Candidate, work: Work | None = None, share: float = 1) -> Candidate:
-        """With the price of this `share` of its `work`."""
+        """Logs `candidate`, and gives it the price of this `share` of its `work`."""
         if work is not None:
             running, traffic = (share * priced(work, x) for x in self.target.prices[:2])
             candidate = candidate._replace(seconds=1e-9 * running, traffic=traffic)
@@ -195,10 +193,10 @@ class Tiler:
         return candidate
 
     def is_slower(self, candidate: Candidate, share: float = 1) -> bool:
-        """Than the last candidate, stock JAX, on a device that has this `share` of the region."""
+        """Whether it loses to stock JAX, on a device that has this `share` of the region."""
         bounds, region, work = self._bounds, self.region, work_left_alone(self.region)
-        held, most = share * bytes_of(region.largest), bounds.kept
-        if bounds.least < bounds.kept:  # else all that is over them is tiled, whatever XLA does
+        held, most = share * region.largest.footprint, bounds.kept
+        if bounds.least < bounds.kept:  # else all over the bounds is tiled, whatever XLA does
             held = 0 if is_streamed(region) else held
             most = bounds.room if is_stored_for_a_sum(region) else most
         stock = self._told(Candidate(None, {}, Flaws(excess=max(held - most, 0)), {}), work, share)
@@ -208,7 +206,7 @@ class Tiler:
         return not any(stock.flaws) and margin * candidate.seconds > stock.seconds
 
     def _feeders(self) -> Iterator[Value]:
-        """The large virtual values that are paired with the many rows of another array."""
+        """The large virtual values that each tile needs whole, as `f(y)` in `x[:, None] - f(y)`."""
         for job in self.graph.jobs:
             yield from (x.value for x in job.results if is_table(x.value) and not self._may_hold(x))
             for x in job.operands:
@@ -227,9 +225,7 @@ class Tiler:
 
     def _judged(self, choice: Choice, loops: Loops, rules: Rules, room: int) -> Candidate:
         to_store = self._broken_ties(loops) if self._is_local(choice) else {}
-        places = [
-            x for steps in loops.values() for x in places_in(steps) if isinstance(x.step, Job)
-        ]
+        places = [x for each in loops.values() for x in places_in(each) if isinstance(x.step, Job)]
         layers = defaultdict[Value, float](float)
         """How often each element of a layer's result is computed."""
         for job, sizes, runs, _ in places:
@@ -282,11 +278,11 @@ class Tiler:
         often = {op for op, count in uses.items() if count > MAX_PASSES}
         made = (x for job in self.graph.jobs if job.op in often for x in job.results)
         full = (x.value for x in made if x.dims == flat(x.axes) and x.value in self.region.values)
-        small = [x for x in full if x.dtype != bool and bytes_of(x) <= self._bounds.kept]
+        small = [x for x in full if x.dtype != bool and x.footprint <= self._bounds.kept]
         read = [x for x in small if not often.issuperset(x.readers)]
         # Once the matrix is stored, what it is made of is not needed so often any more.
-        sources = (y for x in read for y in made_from(x))
-        before = flood(sources, lambda x: self.region.values.intersection(made_from(x)))
+        sources = (y for x in read for y in x.made_from)
+        before = flood(sources, lambda x: self.region.values.intersection(x.made_from))
         return [x for x in read if x not in before]
 
 

@@ -48,10 +48,8 @@ def choose(scope: Scope, tilers: Sequence[Tiler], on_mesh: bool) -> Chosen:
     if delayed:  # a repeatable tie has cost a pass, which a local one may spare
         tiles |= {choice: for_all(choice) for choice in (Choice(i, local=True) for i in orders)}
     for choice, candidates in list(tiles.items()):
-        steps = (
-            step for x in candidates.values() for nest in x.nests.values() for step in nest.steps
-        )
-        if not any(loop.rounds for loop in loops_in(steps)):
+        nests = (nest for x in candidates.values() for nest in x.nests.values())
+        if not any(loop.rounds for nest in nests for loop in loops_in(nest.steps)):
             continue
         if on_mesh and choice.local:  # each round repeats the collectives, and these need none
             del tiles[choice]
@@ -65,5 +63,5 @@ def choose(scope: Scope, tilers: Sequence[Tiler], on_mesh: bool) -> Chosen:
 
 
 def faster_of(tiles: Candidate, sweeps: Candidate) -> Candidate:
-    """A sweep stores no tile, so its traffic says nothing."""
+    """By time alone: a sweep stores no tile, so its traffic says nothing."""
     return min(tiles, sweeps, key=lambda x: (x.flaws, x.seconds))

@@ -16,9 +16,8 @@ from ..._cpu import tiles as cpu
 from ..._cpu.sum_plan import MIN_RUN
 from ..._jaxpr.graph import Op
 from ..analysis.fusion import is_stored, kind_of
-from ..analysis.values import depth_of
-from ..ir.dims import Sizes
-from ..ir.jobs import Job, Tensor, extent, makers_in, picked_by
+from ..analysis.rules import depth_of
+from ..ir.jobs import Job, Sizes, Tensor, extent, makers_in, picked_by
 from ..ir.loops import Loop, Nest, Place, Step, jobs_in, places_in
 from ..reducers.table import reducer_for
 from .sizing import row_bytes
@@ -134,9 +133,7 @@ def peak_of(steps: Sequence[Step], sizes: Sizes) -> int:
     for loop in (step for step in steps if isinstance(step, Loop)):
         # XLA is not sure to let the branches of the rounds share their memory.
         groups = (loop.branches.shared, *loop.branches.own) if loop.branches else [set(loop.jobs)]
-        row = sum(
-            row_bytes([x for x in loop.jobs if x in jobs], loop.dim, sizes) for jobs in groups
-        )
+        row = sum(row_bytes([x for x in loop.jobs if x in own], loop.dim, sizes) for own in groups)
         tile = max(row * loop.block, peak_of(loop.body, {**sizes, loop.dim: loop.block}))
         merged = (job for job in loop.sinks if loop.dim in job.reduced)
         states = sum((reducer_for(job).size - 1) * job.results[0].nbytes(sizes) for job in merged)

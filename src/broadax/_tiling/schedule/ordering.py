@@ -2,7 +2,7 @@
 
 A *pass* runs once along a dim, and serves each sink whose operands are stored by then or are made
 in the same tile. The other sinks wait for a later pass, which computes the virtual values again.
-Passes are numbered, and one sweep gives each value the first number at which it can be had.
+Passes are numbered, and one walk gives each value the first number at which it can be had.
 
 The element of a local tie is never read from storage: each pass that needs it *pulls in* the jobs
 that make it, also those that reduce the pass's own dim. See NOTE [Ties].
@@ -15,8 +15,7 @@ from typing import NamedTuple
 
 from ..._jaxpr.graph import Op, Value, flood
 from ..analysis.regions import Region
-from ..ir.dims import Dim, Sizes, flat
-from ..ir.jobs import Job, Tensor
+from ..ir.jobs import Dim, Job, Sizes, Tensor, flat
 from ..ir.loops import Pass
 
 
@@ -28,8 +27,9 @@ class Rules(NamedTuple):
     may_hold: Callable[[Tensor], bool]
     """Whether a computed tensor may be made whole, for a pass along a dim that it lacks."""
     strict: Collection[Value]
-    """These follow only from what was stored before a pass, to have the same bits in each."""
+    """A pass computes these only from what was stored before it, so all passes get equal bits."""
     online: Mapping[Job, Job]
+    """For each sum of a softmax, a job that does not wait for the maximum."""
     unrolled: frozenset[Dim] | None = None
     """If set, the passes are sweeps, which cut none of these. A sink is cut where it reduces."""
     local: Collection[tuple[Op, Value]] = ()
@@ -50,7 +50,7 @@ class _Reach(NamedTuple):
 
 
 class Ordering:
-    """Stages `steps`, which are in program order, inside a tile of these `sizes` or outside any.
+    """Orders `steps`, which are in program order, inside a tile of these `sizes` or outside any.
 
     Attributes:
         blockers: For each sink or virtual value that no dim suits, a value that stands in the way,
@@ -203,10 +203,10 @@ class Ordering:
         return steps[::-1]
 
     def _pass(self, dim: Dim, number: float, sinks: list[Job], wanted: set[Value]) -> Pass:
-        """The stored values that it reads join `wanted`."""
+        """The pass that serves `sinks`. The stored values that it reads are added to `wanted`."""
 
         def makers(step: tuple[Job, bool]) -> Iterable[tuple[Job, bool]]:
-            """Each with whether it pulls its local operands in."""
+            """The jobs that make its operands, each with whether that pulls its own in."""
             job, pulls = step
             local = self._local(job) if pulls else ()
             for x in job.operands:
@@ -227,7 +227,7 @@ def _values(arrays: Iterable[Value | Tensor]) -> list[Value]:
 
 
 def _large_dims(job: Job, is_computed: Callable[[Tensor], bool]) -> set[Dim]:
-    """Those of the operands that make it a sink."""
+    """The dims of its virtual operands, along which cutting it saves memory."""
     seen = zip(job.op.operands, job.seen, strict=True)
     dims = {dim for x, axes in seen if x in job.region.values for dim in flat(axes)}
     return dims.union(*(x.dims for x in job.operands if is_computed(x))).intersection(job.dims)

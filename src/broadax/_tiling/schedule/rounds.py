@@ -9,11 +9,9 @@ from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 
 from ..._jaxpr.graph import Value, flood
-from ..analysis.rules import is_deep
+from ..analysis.rules import depth_of, is_deep
 from ..analysis.signatures import SCATTERS
-from ..analysis.values import depth_of
-from ..ir.dims import Dim
-from ..ir.jobs import Job, Tensor, makers_in
+from ..ir.jobs import Dim, Job, Tensor, makers_in
 from ..ir.loops import Branches, Rounds
 
 

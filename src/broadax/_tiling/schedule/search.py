@@ -13,7 +13,6 @@ from ..analysis.fusion import may_be_fused_away
 from ..analysis.growth import Growth
 from ..analysis.regions import Region, needed_whole, regions_of
 from ..analysis.signatures import signature_of
-from ..analysis.values import bytes_of
 from ..ir import printer
 from ..ir.loops import Nest
 from ..options import Setting
@@ -50,10 +49,8 @@ class Search:
     def __init__(self, scope: Scope, setting: Setting, fusible: Collection[int]) -> None:
         self.scope, self._devices, self._tries = scope, setting.devices, 0
         self.signatures = {op: signature for op in scope.ops if (signature := signature_of(op))}
-        self._known, self._fusible = (
-            self.signatures.__contains__,
-            {scope.inputs[i] for i in fusible},
-        )
+        self._known = self.signatures.__contains__
+        self._fusible = {scope.inputs[i] for i in fusible}
         self._whole = needed_whole(scope.ops, self._known)
         bounds, devices = setting.target.bounds, setting.devices or 1
         self._bounds = uncrowded(bounds, scope.ops, self._known, self._whole, devices=devices)
@@ -64,9 +61,8 @@ class Search:
     def regions(self) -> tuple[Growth, list[Region]]:
         """What is virtual now, and the regions that this try is to plan."""
         stored = self._whole.union(self._stored, *(region.values for region in self._dropped))
-        found = Growth(
-            self.scope.ops, self._known, self._bounds, stored.__contains__, self._fusible
-        )
+        is_stored = stored.__contains__
+        found = Growth(self.scope.ops, self._known, self._bounds, is_stored, self._fusible)
         if self._devices:  # `Growth` sees only an explicit mesh, in the types
             found.lazy.clear()
         regions, kept = regions_of(found, self._bounds.least), set(found.kept)
@@ -78,9 +74,9 @@ class Search:
     def _obstacle(self, region: Region, kept: Collection[Value]) -> str | Value | None:
         """Why a region is left alone, whatever its tiles: a reason, or a value that is stored."""
         results = (x for op in region.ops if op in region.sinks for x in op.results if x in kept)
-        added = (x for x in results if bytes_of(x) > self._bounds.tile and may_be_fused_away(x))
+        added = (x for x in results if x.footprint > self._bounds.tile and may_be_fused_away(x))
         if is_sure_to_be_stored(region, self.target):  # beside which a minor array does not count
-            added = (x for x in added if MINOR * bytes_of(x) > bytes_of(region.largest))
+            added = (x for x in added if MINOR * x.footprint > region.largest.footprint)
         value = region.rival or next((x for x in added if self._stored.get(x) != ITERATED), None)
         if value is not None:
             return self._stored.get(value, value)
@@ -92,7 +88,7 @@ class Search:
         before = len(self._stored), len(self._dropped)
         for tiler, candidate in chosen.items():
             region, to_store = tiler.region, candidate.to_store
-            is_minor = MINOR * sum(map(bytes_of, to_store)) <= bytes_of(region.largest)
+            is_minor = MINOR * sum(x.footprint for x in to_store) <= region.largest.footprint
             if to_store and self._tries >= MAX_TRIES * (MAX_TRIES if is_minor else 1):
                 self._dropped[region] = next(iter(to_store.values()))
             elif to_store:
@@ -114,9 +110,8 @@ class Search:
         decisions += (Decision(x.largest, x.ops, cause) for x, cause in self._dropped.items())
         blamed = {x for region in self._dropped for op in region.ops for x in op.results}
         for x in dict.fromkeys((*self._stored, *(x for x in found.kept if x in self._whole))):
-            if bytes_of(x) > self._bounds.least and x not in blamed:
+            if x.footprint > self._bounds.least and x not in blamed:
                 decisions.append(Decision(x, (), self._stored.get(x, x)))
         nests = {each: nest for x in tilings.values() for each, nest in x.nests.items()}
-        return Schedule(
-            self.scope, [nests.get(x, x) for x in steps], decisions, tilings, self.target
-        )
+        sized = [nests.get(x, x) for x in steps]
+        return Schedule(self.scope, sized, decisions, tilings, self.target)

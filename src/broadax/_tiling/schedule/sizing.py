@@ -1,18 +1,14 @@
 """Turning passes into loops: how much of its dim a tile takes, and which loops run inside it."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Sequence
 from math import isqrt
 from typing import NamedTuple
 
 from ..._cpu.tiles import MAX_SPLIT
-from ..analysis.rules import is_deep
+from ..analysis.rules import depth_of, is_deep
 from ..analysis.signatures import ELEMENTWISE
-from ..analysis.values import depth_of
-from ..ir.dims import Dim, Sizes, flat
-from ..ir.jobs import Job, Tensor, extent, makers_in
+from ..ir.jobs import Dim, Job, Sizes, Tensor, extent, flat, makers_in
 from ..ir.loops import Loop, Pass, Step
 from ..reducers.table import reducer_for
 from ..targets.target import MINOR, Target
@@ -122,7 +118,8 @@ def as_loops(
 
 
 def _in_rounds(each: Pass, rules: Rules, sizing: Sizing, sizes: Sizes) -> tuple[Step, ...]:
-    """However many dims are cut, all jobs share the innermost body, which is their one place."""
+    """The loops of a pass with rounds. All its jobs are in the innermost body, however many dims
+    are cut, so that each is compiled once."""
     (dim, jobs, sinks), cut, tile = each, dict[Dim, int](), sizes
     while dim not in cut:
         block, outer = _blocks([jobs], dim, rules, sizing, tile)
@@ -160,7 +157,7 @@ def _may_cut(jobs: Sequence[Job], dim: Dim, cut: Sequence[Dim], around: Sizes) -
 
 
 def _in_pieces(job: Job, sizing: Sizing, sizes: Sizes) -> Step:
-    """A tile's share of a weight's gradient is as large as the weight, so it may need a loop."""
+    """`job`, or a loop over it: a tile's share of a weight's gradient is as large as the weight."""
     (result, *_), is_share = job.results, not sizes.keys().isdisjoint(job.reduced)
     uncut = [dim for dim in result.dims if dim not in sizes]
     nbytes = result.nbytes(sizes)
@@ -187,9 +184,8 @@ def _nested(
     def is_sink(job: Job) -> bool:
         seen = zip(job.op.operands, job.seen, strict=True)
         views = (flat(axes) for x, axes in seen if x in job.region.values)
-        reads = any(map(is_computed, job.operands)) or any(
-            is_large([x for x in dims if x in job.dims]) for dims in views
-        )
+        reads = any(is_large([x for x in dims if x in job.dims]) for dims in views)
+        reads |= any(map(is_computed, job.operands))
         return reads and not is_computed(job.results[0])
 
     def may_hold(x: Tensor) -> bool:
@@ -211,14 +207,11 @@ def _nested(
 
 
 def hoisted(loop: Loop) -> tuple[Step, ...]:
+    """The jobs that are the same in all its tiles, and then the loop without them."""
     before, body = [], []
     varying = {x for jobs in loop.lagged for x in makers_in(jobs)}
     for step in loop.body:
-        if (
-            isinstance(step, Job)
-            and loop.dim not in step.dims
-            and varying.isdisjoint(step.operands)
-        ):
+        if type(step) is Job and loop.dim not in step.dims and varying.isdisjoint(step.operands):
             before.append(step)
         else:
             body.append(step)

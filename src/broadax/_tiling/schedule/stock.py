@@ -15,8 +15,8 @@ from ..._jaxpr.primitives import primitives
 from ..._views.primitives import read_p
 from ..analysis.fusion import is_stored, kind_of, readers_past_moves
 from ..analysis.regions import Region
+from ..analysis.rules import depth_of
 from ..analysis.signatures import ELEMENTWISE, is_move
-from ..analysis.values import bytes_of, depth_of, maker_of, readers_of, size_of
 from ..targets.target import MINOR, Target
 from .costs import Work, words_of
 
@@ -32,12 +32,12 @@ def work_left_alone(region: Region) -> Work:
     """The CPU's kernel library takes the reductions and the matmuls, and pays for each row."""
     work, mode = Work(float), "fused" if is_one_kernel(region) else "stock"
     for op in (op for op in region.ops if not is_move(op)):
-        largest = max((*op.operands, *op.results), key=size_of)
-        elements, kind = size_of(largest) * words_of(op), kind_of(op)
+        largest = max((*op.operands, *op.results), key=lambda x: x.size)
+        elements, kind = largest.size * words_of(op), kind_of(op)
         rows = elements / next((n for n in reversed(largest.shape) if n != 1), 1)
         if depth := depth_of(op):
-            work["multiply-add"] += depth * size_of(op.results[0])
-            work["library multiply-add"] += depth * size_of(op.results[0]) * words_of(op)
+            work["multiply-add"] += depth * op.results[0].size
+            work["library multiply-add"] += depth * op.results[0].size * words_of(op)
             work[f"{mode} matmul"] += elements
         elif kind == "reduction":
             where = "along" if len(largest.shape) - 1 in op.eqn.params.get("axes", ()) else "across"
@@ -51,41 +51,38 @@ def work_left_alone(region: Region) -> Work:
     stretched = [op.results[0] for op in region.ops if _is_stretched(op, region)]
     made = (x for op in region.ops if not is_move(op) for x in op.results)
     stored = [x for x in made if x in region.values and (is_stored(x) or _is_copied(x))]
-    work["byte"] += sum(bytes_of(x) * (1 + len(readers_past_moves(x))) for x in stored)
-    work["stock broadcast"] += sum(map(bytes_of, stretched)) / 4
+    work["byte"] += sum(x.footprint * (1 + len(readers_past_moves(x))) for x in stored)
+    work["stock broadcast"] += sum(x.footprint for x in stretched) / 4
     if mode == "fused":  # the library holds a few rows at a time, but all of a matmul's operand
         stored = [x for x in stored if any(map(depth_of, readers_past_moves(x)))]
     cached = cpu.LARGE_BYTES if mode == "fused" else cpu.FRESH_BYTES
     if _peak([*stored, *stretched]) > cached:
-        work["fresh memory"] += sum(map(bytes_of, stored)) / 4
+        work["fresh memory"] += sum(x.footprint for x in stored) / 4
     return work
 
 
 def _is_copied(value: Value) -> bool:
     """Whether it is written out for the library, which cannot gather."""
-    kind = maker_of(value).primitive
+    kind = value.op.primitive
     return kind is read_p or (kind is lax.gather_p and value.shape[-1] >= MIN_RUN)
 
 
 def _peak(values: Collection[Value]) -> int:
     """The most bytes that they take at a time, if one may take the place of what it is made of."""
-    starts = ((maker_of(x).number, bytes_of(x)) for x in values)
-    ends = (
-        (max(op.number for op in readers_past_moves(x)), -bytes_of(x))
-        for x in values
-        if readers_past_moves(x)
-    )
+    starts = ((x.op.number, x.footprint) for x in values)
+    read = ((x, readers_past_moves(x)) for x in values)
+    ends = ((max(op.number for op in ops), -x.footprint) for x, ops in read if ops)
     return max(accumulate(change for _, change in sorted((*starts, *ends))), default=0)
 
 
 def is_one_kernel(region: Region) -> bool:
-    """The library fuses all that leads to one result, if it knows each step."""
+    """Whether the CPU's library runs it as one kernel: it knows each step, and they all meet."""
 
     def is_known(op: Op) -> bool:
         return not _is_stretched(op, region) if is_move(op) else op.primitive in _LIBRARY
 
     def later(op: Op) -> list[Op]:
-        near = (x for x in readers_of(op.results[0]) if x.number <= last.number + _REACH)
+        near = (x for x in op.results[0].reader_ops if x.number <= last.number + _REACH)
         return list(filter(is_known, near))
 
     last = region.ops[-1]
@@ -97,7 +94,7 @@ def is_one_kernel(region: Region) -> bool:
 
 def _is_stretched(op: Op, region: Region) -> bool:
     """Whether it broadcasts a virtual value."""
-    grown = (x for x in op.operands if size_of(x) < size_of(op.results[0]))
+    grown = (x for x in op.operands if x.size < op.results[0].size)
     return is_move(op) and not region.values.isdisjoint(grown)
 
 
@@ -133,8 +130,8 @@ def is_sure_to_be_stored(region: Region, target: Target) -> bool:
     An accelerator stores a value that several read. The CPU's library may fuse even that, unless
     it is an old one, for which `sums.py` has the operand of each sum written out.
     """
-    large = (x for x in region.values if MINOR * bytes_of(x) > bytes_of(region.largest))
+    large = (x for x in region.values if MINOR * x.footprint > region.largest.footprint)
     if not target.has_kernel_library:
-        return any(is_stored(x) and not is_move(maker_of(x)) for x in large)
-    readers = (op for x in large for op in readers_of(x))
+        return any(is_stored(x) and not is_move(x.op) for x in large)
+    readers = (op for x in large for op in x.reader_ops)
     return LIBRARY_FUSES_WRONGLY and any(as_sum_to_shape(op.eqn) is not None for op in readers)

@@ -12,9 +12,9 @@ from math import prod
 from jax import lax
 
 from ..._cpu import tiles as cpu
+from ..._cpu.packs import PACK_BYTES
 from ..analysis.signatures import ELEMENTWISE, JOINS, REDUCERS
-from ..ir.dims import Dim, flat
-from ..ir.jobs import Job, extent, is_thin
+from ..ir.jobs import Dim, Job, extent, flat, is_thin
 from ..ir.loops import Loop, Pass, Step, Sweep
 from ..ir.naming import Graph
 from .sizing import even_block, hoisted
@@ -63,7 +63,7 @@ def as_sweep(each: Pass, unrolled: frozenset[Dim], tile: int, operations: int) -
     folds = max(min(operations // steps, most_folds), 1)
     totals = totals_in(each.sinks, unrolled)
     width = max(4, *(x.value.dtype.itemsize for job in each.jobs for x in job.results))
-    pack = min(totals * width, cpu.PACK_BYTES)
+    pack = min(totals * width, PACK_BYTES)
     room = max(min(cpu.LANES_BYTES // pack, tile // (folds + totals) // width), 1)
     left, blocks = room // (min(cpu.MIN_VECTOR, dim.size) if vector is dim else 1), {}
     for other in (x for x in reversed(order) if x is not dim):
@@ -85,7 +85,7 @@ def as_sweep(each: Pass, unrolled: frozenset[Dim], tile: int, operations: int) -
 
 
 def _shared_in(each: Pass, unrolled: frozenset[Dim]) -> tuple[Job, ...]:
-    """What the loop of each pack would compute again, such as a pair's distance."""
+    """The jobs that XLA would repeat in the loop of each pack, as for a pair's distance."""
     inner = (job for job in each.jobs if job.results[0].computed and each.dim in job.dims)
     return tuple(job for job in inner if unrolled.isdisjoint(job.results[0].dims))
 
@@ -111,17 +111,15 @@ def parts_in(dims: Iterable[Dim], unrolled: frozenset[Dim]) -> int:
 
 
 def totals_in(sinks: Iterable[Job], unrolled: frozenset[Dim]) -> int:
-    """An `argmin` has two."""
-    return sum(
-        parts_in(job.results[0].dims, unrolled) * (1 + (job.op.primitive in _FINDERS))
-        for job in sinks
-    )
+    """How many running totals each lane has. An `argmin` has two: a value and its place."""
+    arrays = ((job.results[0], 2 if job.op.primitive in _FINDERS else 1) for job in sinks)
+    return sum(count * parts_in(x.dims, unrolled) for x, count in arrays)
 
 
 def packs_in(sinks: Collection[Job], unrolled: frozenset[Dim]) -> int:
     """In how many loops a step updates its totals."""
     width = max(4, *(job.op.operands[0].dtype.itemsize for job in sinks))
-    return -(-totals_in(sinks, unrolled) * width // cpu.PACK_BYTES)
+    return -(-totals_in(sinks, unrolled) * width // PACK_BYTES)
 
 
 def steps_in(jobs: Iterable[Job], unrolled: frozenset[Dim]) -> int:

@@ -20,7 +20,8 @@ class Bounds(NamedTuple):
     least_product: int
     """In place of `least`, for the result of a deep matmul."""
     repeated: tuple[int, int]
-    """Over these, a backward pass computes an array of few rows, or a deep matmul, again."""
+    """A backward pass computes an array of few rows again if it is over the first, and the result
+    of a deep matmul if it is over the second."""
     tile: int
     """The most that a tile's intermediates should take."""
     product_tile: int

@@ -14,16 +14,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ..._arrays.exponents import product
 from ..._compat import unfused
 from ..analysis.repeatable import SHORT_SUM
 from ..analysis.signatures import JOINS
-from ..exponents import product
-from ..ir.dims import Dim
+from ..ir.jobs import Dim
 from ..ir.loops import Sweep
 from ..targets.target import Target
 
 Extents: TypeAlias = Mapping[Dim, int]
 """How much of each dim a block has, in the order that the program has them."""
+Make: TypeAlias = Callable[[dict[Dim, int]], Any]
 
 
 class Style(NamedTuple):
@@ -61,11 +62,6 @@ class Style(NamedTuple):
         return tuple(sorted(dims, key=extents.__getitem__) if short else dims)
 
 
-@functools.partial(
-    jax.tree_util.register_dataclass,
-    data_fields=["parts"],
-    meta_fields=["split", "dims", "steps", "styled"],
-)
 @dataclass(frozen=True)
 class Block:
     """A tile of `(80, 6000, 3)` may be held as three parts of `(80, 6000)`: the last is `split`.
@@ -110,6 +106,9 @@ class Block:
         return stacked({}, self.split)
 
 
+jax.tree_util.register_dataclass(Block, ["parts"], ["split", "dims", "steps", "styled"])
+
+
 def laid_out(block: Block) -> Block:
     """`block`, in memory as it is laid out.
 
@@ -117,11 +116,8 @@ def laid_out(block: Block) -> Block:
     It chooses the layout of what it stores, too, unless that is flat.
     """
     flat = unfused(block.map(jnp.ravel))
-    return replace(
-        block,
-        steps=0,
-        parts={key: x.reshape(block.parts[key].shape) for key, x in flat.parts.items()},
-    )
+    parts = {key: x.reshape(block.parts[key].shape) for key, x in flat.parts.items()}
+    return replace(block, steps=0, parts=parts)
 
 
 def as_array(block: Block, extents: Extents, style: Style) -> jax.Array:
@@ -138,12 +134,7 @@ def positions(split: Sequence[Dim], extents: Extents) -> Iterable[dict[Dim, int]
         yield dict(zip(split, key, strict=True))
 
 
-def _built(
-    split: Sequence[Dim],
-    dims: Sequence[Dim],
-    extents: Extents,
-    make: Callable[[dict[Dim, int]], Any],
-) -> Block:
+def _built(split: Sequence[Dim], dims: Sequence[Dim], extents: Extents, make: Make) -> Block:
     parts = {tuple(at.values()): make(at) for at in positions(split, extents)}
     return Block(tuple(split), tuple(dims), parts)
 
@@ -178,7 +169,7 @@ def elementwise(
 
 
 def _turned(block: Block, dims: Sequence[Dim], extents: Extents) -> Block:
-    """A block that is repeated along some of `dims` is first given their last as its own."""
+    """`block`, transposed and stored if a loop over `dims` would otherwise read it by strides."""
     own = tuple(dim for dim in dims if dim in block.dims)
     if len(own) == len(dims) or not dims or dims[-1] not in block.dims[:-1]:
         return block
@@ -209,18 +200,14 @@ def reduced(name: str, block: Block, over: Sequence[Dim], extents: Extents, styl
 
 
 def product_of(
-    block: Block,
-    over: Sequence[Dim],
-    extents: Extents,
-    style: Style,
-    exponents: Block | None = None,
+    block: Block, over: Sequence[Dim], extents: Extents, style: Style, powers: Block | None = None
 ) -> list[Block]:
     """The mantissas and exponents of the product along `over`, which no order can overflow."""
     own = *block.split, *block.dims
     kept = {dim: n for dim, n in extents.items() if dim not in over and dim in own}
     ordered = {dim: extents[dim] for dim in over} | kept
     mantissas = as_array(block, ordered, style).reshape(-1, *kept.values())
-    bits = exponents.array(ordered) if exponents else jnp.zeros_like(mantissas, np.int32)
+    bits = powers.array(ordered) if powers else jnp.zeros_like(mantissas, np.int32)
     return [block_of(x, kept) for x in product(mantissas, bits.reshape(mantissas.shape))]
 
 

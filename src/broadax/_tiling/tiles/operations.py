@@ -11,29 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ..._arrays.exponents import joined
 from ..._arrays.operands import accumulator, is_narrow
 from ..._arrays.rounding import cast
 from ..._cpu.tiles import VECTOR
 from ..._jaxpr.primitives import primitive
+from ..._views.patches import Strides, strides_of
 from ..._views.primitives import add_p, read_p
-from ..analysis.signatures import (
-    ACCUMULATIONS,
-    ELEMENTWISE,
-    INDEXINGS,
-    JOINS,
-    PLACEMENTS,
-    REDUCERS,
-    RESHAPES,
-    SCATTERS,
-    indexing_of,
-    neutral,
-    order_of,
-    reducer_name,
-    strides_of,
-)
-from ..exponents import joined
-from ..ir.dims import Axes, Dim, flat
-from ..ir.jobs import Job, Tensor, has_exponents, is_thin, total_type
+from ..analysis import signatures
+from ..analysis.signatures import ELEMENTWISE, JOINS, REDUCERS, neutral, reducer_name
+from ..ir.jobs import Axes, Dim, Job, Tensor, flat, has_exponents, is_thin, total_type
 from .blocks import (
     Block,
     Style,
@@ -50,7 +37,10 @@ from .strided import in_reading_order, patch_for
 Read = Callable[[Tensor, bool], Block]
 """From a tensor, and whether it is wanted styled, to its block."""
 
-_SCATTER = {kind: getattr(lax, kind.name.replace("-", "_")) for kind in INDEXINGS - {lax.gather_p}}
+_SCATTER = {
+    kind: getattr(lax, kind.name.replace("-", "_"))
+    for kind in signatures.INDEXINGS - {lax.gather_p}
+}
 """These trace the function that joins two elements anew, for a tile's dtype and mesh."""
 _VARY = primitive("pvary")
 _SIZE_PARAMETERS = "limit_indices", "slice_sizes"
@@ -86,7 +76,7 @@ class Operation:
             return [self._reduce()]
         if kind is read_p:
             return [self._read_strided()]
-        if kind is add_p or (kind in SCATTERS and self.is_share):
+        if kind is add_p or (kind in signatures.SCATTERS and self.is_share):
             name, dtype = reducer_name(self.op), self.op.results[0].dtype
             start = neutral(name, total_type(self.job) if name in ("sum", "prod") else dtype)
             dims = extents_of(self.job.results[0].dims, self.spans)
@@ -96,9 +86,9 @@ class Operation:
         return self._on_arrays()
 
     def operand(self, place: int, styled: bool) -> Block:
-        """For a reduction: with a neutral value in the stale elements."""
+        """An operand of a reduction, with a neutral value in its stale elements."""
         x = self.job.operands[place]
-        name = (ACCUMULATIONS | REDUCERS)[self.op.primitive].removeprefix("arg")
+        name = (signatures.ACCUMULATIONS | REDUCERS)[self.op.primitive].removeprefix("arg")
         return self.only_fresh(self.read(x, styled), neutral(name, x.value.dtype))
 
     def only_fresh(self, block: Block, nothing: np.ndarray) -> Block:
@@ -113,12 +103,14 @@ class Operation:
 
     def _bind(self, *parts: jax.Array) -> jax.Array:
         eqn = self.op.eqn
-        if eqn.primitive in PLACEMENTS or (self.style.on_mesh and eqn.primitive is _VARY):
+        if eqn.primitive in signatures.PLACEMENTS or (
+            self.style.on_mesh and eqn.primitive is _VARY
+        ):
             return parts[0]
         return eqn.primitive.bind(*parts, **self._params())
 
     def _params(self) -> dict[str, Any]:
-        """Without the sharding of the whole result."""
+        """The parameters of its equation, without the sharding of the whole result."""
         params = self.op.eqn.params
         return params | dict.fromkeys(params.keys() & {"sharding", "out_sharding"})
 
@@ -158,9 +150,8 @@ class Operation:
         if self.style.sweep or self.style.max_split == 1:
             return bool(self.style.sweep)
         splits = (self.read(x, True).split for x in self.job.operands)
-        return is_thin(
-            self.job, {dim for dim, n in self.extents.items() if n != 1}.difference(*splits)
-        )
+        long = {dim for dim, n in self.extents.items() if n != 1}
+        return is_thin(self.job, long.difference(*splits))
 
     def terms(self) -> Block:
         """What a reduction or a thin matmul joins."""
@@ -181,16 +172,13 @@ class Operation:
         if self._is_thin():
             return self._reduce()
         blocks = [self.operand(i, False) for i in range(2)]
-        left, right = (
+        sides = left, right = [
             [dim for dim in dict.fromkeys((*block.dims, *flat(seen))) if self.extents[dim] != 1]
             for block, seen in zip(blocks, self.job.seen, strict=True)
-        )
+        ]
         batch = [dim for dim in self.job.results[0].dims if dim in left and dim in right]
         summed = [dim for dim in left if dim in self.job.reduced]
-        numbers = tuple(
-            (tuple(map(left.index, dims)), tuple(map(right.index, dims)))
-            for dims in (summed, batch)
-        )
+        numbers = tuple(tuple(tuple(map(x.index, d)) for x in sides) for d in (summed, batch))
         params = self._params() | {"dimension_numbers": numbers}
         if self.is_share and is_narrow(self.op.results[0].dtype):
             params["preferred_element_type"] = np.dtype(np.float32)
@@ -210,9 +198,12 @@ class Operation:
         extents = extents_of(flat(axes), self.spans)
         return as_array(block, extents, self.style).reshape(self._shape(axes))
 
+    def _strides(self) -> Strides:
+        return strides_of(self.op.eqn.params["layout"], self.op.eqn.params["base"])
+
     def _read_strided(self) -> Block:
         (base,), (axes,), result = self.job.operands, self.job.seen, self.job.results[0]
-        strides, tile = strides_of(self.op), extents_of(result.dims, self.spans)
+        strides, tile = self._strides(), extents_of(result.dims, self.spans)
         is_styled = False
         if self.style.target.needs_layouts:
             own = in_reading_order(strides, result.axes, tile)
@@ -226,7 +217,7 @@ class Operation:
         block, (axes,) = self.operand(0, True), self.job.seen
         others = (dim for dim in flat(axes) if dim not in block.dims)
         tile = extents_of((*others, *block.dims), self.spans)
-        strides, base = strides_of(self.op), self.job.results[0].axes
+        strides, base = self._strides(), self.job.results[0].axes
         patch = patch_for(strides, base, axes, tile, self.spans, self.style.target)
         return patch.added(total, cast(block.array(tile), dtype=total.dtype))
 
@@ -247,18 +238,17 @@ class Operation:
     def _on_arrays(self) -> list[Block]:
         job, kind, params = self.job, self.op.eqn.primitive, self._params()
         arrays = list(map(self._array, (self.read(x, False) for x in job.operands), job.seen))
-        if kind in RESHAPES:
-            results = [lax.transpose(arrays[0], order_of(self.op))]
+        if kind in signatures.RESHAPES:
+            results = [lax.transpose(arrays[0], signatures.order_of(self.op))]
         elif kind is lax.top_k_p:
             # XLA:CPU sorts whole rows, unless it is given a matrix and both results are read.
             rows = jnp.moveaxis(arrays[0], params["axis"], -1)
             best = kind.bind(rows.reshape(-1, rows.shape[-1]), **params | {"axis": 1})
             # XLA:GPU fails to compile its own kernel if that writes straight into a loop's output.
             best = self.style.target.barrier(best)
-            results = [
-                jnp.moveaxis(x.reshape(*rows.shape[:-1], -1), -1, params["axis"]) for x in best
-            ]
-        elif kind in INDEXINGS:
+            best = [x.reshape(*rows.shape[:-1], -1) for x in best]
+            results = [jnp.moveaxis(x, -1, params["axis"]) for x in best]
+        elif kind in signatures.INDEXINGS:
             results = self._indexed(arrays, params)
         else:
             for key in params.keys() & _SIZE_PARAMETERS:
@@ -278,7 +268,7 @@ class Operation:
     def _indexed(self, arrays: list[jax.Array], params: dict[str, Any]) -> list[jax.Array]:
         """A gather or a scatter. A gather's share has what it picks, and which of that is valid."""
         (table, indices, *updates), axes = arrays, self.job.seen[0]
-        indexing, kind = indexing_of(self.op), self.op.eqn.primitive
+        indexing, kind = signatures.indexing_of(self.op), self.op.eqn.primitive
         if not updates:
             sizes = enumerate(params["slice_sizes"])
             params["slice_sizes"] = tuple(min(n, table.shape[axis]) for axis, n in sizes)

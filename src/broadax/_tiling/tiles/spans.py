@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..ir.dims import Dim
+from ..ir.jobs import Dim
 from .blocks import Extents
 
 
@@ -80,9 +80,8 @@ def is_cut(dims: Iterable[Dim], spans: Spans) -> bool:
 def start_of(dim: Dim, spans: Spans, dtype: np.dtype) -> Any:
     """Where a tile starts along `dim`, counted over all devices."""
     start = spans[dim].start.astype(dtype) if dim in spans else 0
-    return (
-        start + lax.axis_index(dim.mesh_axes).astype(dtype) * dim.size if dim.mesh_axes else start
-    )
+    names = dim.mesh_axes
+    return start + lax.axis_index(names).astype(dtype) * dim.size if names else start
 
 
 def in_array(place: jax.Array, factors: Sequence[Dim], spans: Spans) -> jax.Array:

@@ -13,8 +13,7 @@ import numpy as np
 
 from ..._arrays.rounding import cast
 from ..._jaxpr.equations import in_place_of
-from ..ir.dims import Dim
-from ..ir.jobs import Job, Tensor
+from ..ir.jobs import Dim, Job, Tensor
 from ..ir.loops import Nest
 from .blocks import Block, Extents, Style, as_array, block_of, laid_out, styled
 from .operations import Operation
@@ -63,9 +62,7 @@ class Tile:
             plain = self.block(x, False)
             block = styled(plain, self.extents(x.dims), self.style, self.looped)
             return laid_out(block) if block.dims != plain.dims and not x.computed else block
-        whole = (
-            owner.blocks[x, False] if owner else block_of(self.stored(x), extents_of(x.dims, {}))
-        )
+        whole = owner.block(x, False) if owner else block_of(self.stored(x), extents_of(x.dims, {}))
         return whole.map(lambda part: sliced(part, whole.dims, inner))
 
     def stored(self, x: Tensor) -> jax.Array:

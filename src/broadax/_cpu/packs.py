@@ -13,10 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..._cpu.tiles import PACK_BYTES
-from ..._jaxpr.primitives import primitives
-
-FILL_VECTORS = primitives("exp log logistic rsqrt tanh")
+PACK_BYTES = 16
+"""So much of each lane's totals is updated by one loop."""
+FILL_VECTORS = frozenset({lax.exp_p, lax.log_p, lax.logistic_p, lax.rsqrt_p, lax.tanh_p})
 """In a loop that calls one of these, LLVM fills its vectors with the narrowest type."""
 
 
