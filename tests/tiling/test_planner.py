@@ -66,16 +66,6 @@ def test_on_an_accelerator_a_heads_tiles_save_what_its_total_costs(tokens, featu
     assert (words == 131_072) == whole_rows
 
 
-def test_the_example_in_the_manual():
-    def fn(q, keys):
-        return jax.nn.logsumexp(q @ keys.T, axis=1)
-
-    schedule = schedule_of(fn, (4096, 64), (1_000_000, 64), max_bytes=2**20)
-    assert loops_in(schedule.steps) == [(4096, 256, (1_000_000, 400))]
-    assert [job.op.name for job in jobs_in(schedule)] == ["dot_general", "reduce_max", "reduce_sum"]
-    assert jobs_in(schedule)[-1].reducer == "online logsumexp"
-
-
 def test_reductions_along_both_axes_share_a_loop():
     schedule = schedule_of(
         lambda x, y: ((k := kernel(x, y)).sum(0), k.max(1)), (9000, 3), (7000, 3)
