@@ -17,9 +17,10 @@ from ..._arrays.rounding import round_p
 from ..._cpu.tiles import MAX_FEATURES
 from ..._jaxpr.graph import Op, Value, flood
 from ..._jaxpr.primitives import primitives
+from ..._views.primitives import read_p
 from ..markers import pin_p
-from .rules import depth_of
-from .signatures import ACCUMULATIONS, ELEMENTWISE, PLACEMENTS, REDUCERS
+from .rules import SELECTIONS, depth_of
+from .signatures import ACCUMULATIONS, ELEMENTWISE, PLACEMENTS, REDUCERS, is_move
 
 SHORT_SUM = 4
 """Up to so many terms are added one by one, so that their order does not depend on the layout."""
@@ -34,9 +35,12 @@ _ROUNDED_ONE_WAY = (
         "reduce_precision round select_n sign stop_gradient sub"
     )
 )
-_IN_ANY_ORDER = ACCUMULATIONS.keys() - primitives("scatter-max scatter-min") | primitives(
-    "cumlogsumexp cumprod cumsum dot_general reduce_prod triangular_solve"
+_MOVING = primitives(
+    "bitcast_convert_type concatenate dynamic_slice dynamic_update_slice gather pad rev scatter "
+    "slice split stack tile unstack"
 )
+_COPYING = _MOVING | SELECTIONS | {read_p}
+"""These only move or pick elements. Any other operation may round."""
 
 
 def _is_wide_float(value: Value) -> bool:
@@ -63,12 +67,10 @@ def _is_repeatable(op: Op, in_sweeps: bool) -> bool:
         return op.primitive in _ROUNDED_ONE_WAY and _is_wide_float(result)
     if in_sweeps and REDUCERS.get(op.primitive) == "sum":  # which add all their terms in order
         return _is_wide_float(result)
-    if op.primitive in _IN_ANY_ORDER:
-        return False
-    if REDUCERS.get(op.primitive) == "sum":
+    if REDUCERS.get(op.primitive) == "sum" and op.primitive is not lax.dot_general_p:
         terms = prod(op.operands[0].shape) // prod(result.shape)
         return terms <= SHORT_SUM and _is_wide_float(result)
-    return True
+    return op.primitive in _COPYING or is_move(op)
 
 
 def unrepeatable_behind(
