@@ -167,5 +167,6 @@ PROGRAMS = {
     "custom_vjp inside": lambda x, y: clipped(distances(x, y)).sum(1),
     "custom_vjp around": opaque_density,
     "checkpoint": jax.checkpoint(density),
+    "by FFT": lambda x, y: jnp.fft.irfft(jnp.fft.rfft(x, 4)[:, None] * jnp.fft.rfft(y, 4)).max(1),
     "complex": lambda x, y: jnp.abs(jnp.exp(1j * x @ y.T).sum(0)),
 }

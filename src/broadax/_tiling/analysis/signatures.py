@@ -299,6 +299,11 @@ def _update(op: Op) -> Signature:
     return _except(op, (axis for axis, (whole, part) in pairs if whole != part))
 
 
+def _fft(op: Op) -> Signature:
+    rank = len(op.operands[0].shape)
+    return _except(op, range(rank - len(op.eqn.params["fft_lengths"]), rank))
+
+
 def _pad(op: Op) -> Signature:
     return _except(op, (i for i, edges in enumerate(op.eqn.params["padding_config"]) if any(edges)))
 
@@ -324,6 +329,7 @@ SIGNATURES: dict[Any, Callable[[Op], Signature | None]] = {
     lax.broadcast_in_dim_p: lambda op: _from_result(op, op.eqn.params["broadcast_dimensions"]),
     broadcast_p: lambda op: _from_result(op, op.eqn.params["positions"]),
     lax.dot_general_p: _dot,
+    lax.fft_p: _fft,
     lax.iota_p: _elementwise,
     lax.pad_p: _pad,
     lax.rev_p: lambda op: _except(op, op.eqn.params["dimensions"]),
