@@ -19,6 +19,7 @@ REDUCTIONS = {
     "a weighted mean": lambda s: softmax(s) @ np.sin(np.arange(s.shape[1] * 5.0)).reshape(-1, 5),
     "an entropy": lambda s: (softmax(s) * jnp.nan_to_num(s, neginf=0, posinf=0)).sum(1),
     "argmax": lambda s: (s.argmax(1), s.argmin(1), s.argmax(), s.T.argmin()),
+    "parity": lambda s: [jnp.bitwise_xor.reduce(x, 1) for x in (s > 0, (s > 1) * 5 + (s < 0))],
     "top_k": lambda s: lax.top_k(s, 7),
     "picked": lambda s: s.at[np.array([0, 2, 9, -1]), np.array([1008, 0, 5, 999])].get(mode="fill"),
     "clipped": lambda s: jnp.take_along_axis(s, np.uint8([[0], [255], [7]] * 2), 1, mode="clip"),

@@ -38,7 +38,7 @@ PLACEMENTS = primitives("sharding_constraint reshard")
 ELEMENTWISE = primitives(_ELEMENTWISE) | PLACEMENTS | {round_p, pin_p}
 REDUCERS = {
     **dict.fromkeys((lax.reduce_sum_p, sum_p, lax.dot_general_p), "sum"),
-    **{primitive(f"reduce_{name}"): name for name in ("max", "min", "prod", "and", "or")},
+    **{primitive(f"reduce_{name}"): name for name in ("max", "min", "prod", "and", "or", "xor")},
     lax.argmax_p: "argmax",
     lax.argmin_p: "argmin",
     lax.top_k_p: "top_k",
@@ -51,6 +51,7 @@ JOINS: dict[str, Callable[[Any, Any], Any]] = {
     "min": lax.min,
     "and": lax.bitwise_and,
     "or": lax.bitwise_or,
+    "xor": lax.bitwise_xor,
 }
 """For the reducers that are one operation, that operation."""
 SCATTERS = {
@@ -78,7 +79,7 @@ def reducer_name(op: Op) -> str:
 
 def neutral(name: str, dtype: np.dtype) -> np.ndarray:
     """The value that changes nothing in a reduction."""
-    if name in ("sum", "or", "prod"):
+    if name in ("sum", "or", "xor", "prod"):
         return np.array(name == "prod", dtype)
     if name == "and":
         return ~np.zeros((), dtype)

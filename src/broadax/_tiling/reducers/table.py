@@ -35,6 +35,8 @@ class Join(Reducer):
         """JAX has none for a product, for the bits of integers, or to order complex numbers."""
         name, dtype = reducer_name(self.op), self.op.results[0].dtype
         name = {"or": "max", "and": "min"}.get(name, name) if dtype.kind == "b" else name
+        if name == "xor":  # which XLA cannot do across devices
+            return lambda x, on: lax.reduce_xor(lax.all_gather(x, on), (0,))
         if name not in ("max", "min") or dtype.kind == "c":
             return None
         extreme = lax.pmax if name == "max" else lax.pmin
