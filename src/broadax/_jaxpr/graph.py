@@ -53,7 +53,7 @@ class Value:
     @property
     def size(self) -> int:
         """It is 0 if the shape is symbolic."""
-        return prod(self.shape) if all(type(n) is int for n in self.shape) else 0
+        return size if type(size := prod(self.shape)) is int else 0
 
     @property
     def nbytes(self) -> int:

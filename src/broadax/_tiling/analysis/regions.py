@@ -5,6 +5,7 @@ An operation that reads a virtual value and makes none is a *sink*. Most sinks a
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from jax import lax
 
@@ -12,7 +13,7 @@ from ..._cpu.tiles import LONG_ROW, MIN_ROWS
 from ..._jaxpr.graph import Node, Op, Value, flood
 from ..._views.primitives import read_p
 from ..targets.target import Bounds
-from .fusion import FUSED
+from .fusion import FUSED, is_stored
 from .growth import Growth
 from .rules import GROWTH, depth_of, has_grown, is_deep, least_for
 from .signatures import is_move
@@ -49,11 +50,16 @@ class Region:
     rival: Value | None
     """A stored value beside which tiles would save too little, if there is one."""
 
-    @property
+    @cached_property
     def has_long_rows(self) -> bool:
         """Whether a tile's last axis can be long. Windows are read in an order that makes it so."""
         has_windows = any(op.primitive is read_p for op in self.ops)
         return has_windows or is_deep_product(self.largest) or _row_of(self.largest) >= LONG_ROW
+
+    @cached_property
+    def stored(self) -> frozenset[Value]:
+        """Its values that XLA writes out, whether they are whole or in tiles."""
+        return frozenset(filter(is_stored, self.values))
 
     def tile_bytes(self, bounds: Bounds) -> int:
         return bounds.product_tile if is_deep_product(self.largest) else bounds.tile

@@ -7,6 +7,7 @@ along a label of its results, and along any other if `REDUCERS` says how to merg
 from collections.abc import Callable, Iterable, Sequence
 from math import prod
 from typing import Any, NamedTuple, TypeAlias
+from weakref import WeakKeyDictionary
 
 import jax.numpy as jnp
 import numpy as np
@@ -348,8 +349,15 @@ def _holds_numbers(value: Value) -> bool:
     return numeric and all(type(n) is int and n > 0 for n in value.shape)
 
 
+_FOUND: WeakKeyDictionary[Op, Signature | None] = WeakKeyDictionary()
+
+
 def signature_of(op: Op) -> Signature | None:
     """`None` if `op` can only run on whole arrays."""
+    return _FOUND[op] if op in _FOUND else _FOUND.setdefault(op, _signature(op))
+
+
+def _signature(op: Op) -> Signature | None:
     ordered = op.eqn.params.get("reduction_order") is not None
     if op.primitive not in SIGNATURES or ordered or op.eqn.effects:
         return None

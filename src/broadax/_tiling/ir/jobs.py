@@ -69,11 +69,15 @@ class Tensor:
 
     def nbytes(self, sizes: Sizes) -> int:
         """In a tile. Narrower elements are computed in four bytes."""
-        return extent(self.dims, sizes) * max(self.value.dtype.itemsize, 4)
+        return extent(self.dims, sizes) * self._width
+
+    @cached_property
+    def _width(self) -> int:
+        return max(self.value.dtype.itemsize, 4)
 
 
 def extent(dims: Iterable[Dim], sizes: Sizes) -> int:
-    return prod(sizes.get(dim, dim.size) for dim in dims)
+    return prod([sizes.get(dim, dim.size) for dim in dims])
 
 
 @dataclass(frozen=True, eq=False)

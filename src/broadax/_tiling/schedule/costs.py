@@ -15,7 +15,7 @@ from typing import TypeAlias
 from ..._cpu import tiles as cpu
 from ..._cpu.sum_plan import MIN_RUN
 from ..._jaxpr.graph import Op
-from ..analysis.fusion import is_stored, kind_of
+from ..analysis.fusion import kind_of
 from ..analysis.rules import depth_of
 from ..ir.jobs import Job, Sizes, Tensor, extent, makers_in, picked_by
 from ..ir.loops import Loop, Nest, Place, Step, jobs_in, places_in
@@ -98,7 +98,7 @@ def _count_kernel(
         work["tile row"] += elements / max(extent(job.dims[-1:], sizes), MIN_RUN)
     if result.value in nest.isolated:
         work[f"tile isolated{rows}"] += ends[result]
-    if not (sweep or rows) and result.value in nest.region.values and is_stored(result.value):
+    if not (sweep or rows) and result.value in nest.region.stored:
         work["tile memory"] += ends[result]
     for x in (x for x in ends if x not in made and not picked):
         # What all steps of a sweep read is laid out once.

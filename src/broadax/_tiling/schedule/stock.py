@@ -111,7 +111,7 @@ def is_streamed(region: Region) -> bool:
         and is_one_kernel(region)
         and all(map(is_plain, inner))
         and last.eqn.params.get("axes") == (len(last.operands[0].shape) - 1,)
-        and not any(map(is_stored, region.values))
+        and not region.stored
     )
 
 
