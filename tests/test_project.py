@@ -14,6 +14,7 @@ SOURCES = sorted((ROOT / "src" / "broadax").rglob("*.py"))
 LAYERS = [
     "_compat",
     "_internals",
+    "_hlo",
     "_drawing",
     "_integers",
     "_cpu",
