@@ -28,15 +28,14 @@ def forced(way):
     """Runs each region in a "sweep" or in a "tile" if it can. Gives each one's tiler and choice."""
     chosen = {}
 
-    def is_slower(tiler, candidate, *_):
+    def why_alone(tiler, candidate, *_):
         chosen[tiler.region.largest] = tiler, candidate
-        return False
 
     def faster_of(tiles, sweeps):
         return min([sweeps, tiles] if way == "sweep" else [tiles, sweeps], key=lambda x: x.flaws)
 
     with (
-        mock.patch.object(Tiler, "is_slower", is_slower),
+        mock.patch.object(Tiler, "why_alone", why_alone),
         mock.patch.object(choosing, "faster_of", faster_of),
     ):
         yield chosen.values()
@@ -53,7 +52,7 @@ def samples(program, args):
         with forced(way) as chosen:
             lowered = jax.jit(program(bx.fast)).lower(*args)
         if any(x.choice.sweeps == (way == "sweep") for _, x in chosen):
-            nests = (work_in(nest) for _, x in chosen for nest in x.nests.values())
+            nests = (work_in(nest, CPU) for _, x in chosen for nest in x.nests.values())
             work[way], programs[way] = sum(map(Counter, nests), Counter()), lowered.compile()
             work["stock"] = sum((Counter(work_left_alone(x.region)) for x, _ in chosen), Counter())
     if programs:
@@ -68,7 +67,7 @@ def fit(measured):
     """
     programs = [number for number, ways in enumerate(measured) for _ in ways]
     rows = [row for ways in measured for row in ways]
-    others = {*CPU.prices.traffic, *CPU.prices.compiling} - {*CPU.prices.running}
+    others = {*CPU.prices.tie_break, *CPU.prices.compiling} - {*CPU.prices.running}
     names = sorted({name for work, _ in rows for name in work} - others)
     shares = np.array([[work[name] / time for name in names] for work, time in rows])
     scale = 1 / shares.max(0)

@@ -13,7 +13,7 @@ BYTES_PER_S = 3e12
 FLOPS_PER_S = {16: 8e14, 32: 4e14}
 """Somewhat under the data sheet, for bfloat16 and for TF32."""
 OPERATIONS_PER_S = 3e13
-"""132 cores with 128 float32 units each, at about 1.75 GHz. A multiply-add counts as two."""
+"""132 cores with 128 float32 units each, at about 1.75 GHz. A multiply-add counts as one."""
 LAUNCH_S, WAIT_S = 2e-6, 1e-5
 
 _NO_KERNEL = {
@@ -80,10 +80,18 @@ def _traffic(x):
     return sum(array.nbytes for array in results) + sum(map(_nbytes, x.operands))
 
 
+def _is_free(x):
+    """An addition that is fused with its product, or putting two words into a pair of registers."""
+    if x.code in ("add", "subtract"):
+        return any(each.code == "multiply" for each in x.operands)
+    is_wide = any(array.bits == 64 for each in (x, *x.operands) for array in each.results)
+    return is_wide and x.code in ("convert", "or", "shift-left", "shift-right-logical")
+
+
 def _operations(x):
     if x.code == "fusion":
         return sum(map(_operations, x.callees[0]))
-    if x.code in _MOVES or not x.results:
+    if x.code in _MOVES or not x.results or _is_free(x):
         return 0
     if x.code in ("reduce", "reduce-window", "sort"):
         return x.operands[0].results[0].size * sum(map(_operations, x.callees[0]))

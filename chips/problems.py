@@ -84,7 +84,7 @@ def two_sided(a, b):
 
 
 def two_sided_by_hand(a, b):
-    """It takes the largest score for granted in its second loop, which rounding may not bear out."""
+    """Its second loop takes for granted that the scores have the same bits as in the first."""
     chunks, count = a.reshape(-1, 4096, a.shape[1]), len(a)
 
     def forward(columns, a):

@@ -241,5 +241,5 @@ def test_a_region_that_is_left_alone_keeps_its_sums():
         return jnp.exp(-((x[:, :, None] - y[:, None]) ** 2).sum(0)).min(1)
 
     args = shapes_of((2, 16_830), (2, 1151))
-    with mock.patch.object(candidates.Tiler, "is_slower", return_value=True):
+    with mock.patch.object(candidates.Tiler, "why_alone", return_value="is faster stored"):
         assert scratch(bx.fast(fn), *args) == scratch(fn, *args)

@@ -54,9 +54,10 @@ def hidden(number: Any) -> Any:
 def hidden_zero() -> jax.Array:
     """-0.0, which changes nothing that it is added to. So a fused `a * b + zero` is `a * b`.
 
-    It comes out of a loop, since jaxlib 0.10 drops barriers before it fuses.
+    It comes out of a loop, since jaxlib 0.10 drops barriers before it fuses. XLA would unroll a
+    loop of one step.
     """
-    return lax.fori_loop(np.int32(0), hidden(np.int32(1)), lambda _, x: -x, np.float32(0))
+    return lax.fori_loop(np.int32(0), np.int32(3), lambda _, x: -x, hidden(np.float32(0)))
 
 
 def rounded_as_stored(x: jax.Array) -> jax.Array:

@@ -27,6 +27,9 @@ class Options(NamedTuple):
     """How often the `scan`s around it run it. Their gradient stacks what it keeps so many times."""
     fixed: frozenset[int] = frozenset()
     """The numbers of its inputs that are the same in each of those steps."""
+    residuals: int = 0
+    """If a derivative has split it into a forward and a backward run: the bytes of large matmuls
+    that stock JAX would hold between the two. Both see this, and so agree on whether to tile."""
 
     def __repr__(self) -> str:
         return f"max_bytes={self.max_bytes}"

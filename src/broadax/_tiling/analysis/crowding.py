@@ -4,15 +4,14 @@ One matrix of 250 MiB is faster stored than tiled. But the gradient of 50 steps 
 iteration keeps a hundred of them, and would take 25 GiB where a larger problem takes 40 MiB.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import accumulate
 from math import inf
 
 from ..._jaxpr.graph import Node, Op, Value
 from ..targets.target import Bounds
-from .fusion import is_stored
 from .growth import Growth
-from .regions import regions_of
+from .regions import Region, regions_of
 from .signatures import is_move
 
 
@@ -23,6 +22,7 @@ def uncrowded(
     whole: Collection[Value],
     lasting: Collection[Node] = (),
     devices: int = 1,
+    stored_in: Callable[[Region], Collection[Value]] = lambda region: region.stored,
 ) -> Bounds:
     """The highest bounds under which the arrays that are left alone take at most `together`.
 
@@ -33,8 +33,9 @@ def uncrowded(
     if bounds.steps * sum(x.footprint for op in ops for x in op.results) <= room:
         return bounds
     found = Growth(ops, known, bounds.lowered_to(lowest), whole.__contains__, with_layers=False)
-    values = {x for region in regions_of(found, lowest) if not region.rival for x in region.values}
-    spans = _spans(values, lasting, stacks=bounds.steps > 1)
+    regions = [region for region in regions_of(found, lowest) if not region.rival]
+    stored = {x: x in stored_in(region) for region in regions for x in region.values}
+    spans = _spans(stored, lasting, stacks=bounds.steps > 1)
 
     def peak(most: int) -> int:
         changes: list[tuple[float, int]] = []
@@ -50,19 +51,19 @@ def uncrowded(
 
 
 def _spans(
-    values: set[Value], lasting: Collection[Node], stacks: bool
+    stored: Mapping[Value, bool], lasting: Collection[Node], stacks: bool
 ) -> list[tuple[Value, float]]:
-    """Those that stock JAX stores, each with the number of the last operation that needs it.
+    """The values that stock JAX stores, each with the number of the last operation that needs it.
 
     A value that is fused into its reader is computed only then, and so keeps its operands alive.
     """
     spans: list[tuple[Value, float]] = []
     fused: dict[Node, float] = {}
-    for x in sorted(values, key=lambda x: -x.op.number):
+    for x in sorted(stored, key=lambda x: -x.op.number):
         ends = (inf if y in lasting else fused.get(y, getattr(y, "number", inf)) for y in x.readers)
         op, end = x.op, max(ends, default=x.op.number + 1)
         is_stacked = stacks and end == inf and not all(node in fused for node in x.readers)
-        if is_move(op) or not (is_stored(x) or is_stacked):
+        if is_move(op) or not (stored[x] or is_stacked):
             fused[op] = end
         elif op not in lasting:
             spans.append((x, end))

@@ -6,7 +6,7 @@ from ..._jaxpr.graph import Op, Value
 from ..._jaxpr.primitives import primitives
 from ..markers import pin_p
 from .rules import depth_of
-from .signatures import ELEMENTWISE, PLACEMENTS, REDUCERS, RESHAPES, is_move
+from .signatures import ELEMENTWISE, PLACEMENTS, REDUCERS, RESHAPES, is_move, is_one_per_row
 
 _KINDS = {
     **dict.fromkeys(ELEMENTWISE, "function"),
@@ -59,3 +59,23 @@ def is_stored(value: Value) -> bool:
 def may_be_fused_away(value: Value) -> bool:
     """Whether stock JAX may never store it."""
     return all(node.primitive in FUSED for node in value.readers)
+
+
+def is_fusible(op: Op, selects: bool) -> bool:
+    """Whether a GPU runs it inside another kernel. `selects` is for `is_one_per_row`."""
+    is_selection = selects and is_one_per_row(op)
+    return op.primitive in FUSED or op.primitive is lax.gather_p or is_selection or is_move(op)
+
+
+def is_written(value: Value, after_matmul: bool, selects: bool) -> bool:
+    """Whether a GPU's compiler writes it out, as far as we can tell.
+
+    It repeats cheap work for each reader, and after a matmul also functions, since the matmul's
+    result is in memory anyway and often narrower. It does not repeat a reduction.
+    """
+    op, readers = value.op, readers_past_moves(value)
+    if is_move(op):
+        return False
+    is_costly = kind_of(op) in ("division", "exp", "function") and not after_matmul
+    is_kept = op.primitive in REDUCERS or (is_costly and len(readers) > 1)
+    return is_kept or not all(is_fusible(x, selects) for x in (op, *readers))

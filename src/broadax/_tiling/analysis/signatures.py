@@ -215,6 +215,19 @@ def is_sparse(op: Op) -> bool:
     return is_smaller and prod(indices.shape[:-1]) <= batches * MAX_PLACES
 
 
+def is_one_per_row(op: Op) -> bool:
+    """Whether it is a scatter that adds one number to each row, as in the gradient of a label's
+    logit. That is `table + where(columns == index, number, 0)`, which XLA can fuse."""
+    if op.primitive is not lax.scatter_add_p or not is_sparse(op):
+        return False
+    (table, _, updates), (indexed, batches, windows, places) = op.operands, indexing_of(op)
+    shared = {places[axis] for axis in batches.values()}.union(
+        at for axis, at in windows.items() if axis not in indexed
+    )
+    is_in_rows = all(n == 1 or axis in shared for axis, n in enumerate(updates.shape))
+    return is_in_rows and [updates.size * table.shape[axis] for axis in indexed] == [table.size]
+
+
 def _starts_neutral(scatter: Op) -> bool:
     """Whether its table is filled with the number that changes nothing."""
     value = scatter.operands[0]

@@ -8,7 +8,8 @@ each *place* in the compiled program may round it in its own way. So one of thes
 1. `d` is *repeatable*: it comes from operations that IEEE 754 rounds in one way, in an order that
    we fix. All places then agree. See `repeatable.py`.
 2. The tie is *local*: each pass that needs the element picks it from its own tiles. If that takes
-   all tiles first, the one loop runs again, in *rounds*. See `ordering.py` and `rounds.py`.
+   all tiles first, the one loop runs again, in *rounds*. See `ordering.py` and `rounds.py`. For an
+   extreme, each tile can instead keep an *anchor* for a second loop. See `emit/anchors.py`.
 3. `d` is *pinned*: its extreme has gone through control flow or a collective, so each later place
    puts that number where its own extreme lies. See `crossings.py`.
 4. `d` is stored.

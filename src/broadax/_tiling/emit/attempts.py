@@ -50,8 +50,7 @@ def scale(is_first: jax.Array, shifts: Sequence[int], dtype: Any) -> jax.Array:
 
 def _sums_in(nest: Nest) -> list[Tensor]:
     """The sums of floats that its lanes add up."""
-    loops = (loop for loop in loops_in(nest.steps) if loop.sweep)
-    swept = (job for loop in loops for job in loop.sinks if loop.dim in job.reduced)
+    swept = (job for loop in loops_in(nest.steps) if loop.is_swept for job in loop.sinks)
     sums = (job.results[0] for job in swept if job.reducer == "sum")
     return [x for x in sums if jnp.issubdtype(x.value.dtype, jnp.floating)]
 

@@ -45,54 +45,60 @@ class Lanes:
     def __init__(self, job: Job, steps: int, extents: Extents, style: Style) -> None:
         assert style.sweep
         self.job, self._extents, self._style = job, extents, style
-        self._name, self._reducer = reducer_name(job.op), reducer_for(job, steps)
+        self._name, self.reducer = reducer_name(job.op), reducer_for(job, steps)
         is_sum = self._name == "sum" and jnp.issubdtype(total_type(job), jnp.floating)
+        is_sum &= style.target.has_lanes
         self.may_overflow = is_sum and not all(map(_is_never_negative, job.op.operands))
         """Whether a lane may, where the whole sum does not."""
-        self._dims = tuple(dim for dim in style.sweep.lanes if extents.get(dim, 1) != 1)
+        self.dims = tuple(dim for dim in style.sweep.lanes if extents.get(dim, 1) != 1)
         self._split = tuple(dim for dim in job.results[0].dims if dim in style.sweep.unrolled)
         self._short = [dim for dim in job.reduced if dim in style.sweep.unrolled]
         self._positions = list(positions(self._split, extents))
 
     def start(self, filled: Callable[[np.ndarray, Any], jax.Array]) -> State:
         """`filled` makes an array from a number and a shape."""
-        shape = tuple(self._extents[dim] for dim in self._dims)
-        return [[filled(x, shape) for x in self._reducer.start()]] * len(self._positions)
+        shape = tuple(self._extents[dim] for dim in self.dims)
+        return [[filled(x, shape) for x in self.reducer.start()]] * len(self._positions)
 
-    def added(self, state: State, folds: Sequence[Operation], unit: Any) -> State:
-        """`state`, with the terms of each fold. Those that `may_overflow` are scaled by `unit`."""
+    def terms(self, folds: Sequence[Operation]) -> State:
+        """What these folds add to each lane."""
         finds = self._name not in JOINS
         blocks = [[x.terms(), x.places(self.job.reduced)] if finds else [x.terms()] for x in folds]
 
         def share(at: dict[Dim, int]) -> Arrays:
             terms = [
-                [block.part(at | more, self._dims, self._extents) for block in fold]
+                [block.part(at | more, self.dims, self._extents) for block in fold]
                 for fold in blocks
                 for more in positions(self._short, self._extents)
             ]
             if finds:
                 return first_of(self._name, terms)
-            if self._name == "prod" and len(state[0]) > 1:
+            if self._name == "prod" and len(self.reducer.start()) > 1:
                 return functools.reduce(multiplied, (decomposed(term) for (term,) in terms))
-            total = functools.reduce(JOINS[self._name], (term for (term,) in terms))
-            return [total * cast(unit, dtype=total.dtype) if self.may_overflow else total]
+            return [functools.reduce(JOINS[self._name], (term for (term,) in terms))]
 
-        pairs = zip(state, self._positions, strict=True)
-        return [list(self._reducer.update(old, share(at), {})) for old, at in pairs]
+        return list(map(share, self._positions))
+
+    def added(self, state: State, folds: Sequence[Operation], unit: Any) -> State:
+        """`state`, with the terms of each fold. Those that `may_overflow` are scaled by `unit`."""
+        shares = self.terms(folds)
+        if self.may_overflow:
+            shares = [[x * cast(unit, dtype=x.dtype)] for (x,) in shares]
+        return [list(self.reducer.update(*pair, {})) for pair in zip(state, shares, strict=True)]
 
     def total(self, state: State, unit: Any) -> list[Block]:
         """The share that the job's reducer takes."""
-        over = [dim for dim in self.job.reduced if dim in self._dims]
+        over = [dim for dim in self.job.reduced if dim in self.dims]
 
         def block(i: int) -> Block:
             pairs = zip(self._positions, state, strict=True)
-            return Block(self._split, self._dims, {tuple(at.values()): x[i] for at, x in pairs})
+            return Block(self._split, self.dims, {tuple(at.values()): x[i] for at, x in pairs})
 
         def joined(name: str, lanes: Block) -> Block:
             return reduced(name, lanes, over, self._extents, self._style)
 
         def place_of_best(x: jax.Array, best: jax.Array, place: jax.Array) -> jax.Array:
-            return jnp.where((x == best) | (x != x), place, self._reducer.start()[1])
+            return jnp.where((x == best) | (x != x), place, self.reducer.start()[1])
 
         if self._name == "prod" and len(state[0]) > 1:
             return product_of(block(0), over, self._extents, self._style, block(1))

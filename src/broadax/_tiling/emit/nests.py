@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
 from functools import partial
 from math import prod
 from typing import Any, NamedTuple
@@ -14,20 +15,24 @@ import numpy as np
 from jax import lax
 from jax.interpreters import ad
 
+from ..._arrays.operands import accumulator
 from ..._arrays.rounding import cast, hidden, hidden_zero, rounded_as_stored
 from ..._compat import unfused
 from ..._cpu.packs import FILL_VECTORS, Packing
 from ..._cpu.tiles import MIN_BYTES
 from ..analysis.signatures import keeps_its_order
 from ..ir.jobs import Dim, Job, Tensor, behind, makers_in, mesh_axes_of
-from ..ir.loops import Loop, Nest, Rounds, Step, job_of, jobs_in, loops_in, placed
+from ..ir.loops import Anchor, Loop, Nest, Rounds, Step, job_of, jobs_in, loops_in, placed
 from ..reducers.reducer import Arrays, Collectives, Reducer
+from ..reducers.softmax import weighed_by
 from ..reducers.table import reducer_for
 from ..targets.target import Target
 from ..tiles.blocks import Block, Style
 from ..tiles.spans import Spans, index_type, sliced, span_at, updated
 from ..tiles.tile import Tile, on_the_line_of
+from .anchors import Kept
 from .lanes import Lanes, State, without_overflow
+from .together import reduced_together
 from .unfusing import worth_storing
 
 
@@ -49,13 +54,15 @@ def run_nest(
 class _Total(NamedTuple):
     """A result that is being merged. The loops inside the one that began it update it in place."""
 
-    reducer: Reducer
+    reducer: Any
+    """A `Reducer`, or for an anchor, a `Kept`."""
     outer: frozenset[Dim]
     """The dims that were already cut when it began."""
     state: Arrays
 
 
-Totals = dict[Tensor, _Total]
+Totals = dict[Any, _Total]
+"""By the result, or by the anchor."""
 
 
 def _states(totals: Totals) -> list[Arrays]:
@@ -75,36 +82,51 @@ class _Runner(Tile):
     stores: Collection[Tensor]
     """What it keeps XLA from fusing. See `unfusing.py`."""
     round_number: Any = None
+    anchored: Mapping[Job, tuple[Kept, Arrays]] = field(default_factory=dict)
+    """The meetings and weights whose anchors an earlier round has kept."""
 
-    def run(self, steps: Iterable[Step], totals: Totals) -> None:
+    def run(self, steps: Sequence[Step], totals: Totals) -> None:
         """Adds to `totals` this tile's share of each."""
+        if self.style.target.spares_traffic:
+            self.weighed = weighed_by(step for step in steps if isinstance(step, Job))
         for step in steps:
             if isinstance(step, Job):
                 self._job(step, totals)
-            elif step.sweep and step.dim in step.sinks[0].reduced:
+            elif step.is_swept and self.style.target.has_lanes:
                 self._sweep(step, totals)
+            elif step.rounds and step.rounds.anchors is not None:
+                self._rounds_apart(step, step.rounds.anchors, totals)
             elif step.rounds:
                 self._rounds(step, step.rounds, totals)
             else:
                 self.loop(step, totals)
 
     def _job(self, job: Job, totals: Totals) -> None:
+        for key, notes in totals.items():
+            if isinstance(key, Anchor) and key.pick is job:
+                with on_the_line_of(job):
+                    totals[key] = notes._replace(state=notes.reducer.noted(notes.state, self))
         if (total := totals.get(x := job.results[0])) and total.reducer.is_in_place():
             with on_the_line_of(job):
                 totals[x] = self._changed(total, x, partial(map, self.operation(job).scattered))
-        elif total or mesh_axes_of(job.reduced):
+        elif total or mesh_axes_of(job.reduced) or job.fused or self._is_weighed(job):
             with on_the_line_of(job):
                 share = [each.array(self.extents(x.dims)) for each in reducer_for(job).share(self)]
-            self._take(job, share, totals)
+            self.take(job, share, totals)
         else:
-            blocks = self.made(job)
+            kept, arrays = self.anchored.get(job, (None, ()))
+            with on_the_line_of(job) if kept else nullcontext():
+                blocks = [kept.result_of(job, arrays, self)] if kept else self.made(job)
             if any(x.value in self.nest.isolated for x in job.results):
                 blocks = self.style.target.barrier(jax.tree.map(rounded_as_stored, blocks))
             elif x in self.stores:
                 blocks = unfused(blocks)
             self.keep(job.results, blocks)
 
-    def _take(self, job: Job, share: Arrays, totals: Totals) -> None:
+    def _is_weighed(self, job: Job) -> bool:
+        return job.reducer == "max" and (job.operands[0], frozenset(job.reduced)) in self.weighed
+
+    def take(self, job: Job, share: Arrays, totals: Totals) -> None:
         """Adds `share` to a running total, or else makes the result of it."""
         if total := totals.get(x := job.results[0]):
             with on_the_line_of(job):
@@ -154,7 +176,8 @@ class _Runner(Tile):
 
     def loop(self, loop: Loop, totals: Totals) -> None:
         """A sink that reduces the loop's dim has a total. The others are written tile by tile."""
-        passed = {x: totals[x] for job in loop.sinks if (x := job.results[0]) in totals}
+        ends = makers_in(loop.sinks)
+        passed = {x: total for x, total in totals.items() if x in ends or isinstance(x, Anchor)}
         own = [job for job in loop.sinks if job.results[0] not in passed]
         begun = {job.results[0]: self._begun(job, loop) for job in own if loop.dim in job.reduced}
         written = [x for job in own if job.results[0] not in begun for x in job.results]
@@ -162,7 +185,12 @@ class _Runner(Tile):
 
         def advanced(tile: _Runner, steps: Sequence[Step], span: Spans, carry: Any) -> Any:
             inner, made = _with_states(passed | begun, carry[0]), makers_in(jobs_in(steps))
-            tile.run(steps, inner)
+            if loop.is_swept:
+                tile.run([step for step in steps if step not in loop.sinks], inner)
+                for job, share in reduced_together(tile, loop.sinks, loop.dim).items():
+                    tile.take(job, share, inner)
+            else:
+                tile.run(steps, inner)
             arrays = [
                 updated(array, tile.array(x), x.dims, span) if x in made else array
                 for array, x in zip(carry[1], written, strict=True)
@@ -236,6 +264,26 @@ class _Runner(Tile):
         totals |= _with_states(passed, states)
         self.keep_arrays(own, arrays)
 
+    def _rounds_apart(self, loop: Loop, anchors: Sequence[Anchor], totals: Totals) -> None:
+        """Runs a loop of its own for each round."""
+        sizes, tile = dict(placed([loop])), self.child()
+        for own in loop.apart():
+            notes, jobs = Totals(), jobs_in([own])
+            for anchor in (x for x in anchors if x.pick in jobs):
+                pick, x = anchor.pick, anchor.pick.results[0]
+                tiles = {dim: dim.tiles(n) for dim, n in sizes[pick].items() if dim in pick.reduced}
+                kept = Kept(anchor, tiles, frozenset(self.spans))
+                zero = np.zeros((), accumulator(x.value.dtype))
+                first = self._filled(own, x, zero, kept.shape(self))
+                notes[anchor] = _Total(kept, kept.outer, [first, first])
+            tile.loop(own, both := totals | notes)
+            totals |= {x: both[x] for x in totals}
+            for anchor, (kept, _, state) in ((x, both[x]) for x in notes):
+                later = dict.fromkeys((*anchor.meetings, *anchor.weights), (kept, state))
+                tile.anchored = {**tile.anchored, **later}
+        made = [x for x in makers_in(loop.sinks) if (x, False) in tile.blocks]
+        self.keep(made, [tile.block(x, False) for x in made])
+
     def _sweep(self, loop: Loop, totals: Totals) -> None:
         assert loop.sweep
         size, shared = loop.block // loop.sweep.folds, loop.sweep.shared
@@ -274,7 +322,7 @@ class _Runner(Tile):
             return found
 
         for lanes, share in zip(sinks, without_overflow(sinks, shares), strict=True):
-            self._take(lanes.job, share, totals)
+            self.take(lanes.job, share, totals)
 
     def fold(self, dim: Dim, offset: int, size: int) -> _Fold:
         child = self.child({dim: self.spans[dim].part(offset, size)})
@@ -288,7 +336,15 @@ class _Runner(Tile):
 
         zero, trips = (np.array(n, dtype) for n in (0, loop.trips))
         # XLA would unroll a loop of one step, and fuse into it what computes its operands.
-        return lax.fori_loop(zero, trips if trips > 1 else hidden(trips), body, first)
+        if trips == 1 and self.style.target.has_cheap_branches:
+            trips = hidden(trips)
+        elif trips == 1:
+            self._hold(_stored_operands(loop))
+        return lax.fori_loop(zero, trips, body, first)
+
+    def _hold(self, tensors: Sequence[Tensor]) -> None:
+        """Has XLA store this tile's part of each."""
+        self.keep(tensors, self.style.target.barrier([self.block(x, False) for x in tensors]))
 
     def _style_invariants(self, loop: Loop) -> None:
         """What each tile reads whole is laid out once. If none reads it so, XLA drops that."""
@@ -315,6 +371,13 @@ class _Fold(_Runner):
             return whole
         axis = whole.dims.index(self.dim)
         return whole.map(lambda part: lax.slice_in_dim(part, self.offset, end, axis=axis))
+
+
+def _stored_operands(loop: Loop) -> list[Tensor]:
+    """What it reads and does not make, but for numbers."""
+    made = makers_in(jobs := jobs_in([loop]))
+    read = (x for job in jobs for x in job.operands if x not in made and not x.value.is_literal)
+    return list(dict.fromkeys(read))
 
 
 def _stored_behind(x: Tensor, loop: Loop) -> list[Tensor]:

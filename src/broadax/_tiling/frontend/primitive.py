@@ -140,6 +140,7 @@ def _batch(axis: Any, operands: Any, dims: Any, /, *, jaxpr: core.Jaxpr, options
         axis_name=axis.name,
         spmd_axis_name=axis.spmd_name,
     )
+    options = options._replace(residuals=axis.size * options.residuals)
     return evaluate(_traced(fn, operands), operands, options), out_dims
 
 

@@ -17,13 +17,14 @@ from jax.extend import core
 
 from ..._compat import open_jaxpr
 from ..._jaxpr.equations import assembled, dead_in, depending_on, variables_in, with_equations
-from ..._jaxpr.graph import Op, Scope, top_of
+from ..._jaxpr.graph import Op, Scope, Value, top_of
 from ..._jaxpr.inlining import inlined
 from ..._jaxpr.parameters import Eqn, replaced
 from ..._jaxpr.primitives import primitives, run_p
 from ..._jaxpr.wiring import bodies_of
 from ..analysis.precheck import fits_a_run, is_large, obstacle, precheck
-from ..analysis.signatures import REDUCERS
+from ..analysis.rules import depth_of, is_deep
+from ..analysis.signatures import REDUCERS, is_move
 from ..options import Options, Setting, early_setting, exits_for
 from ..pipeline import prepared
 from ..remat.inputs import fixed_in, repeats_of
@@ -44,6 +45,20 @@ def _rematerialised(
     spared = {(x, ops[number]) for number in dead for x in ops[number].operands}
     spared |= {(x, op) for op in ops for x in to_expand_for(op, bounds)}
     return rematerialised_in(scope, bounds, spared, fixed=setting.options.fixed, late=late)
+
+
+def _residuals(remat: Rematerialised, after: Collection[core.Var]) -> int:
+    """The virtual results and operands of the forward matmuls, and one gradient as large."""
+
+    def is_multiplied(x: Value) -> bool:
+        return any(is_deep(depth_of(op)) for op in (x.op, *x.reader_ops) if is_forward(op))
+
+    def is_forward(op: Op) -> bool:
+        return op.results[0].var not in after
+
+    forward = (x for x, op in remat.again.items() if is_forward(op) and not is_move(op))
+    sizes = [x.nbytes for x in forward if is_multiplied(x)]
+    return sum(sizes) + max(sizes, default=0)
 
 
 def wrapped(
@@ -74,6 +89,7 @@ def wrapped(
     remat = _rematerialised(scope, setting, dead, after) if scope else Rematerialised({}, [])
     again = {x.var for x in remat.again}
     is_fixed = fixed_in(jaxpr, options.fixed)
+    residuals = max(options.residuals, options.steps * _residuals(remat, after) if after else 0)
 
     def stands_alone(eqn: Eqn) -> bool:
         if matmuls_apart and eqn.primitive in _MATMULS:
@@ -109,7 +125,7 @@ def wrapped(
         params = eqn.params
         for body in bodies:
             steps, fixed = repeats_of(eqn, body, is_fixed)
-            inner = Options(options.max_bytes, (), options.steps * steps, fixed)
+            inner = Options(options.max_bytes, (), options.steps * steps, fixed, residuals)
             params = replaced(params, body.path, wrapped(body.jaxpr, inner, owner=eqn))
         return eqn.replace(params=params)
 
@@ -134,7 +150,8 @@ def wrapped(
             wanted |= {x: eqn for x, eqn in inputs.items() if x not in wanted}
             body = assembled(list(inputs), list(map(with_wrapped_bodies, needed)), list(outputs))
             fixed = frozenset(i for i, x in enumerate(inputs) if is_fixed(x))
-            steps.append(_run(body, Options(options.max_bytes, exits, options.steps, fixed)))
+            own = options._replace(exits=exits, fixed=fixed, residuals=residuals)
+            steps.append(_run(body, own))
     return with_equations(maybe_closed, steps[::-1])
 
 

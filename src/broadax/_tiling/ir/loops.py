@@ -32,6 +32,18 @@ class Sweep(NamedTuple):
     """These run once for the whole block, and their results are stored for all folds."""
 
 
+class Anchor(NamedTuple):
+    """What lets a tie with a lagged extreme span two loops. See `emit/anchors.py`."""
+
+    pick: Job
+    """The maximum or the minimum."""
+    compares: bool
+    """Whether its meetings are `d == extreme`. If not, they subtract something from `d`."""
+    meetings: tuple[Job, ...]
+    weights: tuple[Job, ...]
+    """The jobs that make floats of the comparisons, or exponentials of the differences."""
+
+
 class Rounds(NamedTuple):
     """How a whole loop runs several times, for a tie. See `schedule/rounds.py`."""
 
@@ -39,6 +51,8 @@ class Rounds(NamedTuple):
     """For each round but the last, the jobs whose results it leaves for the later ones."""
     copies: tuple[tuple[Job, Job], ...]
     """Sinks that do not run, each with the lagged job whose result it takes."""
+    anchors: tuple[Anchor, ...] | None = None
+    """If given, the rounds are *apart*: each is a loop of its own, with only its own jobs."""
 
 
 class Branches(NamedTuple):
@@ -73,6 +87,25 @@ class Loop(NamedTuple):
     def jobs(self) -> list[Job]:
         """Those of its own body, without the loops there."""
         return [step for step in self.body if isinstance(step, Job)]
+
+    @property
+    def is_swept(self) -> bool:
+        """Whether it is a sweep along a dim that its sinks reduce."""
+        return self.sweep is not None and self.dim in self.sinks[0].reduced
+
+    def apart(self) -> list[Loop]:
+        """For each of its rounds, a plain loop with only that round's jobs."""
+        (branches,) = (loop.branches for loop in loops_in([self]) if loop.branches)
+        late = set(self.sinks).difference(*self.lagged)
+
+        def only(step: Step, jobs: Collection[Job], sinks: Collection[Job]) -> Any:
+            if isinstance(step, Job):
+                return step if step in jobs else None
+            body = tuple(filter(None, (only(x, jobs, sinks) for x in step.body)))
+            own = tuple(job for job in step.sinks if job in sinks)
+            return body and Loop(step.dim, step.block, body, own)
+
+        return [only(self, *pair) for pair in zip(branches.own, (*self.lagged, late), strict=True)]
 
     def share_of(self, step: Step) -> float:
         """How often a step of its body runs for each tile, on average over the rounds."""

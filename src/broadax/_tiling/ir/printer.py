@@ -24,7 +24,7 @@ def outline(steps: Iterable[Step]) -> str:
 
 def _manner(loop: Loop) -> str:
     if loop.rounds:
-        return f" in {len(loop.lagged) + 1} rounds"
+        return f" in {len(loop.lagged) + 1} rounds{' apart' * (loop.rounds.anchors is not None)}"
     return f" in a sweep of {count(loop.sweep.folds, 'fold')}" if loop.sweep else ""
 
 

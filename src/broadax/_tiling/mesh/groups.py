@@ -18,7 +18,7 @@ from ..ir.jobs import Dim, Job, MeshAxes, Tensor, extent, flat, mesh_axes_of
 from ..ir.loops import Nest, Pass
 from ..ir.shards import MeshSizes, Sharder, shards_of
 from ..reducers.table import reducer_for
-from ..report.decisions import FASTER, Decision, at, named, tiled
+from ..report.decisions import Decision, at, named, tiled
 from ..schedule.candidates import Candidate, Tiler
 
 Spec: TypeAlias = tuple[MeshAxes, ...]
@@ -208,9 +208,8 @@ class Group:
             x = job.results[0]  # whose total is in float32
             if mesh_axes_of(job.reduced) and is_narrow(x.value.dtype) and x.nbytes({}) > nbytes:
                 return f"is smaller on each device than its total, {named(x.value)}"
-        if self._tiler.is_slower(candidate, share):
-            return FASTER
-        return next(iter(candidate.to_store.values()), None)
+        reasons = self._tiler.why_alone(candidate, share), *candidate.to_store.values()
+        return next(filter(None, reasons), None)
 
 
 def _by_dim(x: Tensor, spec: Spec | None, sizes: MeshSizes) -> dict[Dim, MeshAxes] | None:

@@ -8,8 +8,9 @@ So a sum is taken this way only if that cannot overflow: the sum of the exponent
 a mean of one other array.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -18,11 +19,12 @@ from jax import lax
 
 from ..._arrays.exponents import decomposed, power_of_two
 from ..._arrays.operands import accumulator
+from ..._arrays.reductions import extreme_and_count, peak_and_weight
 from ..._arrays.rounding import cast
 from ..._jaxpr.primitives import primitives
 from ..analysis.signatures import PLACEMENTS, REDUCERS, neutral
 from ..ir.jobs import Dim, Job, Tensor, makers_in, total_type
-from ..tiles.blocks import Block, reduced
+from ..tiles.blocks import Block, block_of, reduced
 from ..tiles.spans import Spans
 from ..tiles.tile import Tile
 from .reducer import MAX_PLAIN_STEPS, Arrays, Collective, Collectives, Reducer, added, zeros
@@ -62,6 +64,8 @@ class OnlineSoftmax(Reducer):
     def share(self, tile: Tile) -> list[Block]:
         """The job's own chain, with the tile's peak as the shift, and its weight as the total."""
         (sub, exp, *rest, last), job, weights = self.job.fused, self.job, []
+        if (self._scores, frozenset(job.reduced)) in tile.weighed and not self._total:
+            return weighed_in(tile, job, self._scores)
         inner, peak = tile.child(), peak_in(tile, job, self._scores)
         inner.keep(sub.operands, [_fresh(tile, job, self._scores), peak.map(_as_shift)])
         for each in sub, exp:
@@ -116,18 +120,42 @@ class OnlineSoftmax(Reducer):
         return super().merge([*lost, weight, *(x * scale for x in state[at + 1 :])], tile, mesh)
 
 
-def _fresh(tile: Tile, job: Job, scores: Tensor) -> Block:
-    lowest = neutral("max", scores.value.dtype)
-    return tile.operation(job).only_fresh(tile.block(scores, True), lowest)
+def _fresh(tile: Tile, job: Job, scores: Tensor, name: str = "max") -> Block:
+    nothing = neutral(name, scores.value.dtype)
+    return tile.operation(job).only_fresh(tile.block(scores, True), nothing)
 
 
 def peak_in(tile: Tile, job: Job, scores: Tensor) -> Block:
     """The largest of a tile's `scores`, along the dims that `job` reduces. Jobs share it."""
     key = scores, frozenset(job.reduced)
+    if key in tile.weighed:
+        return weighed_in(tile, job, scores)[0].map(partial(cast, dtype=scores.value.dtype))
     if key not in tile.statistics:
         block, extents = _fresh(tile, job, scores), tile.extents(job.dims)
         tile.statistics[key] = reduced("max", block, job.reduced, extents, tile.style)
     return tile.statistics[key]
+
+
+def weighed_in(tile: Tile, job: Job, scores: Tensor, counts: bool = False) -> list[Block]:
+    """That peak and its weight, from one reduction, in float32 or wider.
+
+    If it `counts`, they are the extreme that `job` looks for, and how many elements equal it.
+    """
+    name = "min" if job.reducer == "min" else "max"
+    keys = [(i, name, counts, scores, frozenset(job.reduced)) for i in range(2)]
+    if keys[0] not in tile.statistics:
+        extents, block = tile.extents(scores.dims), _fresh(tile, job, scores, name)
+        x = cast(block.array(extents), dtype=accumulator(scores.value.dtype))
+        axes = [i for i, dim in enumerate(extents) if dim in job.reduced]
+        both = extreme_and_count(x, axes, name == "max") if counts else peak_and_weight(x, axes)
+        kept = {dim: n for dim, n in extents.items() if dim not in job.reduced}
+        tile.statistics |= zip(keys, (block_of(each, kept) for each in both), strict=True)
+    return [tile.statistics[key] for key in keys]
+
+
+def weighed_by(jobs: Iterable[Job]) -> set[Hashable]:
+    """The scores and the dims for which some of `jobs` need a peak and its weight, and no more."""
+    return {(x.operands[0], frozenset(x.reduced)) for x in jobs if x.fused and not x.operands[1:]}
 
 
 def peak_over(mesh: Collectives, scores: Tensor, own: jax.Array, job: Job, tile: Tile) -> jax.Array:

@@ -31,8 +31,6 @@ _ADDS = primitives("add add_any sub")
 _LINEAR = _ADDS | primitives("mul div neg broadcast_in_dim transpose reduce_sum dot_general")
 _KEEP_ORDER = primitives("broadcast_in_dim stop_gradient")
 
-_LARGE_EXP = large(lax.exp_p, on=lambda setting: setting.target.has_sweeps and not setting.devices)
-
 _HEADROOM = 24
 """For so many bits of `g`, in either direction, the terms are as safe as they are with it."""
 
@@ -90,7 +88,7 @@ def _as_powers(exp: Op) -> _Powers | None:
     return None
 
 
-@rewrite(_LARGE_EXP)
+@rewrite(large(lax.exp_p, on=lambda setting: setting.target.has_sweeps and not setting.devices))
 def shared_powers(exp: Op, _: Site) -> Changes:
     """A `logsumexp` guards its shift, and the softmax in its gradient does not.
 
@@ -125,7 +123,7 @@ def _followed_by(op: Op, fn: Callable[..., jax.Array], others: Sequence[Value]) 
     return [op.eqn.replace(outvars=[bare]), *rest]
 
 
-@rewrite(_LARGE_EXP)
+@rewrite(large(lax.exp_p, on=lambda setting: setting.target.has_lanes and not setting.devices))
 def late_factors(exp: Op, _: Site) -> Changes:
     """Moves the factors of a softmax behind its sums, if all that they go into ends in such sums.
 

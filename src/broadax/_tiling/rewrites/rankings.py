@@ -1,6 +1,6 @@
-"""Writing `argsort(d)[:, :k]`, `sort(d)[:, -k:]` and `approx_min_k` as `top_k`, for the CPU.
+"""Writing `argsort(d)[:, :k]`, `sort(d)[:, -k:]` and `approx_min_k` as `top_k`.
 
-It would sort each row in full for them, and a sorted row cannot be cut.
+A CPU or a GPU would sort each row in full for them, and a sorted row cannot be cut.
 """
 
 from collections.abc import Iterator, Sequence
@@ -24,7 +24,7 @@ FEW = 8
 
 
 def _sorts_whole_rows(setting: Setting) -> bool:
-    return setting.target.sorts_whole_rows and not setting.devices
+    return setting.target.sorts_whole_rows
 
 
 @rewrite(large(lax.sort_p, lax.approx_top_k_p, at=0, on=_sorts_whole_rows))

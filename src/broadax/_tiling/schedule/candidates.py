@@ -1,15 +1,16 @@
 """The ways to tile one region, and what each of them costs."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
 from math import inf, prod
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from ..._arrays.operands import is_narrow
 from ..._cpu.tiles import LARGE_BYTES
 from ..._jaxpr.graph import Value, flood
 from ..analysis.growth import Growth, is_table
+from ..analysis.regions import is_deep_product
 from ..analysis.ties import Ties
 from ..ir import printer
 from ..ir.jobs import Dim, Job, Tensor, behind, extent, flat, makers_in
@@ -18,13 +19,15 @@ from ..ir.naming import Graph
 from ..ir.shards import Sharder
 from ..reducers.softmax import online_forms
 from ..report import log
-from ..report.decisions import LAYER, named
+from ..report.decisions import FASTER, LAYER, named
 from ..targets.target import MATMUL_ROWS, MAX_PASSES, MINOR, Prices, Target
-from .costs import Work, peak_of, priced, work_in
+from .costs import peak_of, work_in
+from .kernels import kernels_left_alone
 from .ordering import Rules
 from .sizing import Sizing, as_loops
 from .stock import is_one_kernel, is_stored_for_a_sum, is_streamed, work_left_alone
-from .sweeps import as_sweep, unrolled_in
+from .sweeps import as_reduction, as_sweep, unrolled_in
+from .work import Work, priced
 
 MAX_ORDERS = 4
 """So many dims are tried as the outermost."""
@@ -41,6 +44,7 @@ SHORTEST = 1e-3
 NO_AXIS = "has no axis that all its steps can be cut along"
 TIED = "meets one of its own elements, and no single loop over tiles can hold both"
 UNORDERED = "meets one of its own elements, and comes from a scatter that adds in no fixed order"
+SAVES_LITTLE = "would save less than the float32 total of its gradient takes; pass `max_bytes`"
 FEEDER = "is needed whole by each tile of a larger array"
 ITERATED = f"is needed in over {MAX_PASSES} passes, and is faster stored"
 
@@ -78,23 +82,25 @@ class Candidate(NamedTuple):
     to_store: Mapping[Value, str]
     """The values that must be stored after all, and why."""
     seconds: float = inf
-    traffic: float = inf
+    tie_break: float = inf
+    saves_little: bool = False
+    """Whether its float32 totals take more memory than its tiles save."""
 
     def __repr__(self) -> str:
         if self.flaws.is_blocked:
             return "no loops"
         loops = " and ".join(printer.outline(nest.steps) for nest in self.nests.values())
-        words = [f"{loops or 'as stock JAX'}: {self.seconds:.3g} s, traffic {self.traffic:.3g}"]
+        words = [f"{loops or 'as stock JAX'}: {self.seconds:.3g} s, then {self.tie_break:.3g}"]
         words += [f"{self.flaws.excess:.3g} bytes over its bounds"] if self.flaws.excess else []
         return ", ".join([*words, *(f"stores {named(x)}" for x in self.to_store)])
 
 
 def cheapest(candidates: Sequence[Candidate], prices: Prices) -> Candidate:
-    """Of those with the least flaws and about the least time, the first with the least traffic."""
+    """Of those with the least flaws and about the least time, the first by the tie-break."""
     flaws, seconds = min((x.flaws, x.seconds) for x in candidates)
     most = prices.resolution * max(seconds, SHORTEST)
     close = (x for x in candidates if x.flaws == flaws and x.seconds <= most)
-    return min(close, key=lambda x: x.traffic)
+    return min(close, key=lambda x: x.tie_break)
 
 
 class Tiler:
@@ -106,6 +112,9 @@ class Tiler:
         self._tile = self.region.tile_bytes(target.bounds)
         self._isolated = graph.behind({*ties.compared, *ties.unrepeatable})
         self.tied = graph.behind(ties.values) | self._isolated
+        self._written: Collection[Value] | None = None
+        if not target.has_kernel_library:
+            self._written = self.region.written(target.spares_traffic) | self._isolated
         self._online = online_forms(graph.jobs, graph.sinks)
         self._dims = self._ranked_dims()
         self._unrolled = unrolled_in(graph) if target.has_sweeps else None
@@ -128,7 +137,7 @@ class Tiler:
         order = list(dict.fromkeys((*first, *self._dims)))
         if not self._is_local(choice):
             return Rules(order, self._may_hold, self.tied, self._online, isolated=self._isolated)
-        needs = self._ties.local, self._isolated | self._tile_inputs, choice.merges
+        needs = self._ties, self._isolated | self._tile_inputs, choice.merges
         return Rules(order, self._may_hold, (), self._online, None, *needs)
 
     def _is_local(self, choice: Choice) -> bool:
@@ -158,18 +167,19 @@ class Tiler:
 
     def _sized(self, passes: Sequence[Pass], rules: Rules, choice: Choice) -> Candidate:
         if rules.unrolled is not None:
-            budget = MAX_OPERATIONS // max(len(passes), 2)
-            loops = {each: as_sweep(each, rules.unrolled, self._tile, budget) for each in passes}
+            swept = partial(as_sweep, operations=MAX_OPERATIONS // max(len(passes), 2))
+            sized: Any = swept if self.target.has_lanes else as_reduction
+            loops = {each: sized(each, rules.unrolled, self._tile) for each in passes}
             to_store = dict.fromkeys(self._iterated(loops), ITERATED)
             to_store |= dict.fromkeys(self._found.layers & self.region.values, LAYER)
             return self._priced(choice, loops, rules, to_store, 0)
-        candidates: list[Candidate] = []
+        candidates: dict[Hashable, Candidate] = {}
         for sizing in self._sizings():
-            if sizing.matmul_rows > 1 or all(any(x.flaws) for x in candidates):
-                room = sizing.room if sizing.matmul_rows > MATMUL_ROWS else self._bounds.room
+            if sizing.matmul_rows > 1 or all(any(x.flaws) for x in candidates.values()):
                 loops = as_loops(passes, rules, sizing, {})
-                candidates.append(self._judged(choice, loops, rules, room))
-        return cheapest(candidates, self.target.prices)
+                if (key := tuple(loops.values())) not in candidates or any(candidates[key].flaws):
+                    candidates[key] = self._judged(choice, loops, rules, sizing)
+        return cheapest(list(candidates.values()), self.target.prices)
 
     def _priced(
         self, choice: Choice, loops: Loops, rules: Rules, to_store: dict[Value, str], excess: float
@@ -178,8 +188,11 @@ class Tiler:
         nests = {each: Nest(self.region, x, rules.isolated, rounded) for each, x in loops.items()}
         work = Work(float)
         for nest in nests.values():
-            for kind, amount in work_in(nest).items():
+            for kind, amount in work_in(nest, self.target).items():
                 work[kind] += amount
+        if self._written is not None and rules.unrolled is None:
+            peaks = (peak_of(steps, {}, self._written) for steps in loops.values())
+            work["held byte"] = max(peaks, default=0)
         excess = inf if 1e-9 * priced(work, prices.compiling) > MAX_COMPILING else excess
         flaws = Flaws(False, bool(to_store), excess)
         return self._told(Candidate(choice, nests, flaws, to_store), work)
@@ -187,23 +200,32 @@ class Tiler:
     def _told(self, candidate: Candidate, work: Work | None = None, share: float = 1) -> Candidate:
         """Logs `candidate`, and gives it the price of this `share` of its `work`."""
         if work is not None:
-            running, traffic = (share * priced(work, x) for x in self.target.prices[:2])
-            candidate = candidate._replace(seconds=1e-9 * running, traffic=traffic)
+            running, second = (share * priced(work, x) for x in self.target.prices[:2])
+            candidate = candidate._replace(seconds=1e-9 * running, tie_break=second)
         log.logger.debug("candidate for %s: %s", named(self.region.largest), candidate)
         return candidate
 
-    def is_slower(self, candidate: Candidate, share: float = 1) -> bool:
-        """Whether it loses to stock JAX, on a device that has this `share` of the region."""
-        bounds, region, work = self._bounds, self.region, work_left_alone(self.region)
+    def why_alone(self, candidate: Candidate, share: float = 1) -> str | None:
+        """Why stock JAX is the better candidate, on a device with this `share` of the region."""
+        bounds, region, target = self._bounds, self.region, self.target
         held, most = share * region.largest.footprint, bounds.kept
-        if bounds.least < bounds.kept:  # else all over the bounds is tiled, whatever XLA does
-            held = 0 if is_streamed(region) else held
-            most = bounds.room if is_stored_for_a_sum(region) else most
+        if target.has_kernel_library:
+            work = work_left_alone(region)
+            if bounds.least < bounds.kept:  # else all over the bounds is tiled, whatever XLA does
+                held = 0 if is_streamed(region) else held
+                most = bounds.room if is_stored_for_a_sum(region) else most
+        else:
+            work = kernels_left_alone(self.graph, target)
+            if is_deep_product(region.largest) and region.largest.nbytes <= bounds.residuals:
+                # Tiles would cost another matmul, which only the memory can justify.
+                return FASTER if share * bounds.residuals <= bounds.together < inf else None
         stock = self._told(Candidate(None, {}, Flaws(excess=max(held - most, 0)), {}), work, share)
-        cached, fresh, large = self.target.prices.margins
+        cached, fresh, large = target.prices.margins
         margin = large if held >= LARGE_BYTES and not is_one_kernel(region) else fresh
         margin = margin if "fresh memory" in work else cached
-        return not any(stock.flaws) and margin * candidate.seconds > stock.seconds
+        if candidate.saves_little:
+            return SAVES_LITTLE
+        return None if any(stock.flaws) or margin * candidate.seconds <= stock.seconds else FASTER
 
     def _feeders(self) -> Iterator[Value]:
         """The large virtual values that each tile needs whole, as `f(y)` in `x[:, None] - f(y)`."""
@@ -219,11 +241,13 @@ class Tiler:
         costly = self.region.has_costly_matmul
         yield Sizing(tile, self._bounds.room if costly else tile, MATMUL_ROWS, 1, target)
         for rows, room in self._bounds.taller if costly else ():
-            yield Sizing(tile, room, rows, 1, target)
+            yield Sizing(tile, room, rows, 1, target, self._written)
+        if self._bounds.taller and self._written and not costly:
+            yield Sizing(tile, tile, MATMUL_ROWS, 1, target, self._written)
         yield Sizing(tile, tile, MATMUL_ROWS, SQUARE_FROM, target)
         yield Sizing(tile, tile, 1, 1, target)  # only for a bound too tight for the others
 
-    def _judged(self, choice: Choice, loops: Loops, rules: Rules, room: int) -> Candidate:
+    def _judged(self, choice: Choice, loops: Loops, rules: Rules, sizing: Sizing) -> Candidate:
         to_store = self._broken_ties(loops) if self._is_local(choice) else {}
         places = [x for each in loops.values() for x in places_in(each) if isinstance(x.step, Job)]
         layers = defaultdict[Value, float](float)
@@ -233,9 +257,13 @@ class Tiler:
                 layers[x] += runs / prod(dim.tiles(sizes[dim]) for dim in job.dims if dim in sizes)
         to_store |= {x: LAYER for x, times in layers.items() if times > 1.5}
         to_store |= dict.fromkeys(self._iterated(loops), ITERATED)
-        excess = max([0, *(peak_of(steps, {}) - room for steps in loops.values())])
-        excess += _shortfall(places, self.region.largest) if self.target.charges_for_totals else 0
-        return self._priced(choice, loops, rules, to_store, excess)
+        bounds, largest = self._bounds, self.region.largest
+        room = sizing.room if sizing.matmul_rows > MATMUL_ROWS else bounds.room
+        excess = max([0, *(peak_of(steps, {}, sizing.written) - room for steps in loops.values())])
+        shortfall = _shortfall(places, largest) if self.target.charges_for_totals else 0
+        if shortfall and bounds.are_defaults and not bounds.residuals and _totals(places):
+            return self._priced(choice, loops, rules, to_store, excess)._replace(saves_little=True)
+        return self._priced(choice, loops, rules, to_store, excess + shortfall)
 
     @cached_property
     def _tile_inputs(self) -> set[Value]:
@@ -286,17 +314,22 @@ class Tiler:
         return [x for x in read if x not in before]
 
 
+def _totals(places: Sequence[Place]) -> int:
+    """The bytes of the float32 totals that stand for 16-bit results."""
+    first = {x.value: (job, sizes) for job, sizes, *_ in reversed(places) for x in job.results}
+    return sum(
+        4 * extent(job.results[0].dims, {})
+        for x, (job, sizes) in first.items()
+        if is_narrow(x.dtype) and not sizes.keys().isdisjoint(job.reduced)
+    )
+
+
 def _shortfall(places: Sequence[Place], largest: Value) -> int:
     """By how many bytes the tiles fail to save memory.
 
     They spare the rest of the `largest` array, but each 16-bit sum across tiles needs a float32
     total. That of a wide layer's gradient can be larger than a small batch's logits.
     """
-    first = {x.value: (job, sizes) for job, sizes, *_ in reversed(places) for x in job.results}
-    totals = sum(
-        4 * extent(job.results[0].dims, {})
-        for x, (job, sizes) in first.items()
-        if is_narrow(x.dtype) and not sizes.keys().isdisjoint(job.reduced)
-    )
+    totals = _totals(places)
     made = ((x, sizes) for job, sizes, *_ in places for x in job.results if x.value is largest)
     return max([0, *(max(totals, 1) - x.nbytes({}) + x.nbytes(sizes) for x, sizes in made)])

@@ -63,5 +63,5 @@ def choose(scope: Scope, tilers: Sequence[Tiler], on_mesh: bool) -> Chosen:
 
 
 def faster_of(tiles: Candidate, sweeps: Candidate) -> Candidate:
-    """By time alone: a sweep stores no tile, so its traffic says nothing."""
+    """By time alone: a sweep stores no tile, so the tie-break says nothing."""
     return min(tiles, sweeps, key=lambda x: (x.flaws, x.seconds))

@@ -1,7 +1,6 @@
-"""The cost model: work is counted by kind, and a target prices it.
+"""The work and the memory of a nest. See `work.py`.
 
-This file counts a nest, and `stock.py` a region that is left alone. Three sorts of kind are
-counted, of which each target prices those that tell on it:
+With a kernel library, three sorts of work are counted:
 
 - traffic: each "byte" moved, each "row" begun, each "step" of a loop and each "multiply-add";
 - the elements that go through each kind of kernel, such as "tile exp" or "sweep reduction";
@@ -9,37 +8,29 @@ counted, of which each target prices those that tell on it:
 """
 
 from collections import defaultdict
-from collections.abc import Container, Mapping, Sequence
-from typing import TypeAlias
+from collections.abc import Collection, Container, Sequence
 
 from ..._cpu import tiles as cpu
 from ..._cpu.sum_plan import MIN_RUN
-from ..._jaxpr.graph import Op
+from ..._jaxpr.graph import Value
 from ..analysis.fusion import kind_of
 from ..analysis.rules import depth_of
 from ..ir.jobs import Job, Sizes, Tensor, extent, makers_in, picked_by
 from ..ir.loops import Loop, Nest, Place, Step, jobs_in, places_in
 from ..reducers.table import reducer_for
+from ..targets.target import Target
+from .kernels import kernels_of_nest
 from .sizing import row_bytes
 from .sweeps import parts_in, steps_in, totals_in
-
-Work: TypeAlias = defaultdict[str, float]
-"""How much there is of each kind. An element of 8 bytes counts twice."""
+from .work import Work, words_of
 
 _FUSIBLE = "arithmetic", "division", "exp", "reduction"
 """The CPU's kernel library has prices of its own for these, where it fuses them."""
 
 
-def priced(work: Work, prices: Mapping[str, float]) -> float:
-    """Rounded, so that the order of the additions cannot decide between equal candidates."""
-    return float(f"{sum(prices.get(kind, 0) * amount for kind, amount in work.items()):.10g}")
-
-
-def words_of(op: Op) -> float:
-    return max(1, *(x.dtype.itemsize / 4 for x in (*op.operands, *op.results)))
-
-
-def work_in(nest: Nest) -> Work:
+def work_in(nest: Nest, target: Target) -> Work:
+    if not target.has_kernel_library:
+        return kernels_of_nest(nest, target)
     work, places = Work(float), list(places_in(nest.steps))
     sweep = next((x for x in places if isinstance(x.step, Loop) and x.step.sweep), None)
     made = makers_in(part for job in jobs_in(nest.steps) for part in job.parts)
@@ -112,7 +103,7 @@ def _count_lanes(work: Work, place: Place) -> None:
     loop, sizes, runs, _ = place
     jobs, (folds, lanes, unrolled, shared) = loop.jobs, loop.sweep
     totals, scale = totals_in(loop.sinks, unrolled), runs * words_of(jobs[-1].op)
-    if loop.dim in loop.sinks[0].reduced:
+    if loop.is_swept:
         work["sweep lane"] += totals * scale * extent(lanes, sizes) / folds / loop.trips
     for x in {x for job in jobs for x in (*job.operands, *job.results) if not x.computed}:
         if lanes[-1] in [dim for dim in x.dims if dim in lanes][:-1]:
@@ -127,15 +118,20 @@ def _count_lanes(work: Work, place: Place) -> None:
     work["operand part"] += sum(parts_in(x.dims, unrolled) for x in operands)
 
 
-def peak_of(steps: Sequence[Step], sizes: Sizes) -> int:
-    """The bytes of the largest tile, with what its reducers keep beside their results."""
+def peak_of(steps: Sequence[Step], sizes: Sizes, written: Collection[Value] | None = None) -> int:
+    """The bytes of the largest tile, with what its reducers keep beside their results.
+
+    `written` is as in `Sizing`.
+    """
     peak = 0
     for loop in (step for step in steps if isinstance(step, Loop)):
-        # XLA is not sure to let the branches of the rounds share their memory.
         groups = (loop.branches.shared, *loop.branches.own) if loop.branches else [set(loop.jobs)]
-        row = sum(row_bytes([x for x in loop.jobs if x in own], loop.dim, sizes) for own in groups)
-        tile = max(row * loop.block, peak_of(loop.body, {**sizes, loop.dim: loop.block}))
+        bodies = ([job for job in loop.jobs if job in own] for own in groups)
+        rows = [row_bytes(jobs, loop.dim, sizes, written) for jobs in bodies]
+        # XLA is not sure to let the branches of a `switch` share their memory.
+        row = sum(rows) if loop.branches and loop.branches.shared else max(rows)
+        inner = peak_of(loop.body, {**sizes, loop.dim: loop.block}, written)
         merged = (job for job in loop.sinks if loop.dim in job.reduced)
         states = sum((reducer_for(job).size - 1) * job.results[0].nbytes(sizes) for job in merged)
-        peak = max(peak, tile + states)
+        peak = max(peak, max(row * loop.block, inner) + states)
     return peak

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from ..._jaxpr.graph import Op, Value, flood
 from ..analysis.regions import Region
+from ..analysis.ties import Ties
 from ..ir.jobs import Dim, Job, Sizes, Tensor, flat
 from ..ir.loops import Pass
 
@@ -32,12 +33,17 @@ class Rules(NamedTuple):
     """For each sum of a softmax, a job that does not wait for the maximum."""
     unrolled: frozenset[Dim] | None = None
     """If set, the passes are sweeps, which cut none of these. A sink is cut where it reduces."""
-    local: Collection[tuple[Op, Value]] = ()
-    """Each of these operations needs this operand from its own pass."""
+    ties: Ties | None = None
+    """The region's ties, if they are local."""
     isolated: Collection[Value] = ()
     """The values that a tile writes out once, for all their readers."""
     merges: bool = False
     """Whether a pass pulls in whatever it would otherwise wait for, and not only what it must."""
+
+    @property
+    def local(self) -> Collection[tuple[Op, Value]]:
+        """Each of these operations needs this operand from its own pass."""
+        return self.ties.local if self.ties else ()
 
 
 class _Reach(NamedTuple):

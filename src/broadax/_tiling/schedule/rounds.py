@@ -2,7 +2,8 @@
 
 Take `(d == d.max(0)).sum(1)`, in tiles of rows. A first loop for the maximum and a second for the
 comparison would each compute `d` in their own way. So there is one loop, and it runs twice. The
-maximum is *lagged*: the second round reads what the first has found.
+maximum is *lagged*: the second round reads what the first has found. Where `anchors.py` allows it,
+an accelerator runs each round as a loop of its own after all.
 """
 
 from collections import Counter
@@ -46,6 +47,25 @@ def rounds_of(
     own = (flood(each, lambda job: () if job in passed else before(job)) for each in goals)
     branches = Branches(frozenset(shared), tuple(frozenset(each - passed) for each in own))
     return Rounds(tuple(ends), tuple(_copies_in(jobs, cut).items())), branches
+
+
+def apart(
+    jobs: Sequence[Job], sinks: Sequence[Job], cut: Collection[Dim]
+) -> tuple[Rounds, Branches]:
+    """Rounds that share no job. A total goes into the first that makes its operands anyway."""
+    (rounds, branches), makers = rounds_of(jobs, sinks, cut, ()), makers_in(jobs)
+    lagged, own = [list(each) for each in rounds.lagged], list(branches.own)
+    late = [job for job in sinks if not any(job in each for each in lagged)]
+    for job in [job for job in late if any(dim in cut for dim in job.reduced)]:
+        needs = {makers[x] for x in job.operands if x in makers}
+        if early := [i for i, each in enumerate(lagged) if needs <= own[i].difference(each)]:
+            lagged[early[0]].append(job)
+            own[early[0]] |= {job}
+            late.remove(job)
+    ends = {job for each in lagged for job in each}
+    last = flood(late, lambda job: {makers[x] for x in job.operands if x in makers} - ends)
+    branches = Branches(frozenset(), (*own[:-1], frozenset(last)))
+    return rounds._replace(lagged=tuple(map(tuple, lagged))), branches
 
 
 def _copies_in(jobs: Sequence[Job], cut: Collection[Dim]) -> dict[Job, Job]:

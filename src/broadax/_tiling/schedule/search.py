@@ -5,6 +5,7 @@ regions, so the next try starts over.
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from ..._jaxpr.graph import Op, Scope, Value
@@ -16,15 +17,16 @@ from ..analysis.signatures import signature_of
 from ..ir import printer
 from ..ir.loops import Nest
 from ..options import Setting
-from ..report.decisions import FASTER, LAYER, Decision, tiled
+from ..report.decisions import LAYER, Decision, tiled
 from ..targets.target import MINOR, Target
 from .candidates import ITERATED, Candidate, Tiler
-from .stock import is_sure_to_be_stored
+from .stock import is_fused_away, is_sure_to_be_stored, stored_in
 
 MAX_TRIES = 4
 """After so many tries to store only what is in the way, a region is left alone. If that is minor
 beside the region, it gets so many times more."""
 SMALL = "is the result of a matmul, and at this size is faster stored"
+FUSED_AWAY = "is never stored, since XLA fuses it into its reduction"
 
 
 class Schedule(NamedTuple):
@@ -52,8 +54,9 @@ class Search:
         self._known = self.signatures.__contains__
         self._fusible = {scope.inputs[i] for i in fusible}
         self._whole = needed_whole(scope.ops, self._known)
-        bounds, devices = setting.target.bounds, setting.devices or 1
-        self._bounds = uncrowded(bounds, scope.ops, self._known, self._whole, devices=devices)
+        bounds = setting.target.bounds._replace(residuals=setting.options.residuals)
+        devices, stored = setting.devices or 1, partial(stored_in, target=setting.target)
+        self._bounds = uncrowded(bounds, scope.ops, self._known, self._whole, (), devices, stored)
         self.target = setting.target._replace(bounds=self._bounds)
         self._stored: dict[Value, str] = {}
         self._dropped: dict[Region, str | Value] = {}
@@ -80,6 +83,8 @@ class Search:
         value = region.rival or next((x for x in added if self._stored.get(x) != ITERATED), None)
         if value is not None:
             return self._stored.get(value, value)
+        if self._bounds.are_defaults and is_fused_away(region, self.target):
+            return FUSED_AWAY
         return None if region.is_large(self._bounds) else SMALL
 
     def accepts(self, found: Growth, chosen: Mapping[Tiler, Candidate]) -> bool:
@@ -94,8 +99,8 @@ class Search:
             elif to_store:
                 # Once its layers are stored, the rest of a region may be free of all trouble.
                 self._stored |= dict.fromkeys(found.layers & region.values, LAYER) or to_store
-            elif tiler.is_slower(candidate):
-                self._dropped[region] = FASTER
+            elif reason := tiler.why_alone(candidate):
+                self._dropped[region] = reason
         return before == (len(self._stored), len(self._dropped))
 
     def schedule(

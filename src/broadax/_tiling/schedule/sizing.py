@@ -1,27 +1,37 @@
 """Turning passes into loops: how much of its dim a tile takes, and which loops run inside it."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from math import isqrt
 from typing import NamedTuple
 
 from ..._cpu.tiles import MAX_SPLIT
+from ..._jaxpr.graph import Value
 from ..analysis.rules import depth_of, is_deep
 from ..analysis.signatures import ELEMENTWISE
 from ..ir.jobs import Dim, Job, Sizes, Tensor, extent, flat, makers_in
 from ..ir.loops import Loop, Pass, Step
 from ..reducers.table import reducer_for
 from ..targets.target import MINOR, Target
+from .anchors import anchor_bytes, anchors_for
 from .ordering import Ordering, Rules
-from .rounds import lagged_in, rounds_of, with_forms
+from .rounds import apart, lagged_in, rounds_of, with_forms
 
+FUSED_SOFTMAX = 16_384
+"""A GPU runs a softmax along rows of up to this length as one kernel."""
 PIECES = 8
 """So many pieces of a matmul's share take as much as a tile."""
 
 
-def row_bytes(jobs: Sequence[Job], dim: Dim, sizes: Sizes) -> int:
-    """The most that is alive at a time for each element of `dim`, in program order."""
+def row_bytes(
+    jobs: Sequence[Job], dim: Dim, sizes: Sizes, written: Collection[Value] | None
+) -> int:
+    """The most that is alive at a time for each element of `dim`. `written` is as in `Sizing`."""
     sizes = {**sizes, dim: 1}
+    if written is not None:
+        made = (x for job in jobs for part in job.parts for x in part.results if dim in x.dims)
+        kept = {x.value: x for x in made if x.value in written or not x.computed}
+        return max(sum(extent(x.dims, sizes) * x.value.dtype.itemsize for x in kept.values()), 1)
     alive: dict[Tensor, int] = {}
     total = peak = 0
     for job in reversed([part for each in jobs for part in each.parts]):
@@ -66,6 +76,8 @@ class Sizing(NamedTuple):
     rows: int
     """The least block of any other loop. If over 1, tiles that are cut twice are about square."""
     target: Target
+    written: Collection[Value] | None = None
+    """If given, only these virtual values take memory. Otherwise all do, in 32 bits or more."""
 
 
 def _least_block(job: Job, dim: Dim, sizes: Sizes, sizing: Sizing) -> int:
@@ -82,7 +94,7 @@ def _blocks(
     passes: Sequence[Sequence[Job]], dim: Dim, rules: Rules, sizing: Sizing, sizes: Sizes
 ) -> tuple[int, int | None]:
     """The block for `dim`. If that is too large, also one for a tile that is cut again."""
-    row = max(row_bytes(jobs, dim, sizes) for jobs in passes)
+    row = max(row_bytes(jobs, dim, sizes, sizing.written) for jobs in passes)
     jobs = {job for each in passes for job in each if dim in job.dims}
     least = min(max(_least_block(job, dim, sizes, sizing) for job in jobs), dim.size)
     block = even_block(dim.size, max(sizing.tile // row, least), least)
@@ -111,10 +123,26 @@ def as_loops(
             block = outer
         else:
             inner = {**sizes, dim: block}
-            bodies = [[_in_pieces(job, sizing, inner) for job in each.jobs] for each in group]
+            forms = [
+                _with_running_sums(each.jobs, each.sinks, rules, sizing, inner) for each in group
+            ]
+            bodies = [[_in_pieces(job, sizing, inner) for job in jobs] for jobs, _ in forms]
         for each, body in zip(group, bodies, strict=True):
             loops[each] = hoisted(Loop(dim, block, tuple(body), each.sinks))
     return {each: loops[each] for each in passes}
+
+
+def _with_running_sums(
+    jobs: Sequence[Job], sinks: Sequence[Job], rules: Rules, sizing: Sizing, sizes: Sizes
+) -> tuple[tuple[Job, ...], tuple[Job, ...]]:
+    """With each long sum of a softmax in its online form, which reads a tile once and not twice."""
+    forms = {}
+    for job, form in rules.online.items() if sizing.target.spares_traffic else ():
+        is_last = form.operands[0].dims[-1] in job.reduced
+        is_long = not is_last or extent(job.reduced, {}) > FUSED_SOFTMAX
+        if is_long and len(form.operands) == 1 and sizes.keys().isdisjoint(job.reduced):
+            forms[job] = form
+    return with_forms(jobs, sinks, forms)
 
 
 def _in_rounds(each: Pass, rules: Rules, sizing: Sizing, sizes: Sizes) -> tuple[Step, ...]:
@@ -130,9 +158,14 @@ def _in_rounds(each: Pass, rules: Rules, sizing: Sizing, sizes: Sizes) -> tuple[
         online = {job: form for job, form in rules.online.items() if inner in job.reduced}
         whole = {job: form for job, form in online.items() if not sizes.keys() & job.reduced}
         jobs, sinks = with_forms(jobs, sinks, whole)
+    jobs, sinks = _with_running_sums(jobs, sinks, rules, sizing, tile)
     rounds, branches = rounds_of(jobs, sinks, cut, rules.isolated)
-    repeats_a_matmul = any(is_deep(depth_of(job.op)) for own in branches.own for job in own)
-    skips = sizing.target.has_cheap_branches or repeats_a_matmul
+    skips = sizing.target.has_cheap_branches
+    if not skips:
+        own_rounds, own_branches = apart(jobs, sinks, cut)
+        anchors = anchors_for(jobs, own_rounds, cut, rules.ties)
+        if anchors is not None and sum(anchor_bytes(x, cut, sizes) for x in anchors) <= sizing.tile:
+            rounds, branches, skips = own_rounds._replace(anchors=anchors), own_branches, True
     ends = tuple(dict.fromkeys((*sinks, *(job for own in rounds.lagged for job in own))))
     copies = dict(rounds.copies)
     body = tuple(_in_pieces(job, sizing, tile) for job in jobs if job not in copies)

@@ -1,4 +1,4 @@
-"""What XLA does with a region that is left alone, and how much work that is. See `costs.py`."""
+"""What XLA does with a region that is left alone, and how much work that is. See `work.py`."""
 
 from collections.abc import Collection
 from itertools import accumulate
@@ -18,7 +18,7 @@ from ..analysis.regions import Region
 from ..analysis.rules import depth_of
 from ..analysis.signatures import ELEMENTWISE, is_move
 from ..targets.target import MINOR, Target
-from .costs import Work, words_of
+from .work import Work, words_of
 
 _LIBRARY = primitives(
     "abs add add_any div dot_general exp integer_pow log logistic max min mul neg reduce_max "
@@ -135,3 +135,15 @@ def is_sure_to_be_stored(region: Region, target: Target) -> bool:
         return any(is_stored(x) and not is_move(x.op) for x in large)
     readers = (op for x in large for op in x.reader_ops)
     return LIBRARY_FUSES_WRONGLY and any(as_sum_to_shape(op.eqn) is not None for op in readers)
+
+
+def is_fused_away(region: Region, target: Target) -> bool:
+    """Whether a GPU would run it as one kernel, which no loop can beat."""
+    return target.spares_traffic and region.is_fused_whole
+
+
+def stored_in(region: Region, target: Target) -> Collection[Value]:
+    """The values that it stores if it is left alone."""
+    if target.has_kernel_library:
+        return region.stored
+    return () if is_fused_away(region, target) else region.written()

@@ -1,9 +1,11 @@
 """Planning *sweeps*: loops that add each element to a running total, and write no tile out.
 
-XLA:CPU vectorises and threads an elementwise loop well, and a reduction badly. So a sweep runs
-along the dim that its sinks reduce, and keeps a total for each element of a small tile: its
-*lanes*. Each step adds a few such tiles, its *folds*, in one fused loop. The lanes are reduced at
-the end.
+A sweep runs along the dim that its sinks reduce. On a GPU, each step is one reduction with several
+results, into which XLA fuses all the arithmetic.
+
+XLA:CPU vectorises and threads an elementwise loop well, and a reduction badly. So there a sweep
+keeps a total for each element of a small tile: its *lanes*. Each step adds a few such tiles, its
+*folds*, in one fused loop. The lanes are reduced at the end.
 """
 
 from collections.abc import Collection, Iterable
@@ -14,12 +16,14 @@ from jax import lax
 from ..._cpu import tiles as cpu
 from ..._cpu.packs import PACK_BYTES
 from ..analysis.signatures import ELEMENTWISE, JOINS, REDUCERS
-from ..ir.jobs import Dim, Job, extent, flat, is_thin
+from ..ir.jobs import Dim, Job, Sizes, extent, flat, is_thin
 from ..ir.loops import Loop, Pass, Step, Sweep
 from ..ir.naming import Graph
 from .sizing import even_block, hoisted
 
 _FINDERS = lax.argmin_p, lax.argmax_p
+_MIN_ROWS = 64
+"""A tile with so many rows spends little time on reading what they all share."""
 
 
 def unrolled_in(graph: Graph) -> frozenset[Dim] | None:
@@ -77,11 +81,31 @@ def as_sweep(each: Pass, unrolled: frozenset[Dim], tile: int, operations: int) -
     # XLA shares a loop by its first axis that has more than one element.
     outer.sort(key=lambda x: blocks.get(x, lines) in cpu.UNSHARED)
     sweep = Sweep(folds, (*outer, vector), unrolled, shared)
-    loops = hoisted(Loop(dim, folds * lines, each.jobs, each.sinks, sweep))
-    for other, block in blocks.items():
-        if block < other.size:
-            loops = hoisted(Loop(other, block, loops, each.sinks))
-    return loops
+    return _inside(blocks, Loop(dim, folds * lines, each.jobs, each.sinks, sweep))
+
+
+def as_reduction(each: Pass, unrolled: frozenset[Dim], tile: int) -> tuple[Step, ...]:
+    """Its loops on a GPU. If XLA does store two arrays of a tile, they take `tile` bytes."""
+    dims = {x: None for job in each.jobs for x in job.dims if x not in unrolled}
+    others = sorted((x for x in dims if x is not each.dim), key=lambda x: x.size)
+    width = max(4, *(x.value.dtype.itemsize for job in each.jobs for x in job.results))
+    room = max(tile // (2 * width), 1)
+    block = even_block(each.dim.size, max(room // min(extent(others, {}), _MIN_ROWS), 1))
+    left, blocks = room // block, {}
+    for other in reversed(others):
+        blocks[other] = even_block(other.size, max(left, 1))
+        left //= blocks[other]
+    sweep = Sweep(1, (*others, each.dim), unrolled, ())
+    return _inside(blocks, Loop(each.dim, block, each.jobs, each.sinks, sweep))
+
+
+def _inside(blocks: Sizes, loop: Loop) -> tuple[Step, ...]:
+    """`loop`, inside one for each dim that `blocks` cut."""
+    steps = hoisted(loop)
+    for dim, block in blocks.items():
+        if block < dim.size:
+            steps = hoisted(Loop(dim, block, steps, loop.sinks))
+    return steps
 
 
 def _shared_in(each: Pass, unrolled: frozenset[Dim]) -> tuple[Job, ...]:

@@ -31,7 +31,7 @@ may have traded some of their price."""
 _PRICES = Prices(
     _FITTED,
     # Estimates, in bytes. A row that is cut short costs two cache lines.
-    traffic={"byte": 1, "row": 128, "step": 2**16, "multiply-add": 1 / 8},
+    tie_break={"byte": 1, "row": 128, "step": 2**16, "multiply-add": 1 / 8},
     # Between close tiles the fit is no guide: its choices take 0.55 to 1.19 of the others' time.
     resolution=1.5,
     # Estimates, which need only tell one second from two.
@@ -61,6 +61,7 @@ CPU = Target(
     sorts_whole_rows=True,
     scatters_in_order=True,
     has_sweeps=True,
+    has_lanes=True,
     has_cheap_branches=True,
     adds_in_place=False,
     slow_blocks=cpu.UNSHARED,

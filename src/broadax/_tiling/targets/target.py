@@ -42,6 +42,13 @@ class Bounds(NamedTuple):
     """Whether the tiles are lowered with them."""
     steps: int = 1
     """How many copies of a residual the `scan`s around it would stack."""
+    residuals: int = 0
+    """As in `Options`."""
+
+    @property
+    def are_defaults(self) -> bool:
+        """If not, the user has asked for memory, and all that is over them is tiled."""
+        return self.together < inf
 
     def lowered_to(self, most: int) -> "Bounds":
         """With no array of over `most` bytes left alone, but for layers."""
@@ -52,7 +59,7 @@ class Bounds(NamedTuple):
             kept=min(self.kept, most),
         )
         shrunk = new._replace(tile=most, product_tile=most, room=4 * most, taller=())
-        return shrunk if self.tiles_shrink else new
+        return shrunk if self.tiles_shrink and most < self.tile else new
 
 
 def bounds_at(nbytes: int) -> Bounds:
@@ -65,7 +72,7 @@ class Prices(NamedTuple):
 
     running: Mapping[str, float]
     """In nanoseconds."""
-    traffic: Mapping[str, float]
+    tie_break: Mapping[str, float]
     """In any unit. It decides between tiles whose times are too close to tell apart."""
     resolution: float = 1
     """How many times as long as the fastest such tiles may take."""
@@ -95,8 +102,10 @@ class Target(NamedTuple):
     # Which loops suit it.
     has_sweeps: bool = False
     """Whether a region may run in sweeps, as well as in tiles."""
+    has_lanes: bool = False
+    """Whether a sweep adds to lanes of running totals. If not, it is one fused reduction."""
     has_cheap_branches: bool = False
-    """If not, the device waits while the host chooses the branch of a `switch`."""
+    """If not, the device waits for the host at a branch, and in a loop of unknown length."""
     adds_in_place: bool = True
     """Whether a matmul can add its result to a total without storing it first."""
     slow_blocks: Collection[int] = ()
@@ -105,6 +114,8 @@ class Target(NamedTuple):
     """Whether tiles come last if their float32 totals take more memory than they save."""
 
     # How a tile is computed.
+    spares_traffic: bool = False
+    """Whether a tile is read as few times as can be, at the cost of more arithmetic."""
     needs_layouts: bool = False
     """Whether we say how a tile is laid out, and what of it is stored. Else the compiler does."""
     max_split: int = 1

@@ -13,6 +13,7 @@ from jax import lax
 
 from ..._arrays.exponents import joined
 from ..._arrays.operands import accumulator, is_narrow
+from ..._arrays.reductions import group_for, top_k_by_groups
 from ..._arrays.rounding import cast
 from ..._cpu.tiles import VECTOR
 from ..._jaxpr.primitives import primitive
@@ -74,6 +75,8 @@ class Operation:
             return self._product()
         if REDUCERS.get(kind) in JOINS:
             return [self._reduce()]
+        if self.style.target.spares_traffic and signatures.is_one_per_row(self.op):
+            return [self._selected()]
         if kind is read_p:
             return [self._read_strided()]
         if kind is add_p or (kind in signatures.SCATTERS and self.is_share):
@@ -91,8 +94,9 @@ class Operation:
         name = (signatures.ACCUMULATIONS | REDUCERS)[self.op.primitive].removeprefix("arg")
         return self.only_fresh(self.read(x, styled), neutral(name, x.value.dtype))
 
-    def only_fresh(self, block: Block, nothing: np.ndarray) -> Block:
-        for dim in self.job.reduced:
+    def only_fresh(self, block: Block, nothing: np.ndarray, more: Sequence[Dim] = ()) -> Block:
+        """`block`, with `nothing` where it is stale along the reduced dims, or along `more`."""
+        for dim in dict.fromkeys((*more, *self.job.reduced)):
             if (span := self.spans.get(dim)) and span.stale is not None:
                 blocks = block, block_of(span.fresh(), {dim: span.size})
                 masked = elementwise(
@@ -172,6 +176,11 @@ class Operation:
         if self._is_thin():
             return self._reduce()
         blocks = [self.operand(i, False) for i in range(2)]
+        for i, x in enumerate(self.job.operands if self.style.target.spares_traffic else ()):
+            if x.computed:  # all matmuls of a tile then read the same masked array
+                blocks[i] = self.only_fresh(
+                    self.read(x, False), np.zeros((), x.value.dtype), x.dims
+                )
         sides = left, right = [
             [dim for dim in dict.fromkeys((*block.dims, *flat(seen))) if self.extents[dim] != 1]
             for block, seen in zip(blocks, self.job.seen, strict=True)
@@ -241,13 +250,7 @@ class Operation:
         if kind in signatures.RESHAPES:
             results = [lax.transpose(arrays[0], signatures.order_of(self.op))]
         elif kind is lax.top_k_p:
-            # XLA:CPU sorts whole rows, unless it is given a matrix and both results are read.
-            rows = jnp.moveaxis(arrays[0], params["axis"], -1)
-            best = kind.bind(rows.reshape(-1, rows.shape[-1]), **params | {"axis": 1})
-            # XLA:GPU fails to compile its own kernel if that writes straight into a loop's output.
-            best = self.style.target.barrier(best)
-            best = [x.reshape(*rows.shape[:-1], -1) for x in best]
-            results = [jnp.moveaxis(x, -1, params["axis"]) for x in best]
+            results = self._top_k(arrays[0], params)
         elif kind in signatures.INDEXINGS:
             results = self._indexed(arrays, params)
         else:
@@ -261,6 +264,33 @@ class Operation:
         made = job.results * (len(results) // len(job.results))
         pairs = zip(results, made, strict=True)
         return [block_of(x, extents_of(tensor.dims, self.spans)) for x, tensor in pairs]
+
+    def _top_k(self, x: jax.Array, params: dict[str, Any]) -> list[jax.Array]:
+        def top_k(rows: jax.Array) -> Any:
+            """XLA:GPU fails to compile its own kernel if that writes into a loop's output."""
+            return self.style.target.barrier(lax.top_k_p.bind(rows, **params | {"axis": 1}))
+
+        # XLA:CPU sorts whole rows, unless it is given a matrix and both results are read.
+        *shape, size = (x := jnp.moveaxis(x, params["axis"], -1)).shape
+        rows, k = x.reshape(-1, size), params["k"]
+        group = group_for(size, k, x.dtype) if self.style.target.spares_traffic else None
+        best = top_k_by_groups(rows, k, group, top_k) if group else top_k(rows)
+        return [jnp.moveaxis(each.reshape(*shape, k), -1, params["axis"]) for each in best]
+
+    def _selected(self) -> Block:
+        """A scatter for which `is_one_per_row` holds."""
+        (axis,) = signatures.indexing_of(self.op).indexed
+        size, places = self.op.operands[0].shape[axis], self.places(self.job.seen[0][axis])
+        drops = self.op.eqn.params["mode"] != lax.GatherScatterMode.CLIP
+
+        def selected(table: Any, index: Any, update: Any, place: Any) -> jax.Array:
+            is_own = cast(_clamped(index, -drops, size - 1 + drops), dtype=place.dtype) == place
+            return JOINS[reducer_name(self.op)](
+                table, jnp.where(is_own, update, jnp.zeros_like(update))
+            )
+
+        blocks = [*(self.read(x, True) for x in self.job.operands), places]
+        return elementwise(selected, blocks, self.extents, self.style)
 
     def _resized(self, size: int, axis: Sequence[Dim]) -> int:
         return self._shape((tuple(axis),))[0] if is_cut(axis, self.spans) else size

@@ -22,6 +22,12 @@ class Span(NamedTuple):
     stale: jax.Array | None
     """How many of its first elements an earlier tile has, if tiles overlap."""
 
+    @property
+    def number(self) -> jax.Array:
+        """How many tiles come before it."""
+        start = self.start if self.stale is None else self.start + self.stale
+        return lax.div(start, np.array(self.size, start.dtype))
+
     def part(self, offset: int, size: int) -> "Span":
         return Span(self.start + offset, size, None if self.stale is None else self.stale - offset)
 

@@ -38,6 +38,8 @@ class Tile:
     """Of each tensor as it was made, and styled. A tile never adds to its parent's."""
     statistics: dict[Hashable, Block] = field(default_factory=dict)
     """What several reducers need of this tile, such as its largest scores."""
+    weighed: Collection[Hashable] = ()
+    """The scores whose maximum and sum of exponentials come from one reduction, with its dims."""
 
     def child(self, spans: Spans | None = None) -> Self:
         inner = {**self.spans, **(spans or {})}
@@ -61,7 +63,8 @@ class Tile:
         if is_styled:
             plain = self.block(x, False)
             block = styled(plain, self.extents(x.dims), self.style, self.looped)
-            return laid_out(block) if block.dims != plain.dims and not x.computed else block
+            is_turned = block.dims != plain.dims and self.style.target.needs_layouts
+            return laid_out(block) if is_turned and not x.computed else block
         whole = owner.block(x, False) if owner else block_of(self.stored(x), extents_of(x.dims, {}))
         return whole.map(lambda part: sliced(part, whole.dims, inner))
 

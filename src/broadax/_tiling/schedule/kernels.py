@@ -1,0 +1,166 @@
+"""The cost model's count for an accelerator, of a nest or of a region that is left alone.
+
+Its compiler fuses each chain of cheap operations into the *kernel* that needs its result. A kernel
+multiplies matrices, moves bytes and does arithmetic all at once, so it takes as long as the slowest
+of the three, or as its launch. Only that work is counted.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Hashable, Iterable, Sequence
+from typing import NamedTuple
+
+from ..._arrays.operands import is_narrow
+from ..._arrays.reductions import group_for
+from ..._cpu.packs import PACK_BYTES
+from ..._jaxpr.graph import Value, flood
+from ..._jaxpr.primitives import primitives
+from ..analysis.fusion import is_fusible, kind_of
+from ..analysis.regions import is_deep_product
+from ..analysis.rules import depth_of
+from ..ir.jobs import Job, Sizes, Tensor, behind, extent, makers_in, picked_by
+from ..ir.loops import Loop, Nest, Place, places_in
+from ..ir.naming import Graph
+from ..targets.target import Target
+from .sizing import FUSED_SOFTMAX
+from .sweeps import totals_in
+from .work import Work, priced, words_of
+
+_PRODUCTS = primitives("mul square integer_pow")
+RUNNING_SOFTMAX = 18
+"""The operations for each element, where one reduction finds a maximum and its sum."""
+
+
+class _Kernel(NamedTuple):
+    jobs: set[Job]
+    results: list[Job]
+    """Those of its jobs whose results it writes."""
+    place: Place
+
+
+def kernels_of_nest(nest: Nest, target: Target) -> Work:
+    written = () if nest.sweep else {*nest.region.written(target.spares_traffic), *nest.isolated}
+    places = list(places_in(nest.steps))
+    work = _counted([x for x in places if isinstance(x.step, Job)], written, target)
+    for loop, sizes, runs, _ in (x for x in places if isinstance(x.step, Loop)):
+        work["launch"] += 2 * runs  # to count its steps, and to slice its operands
+        if loop.sweep and 4 * totals_in(loop.sinks, loop.sweep.unrolled) > PACK_BYTES:
+            work["byte"] += 8 * runs * extent(loop.sweep.lanes, sizes)  # XLA stores what they share
+    return work
+
+
+def kernels_left_alone(graph: Graph, target: Target) -> Work:
+    places = [Place(job, {}, 1, None) for job in graph.jobs]
+    return _counted(places, graph.region.written(), target._replace(spares_traffic=False))
+
+
+def _counted(places: Sequence[Place], written: Collection[Value], target: Target) -> Work:
+    work = Work(float)
+    for kernel in _kernels(places, written, target):
+        parts = _arithmetic(kernel, target), *_others(kernel)
+        work["ranking"] += kernel.place.runs * parts[0].pop("ranking", 0)  # in kernels of its own
+        for kind, amount in max(parts, key=lambda x: priced(x, target.prices.running)).items():
+            work[kind] += kernel.place.runs * amount
+    return work
+
+
+def _kernels(
+    places: Sequence[Place], written: Collection[Value], target: Target
+) -> Iterable[_Kernel]:
+    """Reductions along the same dims of the same arrays share one, unless one needs the other."""
+    fused: dict[Tensor, Job] = {}
+    depths, kernels = Counter[Tensor](), dict[Hashable, _Kernel]()
+    repeated = {
+        x for place in places if place.step.results[0].computed for x in place.step.operands
+    }
+    repeated = behind(repeated, makers_in(x.step for x in places if not x.step.reducer))
+
+    def fused_into(job: Job) -> Iterable[Job]:
+        return (fused[x] for x in job.operands if x in fused)
+
+    for place in places:
+        job: Job = place.step
+        result, is_swept = job.results[0], bool(place.loop and place.loop.sweep)
+        if result.computed:
+            is_fusible_here = is_swept or is_fusible(job.op, target.spares_traffic)
+            is_fused = is_fusible_here and result.value not in written
+        else:
+            is_fused = _is_in_a_softmax(place) and result in repeated
+            is_fused |= not job.reducer and is_fusible(job.op, False)
+        depth = max((depths[x] for x in job.operands), default=0)
+        depths.update(dict.fromkeys(job.results, depth + (not is_fused)))
+        if is_fused:
+            fused |= makers_in([job])
+            continue
+        jobs = flood([job], fused_into)
+        read = frozenset(x for y in jobs for x in y.operands if x.computed and x not in fused)
+        is_shared = is_swept or (kind_of(job.op) == "reduction" and not depth_of(job.op))
+        alike = () if is_swept else (read, frozenset(job.reduced), depth)
+        key = (id(place.loop), place.runs, alike) if is_shared else job
+        kernel = kernels.setdefault(key, _Kernel(set(), [], place))
+        kernel.jobs.update(jobs)
+        kernel.results.append(job)
+    return kernels.values()
+
+
+def _is_in_a_softmax(place: Place) -> bool:
+    """Whether it reduces whole rows of a matmul's result, so short that a kernel can hold one."""
+    job: Job = place.step
+    is_plain = kind_of(job.op) == "reduction" and not (depth_of(job.op) or job.fused)
+    is_of_rows = is_plain and job.reduced == job.operands[0].dims[-1:]
+    is_short = extent(job.reduced, {}) <= FUSED_SOFTMAX and place.sizes.keys().isdisjoint(
+        job.reduced
+    )
+    return is_of_rows and is_short and is_deep_product(job.region.largest)
+
+
+def _is_matmul(job: Job, place: Place) -> bool:
+    return bool(depth_of(job.op)) and not (place.loop and place.loop.sweep)
+
+
+def _arithmetic(kernel: _Kernel, target: Target) -> Work:
+    work, sizes = Work(float), kernel.place.sizes
+    for job in (job for job in kernel.jobs if not _is_matmul(job, kernel.place)):
+        kind = kind_of(job.op)
+        if job.fused:
+            work["arithmetic"] += RUNNING_SOFTMAX * extent(job.dims, sizes)
+        elif kind == "ranking":
+            work[kind] += _ranked(job, sizes, target)
+        elif kind == "copy":
+            work[kind] += extent((picked_by(job) or job.results[0]).dims, sizes)
+        else:  # the addition of a sum is fused with the product before it
+            is_free = job.reducer == "sum" and job.op.operands[0].made_by in _PRODUCTS
+            work[kind] += 0 if is_free else words_of(job.op) * extent(job.dims, sizes)
+    return work
+
+
+def _ranked(job: Job, sizes: Sizes, target: Target) -> float:
+    """How many elements go through a sort or a `top_k`. Few do in `top_k_by_groups`."""
+    count, k = extent(job.operands[0].dims, sizes), job.op.eqn.params.get("k", 0)
+    row = extent(job.reduced, sizes)
+    group = group_for(row, k, job.op.operands[0].dtype) if target.spares_traffic else None
+    return count / group + count / row * k * group if group else count
+
+
+def _others(kernel: _Kernel) -> list[Work]:
+    """Its traffic, its multiply-adds and its launches."""
+    jobs, results, place = kernel
+    sizes, made = place.sizes, makers_in(jobs)
+    traffic, products = Work(float), Work(float)
+    for x in {x for job in jobs for x in job.operands if x not in made}:
+        lookups = [job for job in jobs if x in job.operands]
+        is_looked_up = all(kind_of(job.op) == "copy" and job.reducer == "pick" for job in lookups)
+        traffic["byte"] += 0 if is_looked_up else _nbytes(x, sizes)
+    for job in results:
+        is_total = not sizes.keys().isdisjoint(job.reduced)
+        for x in job.results:  # a total is read and written, in float32
+            traffic["byte"] += 2 * x.nbytes(sizes) if is_total else _nbytes(x, sizes)
+        if _is_matmul(job, place):
+            narrow = "narrow " * all(is_narrow(x.dtype) for x in job.op.operands)
+            products[f"{narrow}multiply-add"] += extent(job.dims, sizes)
+    # A reduction takes a second kernel to finish, and a third to update its total.
+    is_reduction = results[0].reducer and not products
+    return [traffic, products, Work(float, launch=3 if is_reduction else 1)]
+
+
+def _nbytes(x: Tensor, sizes: Sizes) -> int:
+    return extent(x.dims, sizes) * x.value.dtype.itemsize
