@@ -18,7 +18,7 @@ LAUNCH_S, WAIT_S = 2e-6, 1e-5
 
 _NO_KERNEL = {
     *("parameter", "constant", "tuple", "get-tuple-element", "bitcast", "partition-id"),
-    *("replica-id", "after-all", "opt-barrier", "while", "conditional", "call", "async-start"),
+    *("replica-id", "after-all", "opt-barrier", "while", "conditional", "call", "async"),
 }
 _MOVES = _NO_KERNEL | {
     *("broadcast", "reshape", "transpose", "copy", "slice", "dynamic-slice", "concatenate", "pad"),

@@ -56,6 +56,8 @@ def parsed(text: str) -> list[Instruction]:
     for is_entry, computation, body in _COMPUTATION.findall(text):
         made: dict[str, Instruction] = {}
         for name, types, code, operands, attributes in _LINE.findall(body):
+            if code.endswith("-start"):  # its type also has its operands, which come first
+                code, types = code.removesuffix("-start"), types.partition("), ")[2] or types
             results = [Array(int(bits or 8), _numbers(n)) for bits, n in _ARRAY.findall(types)]
             called = _NAME.findall(" ".join(_CALLEES.findall(attributes)))
             callees = [computations[x] for x in called if x in computations]
@@ -79,7 +81,7 @@ def executed(
     """
     for x in body:
         yield x, times
-        if x.code in ("while", "conditional", "call", "async-start"):
+        if x.code in ("while", "conditional", "call", "async"):
             inner = times * (np.nan if x.trips is None else x.trips)
             branches = [list(executed(callee, weigh, inner)) for callee in x.callees]
             yield from max(

@@ -20,6 +20,7 @@ from .report import log
 from .rewrites.driver import rewritten
 from .rewrites.expansions import einsums, high_level_functions, solvers
 from .rewrites.factors import late_factors, shared_powers
+from .rewrites.labels import rows_as_batches
 from .rewrites.masks import triangles_as_masks
 from .rewrites.products import products_as_matmuls
 from .rewrites.rankings import rankings_as_top_k
@@ -38,6 +39,7 @@ FOR_TILES = (
     duplicates,
     triangles_as_masks,
     rankings_as_top_k,
+    rows_as_batches,
     scatters_as_reductions,
     slices_before_matmuls,
     shared_powers,

@@ -13,13 +13,11 @@ from ..._cpu.tiles import LONG_ROW, MIN_ROWS
 from ..._jaxpr.graph import Node, Op, Value, flood
 from ..._views.primitives import read_p
 from ..targets.target import Bounds
-from .fusion import FUSED, is_stored, is_written, kind_of
+from .fusion import FUSED, is_stored, is_written
 from .growth import Growth
 from .rules import GROWTH, depth_of, has_grown, is_deep, least_for
-from .signatures import ELEMENTWISE, REDUCERS, is_move
+from .signatures import is_move
 
-FUSED_TERMS = 16
-"""A GPU fuses a reduction of fewer terms into another."""
 COSTLY_DEPTH = 64
 """A matmul that sums over so many features costs more than the arithmetic on its result."""
 
@@ -74,27 +72,6 @@ class Region:
             frozenset(x for x in self.values if is_written(x, is_deep, selects))
             for selects in (False, True)
         ]
-
-    @cached_property
-    def is_fused_whole(self) -> bool:
-        """Whether a GPU runs it as one kernel, as `((x[:, None] - y) ** 2).sum(-1).min(1)`.
-
-        A second reduction, or an inner one over 16 terms, makes it store the pairs. It does not for
-        an `argmin`, alone or with the minimum.
-        """
-        ends = {REDUCERS.get(op.primitive, "").removeprefix("arg") for op in self.sinks}
-        alike = {(*op.operands, op.eqn.params.get("axes")) for op in self.sinks}
-        finds = any(kind_of(op) == "argmin" for op in self.sinks)
-
-        def is_fused(op: Op) -> bool:
-            result, virtual = op.results[0], self.values.intersection(op.operands)
-            if op.primitive in REDUCERS:
-                is_short = finds or op.operands[0].size < FUSED_TERMS * result.size
-                return op.primitive in FUSED and (is_short or op in self.sinks)
-            is_pointwise = op.primitive in ELEMENTWISE or is_move(op)
-            return is_pointwise and all(x.size == result.size for x in virtual)
-
-        return len(ends) == len(alike) == 1 and "" not in ends and all(map(is_fused, self.ops))
 
     def tile_bytes(self, bounds: Bounds) -> int:
         return bounds.product_tile if is_deep_product(self.largest) else bounds.tile

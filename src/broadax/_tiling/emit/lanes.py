@@ -25,6 +25,7 @@ from ..tiles.blocks import (
     Block,
     Extents,
     Style,
+    block_of,
     elementwise,
     first_of,
     positions,
@@ -50,9 +51,10 @@ class Lanes:
         is_sum &= style.target.has_lanes
         self.may_overflow = is_sum and not all(map(_is_never_negative, job.op.operands))
         """Whether a lane may, where the whole sum does not."""
-        self.dims = tuple(dim for dim in style.sweep.lanes if extents.get(dim, 1) != 1)
-        self._split = tuple(dim for dim in job.results[0].dims if dim in style.sweep.unrolled)
+        self._split = tuple(style.splits(job.results[0].dims, ()))
         self._short = [dim for dim in job.reduced if dim in style.sweep.unrolled]
+        long = (dim for dim in style.sweep.lanes if extents.get(dim, 1) != 1)
+        self.dims = tuple(dim for dim in long if dim not in self._short)
         self._positions = list(positions(self._split, extents))
 
     def start(self, filled: Callable[[np.ndarray, Any], jax.Array]) -> State:
@@ -62,6 +64,13 @@ class Lanes:
 
     def terms(self, folds: Sequence[Operation]) -> State:
         """What these folds add to each lane."""
+        if self.job.fused:  # each fresh element is an extreme so far, and counts once
+            (fold,) = folds
+            ones = fold.only_fresh(
+                block_of(jnp.ones((), total_type(self.job)), {}), np.zeros((), total_type(self.job))
+            )
+            pair = fold.read(self.job.operands[0], True), ones
+            return [[x.part(at, self.dims, self._extents) for x in pair] for at in self._positions]
         finds = self._name not in JOINS
         blocks = [[x.terms(), x.places(self.job.reduced)] if finds else [x.terms()] for x in folds]
 
@@ -100,6 +109,8 @@ class Lanes:
         def place_of_best(x: jax.Array, best: jax.Array, place: jax.Array) -> jax.Array:
             return jnp.where((x == best) | (x != x), place, self.reducer.start()[1])
 
+        if self.job.fused:
+            return [block(0), block(1)]
         if self._name == "prod" and len(state[0]) > 1:
             return product_of(block(0), over, self._extents, self._style, block(1))
         if self.may_overflow:

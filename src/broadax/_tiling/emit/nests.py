@@ -24,7 +24,6 @@ from ..analysis.signatures import keeps_its_order
 from ..ir.jobs import Dim, Job, Tensor, behind, makers_in, mesh_axes_of
 from ..ir.loops import Anchor, Loop, Nest, Rounds, Step, job_of, jobs_in, loops_in, placed
 from ..reducers.reducer import Arrays, Collectives, Reducer
-from ..reducers.softmax import weighed_by
 from ..reducers.table import reducer_for
 from ..targets.target import Target
 from ..tiles.blocks import Block, Style
@@ -88,7 +87,12 @@ class _Runner(Tile):
     def run(self, steps: Sequence[Step], totals: Totals) -> None:
         """Adds to `totals` this tile's share of each."""
         if self.style.target.spares_traffic:
-            self.weighed = weighed_by(step for step in steps if isinstance(step, Job))
+            jobs = [step for step in steps if isinstance(step, Job)]
+            self.weighed = {(job.operands[0], frozenset(job.reduced)) for job in jobs if job.fused}
+            plain = (job for job in jobs if job not in self.anchored)
+            self.makers = makers_in(
+                x for x in plain if x.results[0].value not in self.nest.isolated
+            )
         for step in steps:
             if isinstance(step, Job):
                 self._job(step, totals)
@@ -187,7 +191,7 @@ class _Runner(Tile):
             inner, made = _with_states(passed | begun, carry[0]), makers_in(jobs_in(steps))
             if loop.is_swept:
                 tile.run([step for step in steps if step not in loop.sinks], inner)
-                for job, share in reduced_together(tile, loop.sinks, loop.dim).items():
+                for job, share in reduced_together(tile, loop.sinks).items():
                     tile.take(job, share, inner)
             else:
                 tile.run(steps, inner)

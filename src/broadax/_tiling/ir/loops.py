@@ -27,7 +27,7 @@ class Sweep(NamedTuple):
     lanes: tuple[Dim, ...]
     """The dims of each array, the one that is vectorised last."""
     unrolled: frozenset[Dim]
-    """The dims that are held as separate arrays."""
+    """The short dims, whose sums are written out. Unless in `lanes`, they are separate arrays."""
     shared: tuple[Job, ...]
     """These run once for the whole block, and their results are stored for all folds."""
 
@@ -90,8 +90,8 @@ class Loop(NamedTuple):
 
     @property
     def is_swept(self) -> bool:
-        """Whether it is a sweep along a dim that its sinks reduce."""
-        return self.sweep is not None and self.dim in self.sinks[0].reduced
+        """Whether it is a sweep whose sinks reduce a long dim. That is mostly its own."""
+        return self.sweep is not None and not self.sweep.unrolled.issuperset(self.sinks[0].reduced)
 
     def apart(self) -> list[Loop]:
         """For each of its rounds, a plain loop with only that round's jobs."""

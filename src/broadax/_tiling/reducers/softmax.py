@@ -8,7 +8,7 @@ So a sum is taken this way only if that cannot overflow: the sum of the exponent
 a mean of one other array.
 """
 
-from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -64,7 +64,8 @@ class OnlineSoftmax(Reducer):
     def share(self, tile: Tile) -> list[Block]:
         """The job's own chain, with the tile's peak as the shift, and its weight as the total."""
         (sub, exp, *rest, last), job, weights = self.job.fused, self.job, []
-        if (self._scores, frozenset(job.reduced)) in tile.weighed and not self._total:
+        is_weighed = (self._scores, frozenset(job.reduced)) in tile.weighed
+        if is_weighed and not self._total:
             return weighed_in(tile, job, self._scores)
         inner, peak = tile.child(), peak_in(tile, job, self._scores)
         inner.keep(sub.operands, [_fresh(tile, job, self._scores), peak.map(_as_shift)])
@@ -73,7 +74,10 @@ class OnlineSoftmax(Reducer):
         if self._total:
             dtype, powers = self._total.value.dtype, inner.block(exp.results[0], True)
             powers = powers.map(lambda x: cast(x, dtype=accumulator(x.dtype, dtype)))
-            weight = reduced("sum", powers, job.reduced, tile.extents(job.dims), tile.style)
+            if is_weighed:
+                weight = weighed_in(tile, job, self._scores)[1]
+            else:
+                weight = reduced("sum", powers, job.reduced, tile.extents(job.dims), tile.style)
             # With weights that add up to under 1 after rounding, the tile's mean cannot overflow.
             most = float(jnp.finfo(dtype).max)
             divisor = weight.map(lambda x: cast(jnp.clip(x * (1 + 2**-6), 1, most), dtype=dtype))
@@ -151,11 +155,6 @@ def weighed_in(tile: Tile, job: Job, scores: Tensor, counts: bool = False) -> li
         kept = {dim: n for dim, n in extents.items() if dim not in job.reduced}
         tile.statistics |= zip(keys, (block_of(each, kept) for each in both), strict=True)
     return [tile.statistics[key] for key in keys]
-
-
-def weighed_by(jobs: Iterable[Job]) -> set[Hashable]:
-    """The scores and the dims for which some of `jobs` need a peak and its weight, and no more."""
-    return {(x.operands[0], frozenset(x.reduced)) for x in jobs if x.fused and not x.operands[1:]}
 
 
 def peak_over(mesh: Collectives, scores: Tensor, own: jax.Array, job: Job, tile: Tile) -> jax.Array:

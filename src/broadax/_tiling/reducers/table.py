@@ -17,6 +17,7 @@ from ..ir.jobs import Job, MeshAxes, flat, has_exponents, mesh_axes_of, total_ty
 from ..tiles.blocks import Block, beats
 from ..tiles.spans import Spans, index_type, start_of
 from ..tiles.tile import Tile
+from .matches import MATCHES, MatchCount
 from .reducer import MAX_PLAIN_STEPS, Arrays, Collective, Collectives, Reducer, added, zeros
 from .softmax import LOGSUMEXP, SOFTMAX, OnlineSoftmax, peak_in, peak_over
 
@@ -179,6 +180,7 @@ BY_NAME: dict[str | None, type[Reducer]] = {
     **dict.fromkeys(JOINS, Join),
     **dict.fromkeys(("argmax", "argmin"), FirstExtreme),
     **dict.fromkeys((LOGSUMEXP, SOFTMAX), OnlineSoftmax),
+    **dict.fromkeys(MATCHES, MatchCount),
     "max": Max,
     "sum": Sum,
     "top_k": TopK,

@@ -17,6 +17,7 @@ from ..ir.jobs import Dim, Job, Tensor, behind, extent, flat, makers_in
 from ..ir.loops import Nest, Pass, Place, Step, jobs_in, loops_in, places_in
 from ..ir.naming import Graph
 from ..ir.shards import Sharder
+from ..reducers.matches import counting_forms
 from ..reducers.softmax import online_forms
 from ..report import log
 from ..report.decisions import FASTER, LAYER, named
@@ -26,7 +27,7 @@ from .kernels import kernels_left_alone
 from .ordering import Rules
 from .sizing import Sizing, as_loops
 from .stock import is_one_kernel, is_stored_for_a_sum, is_streamed, work_left_alone
-from .sweeps import as_reduction, as_sweep, unrolled_in
+from .sweeps import FUSED_TOTALS, as_reduction, as_sweep, unrolled_in
 from .work import Work, priced
 
 MAX_ORDERS = 4
@@ -58,7 +59,7 @@ class Choice(NamedTuple):
     local: bool = False
     """Whether ties are local even if they are repeatable, which may spare a pass."""
     merges: bool = False
-    """As in `Rules`."""
+    """As in `Rules`. In sweeps, whether a count of matches runs along with their extreme."""
     sweeps: bool = False
 
 
@@ -110,7 +111,8 @@ class Tiler:
         self.graph, self.region = graph, graph.region
         self.target, self._bounds, self._found, self._ties = target, target.bounds, found, ties
         self._tile = self.region.tile_bytes(target.bounds)
-        self._isolated = graph.behind({*ties.compared, *ties.unrepeatable})
+        compared = () if target.spares_traffic else ties.compared
+        self._isolated = graph.behind({*compared, *ties.unrepeatable})
         self.tied = graph.behind(ties.values) | self._isolated
         self._written: Collection[Value] | None = None
         if not target.has_kernel_library:
@@ -132,7 +134,9 @@ class Tiler:
     def rules(self, choice: Choice) -> Rules:
         if choice.sweeps and self.may_sweep:
             order = sorted(self._dims, key=lambda dim: -dim.size)
-            return Rules(order, self._may_hold, self.tied, {}, self._unrolled)
+            forms = dict(counting_forms(self.graph.jobs, self.graph.sinks) if choice.merges else ())
+            rules = Rules(order, self._may_hold, self.tied, forms, self._unrolled)
+            return rules if self.target.has_lanes else rules._replace(fused_totals=FUSED_TOTALS)
         first = self._dims[choice.outermost :][:1]
         order = list(dict.fromkeys((*first, *self._dims)))
         if not self._is_local(choice):
@@ -242,8 +246,8 @@ class Tiler:
         yield Sizing(tile, self._bounds.room if costly else tile, MATMUL_ROWS, 1, target)
         for rows, room in self._bounds.taller if costly else ():
             yield Sizing(tile, room, rows, 1, target, self._written)
-        if self._bounds.taller and self._written and not costly:
-            yield Sizing(tile, tile, MATMUL_ROWS, 1, target, self._written)
+        for most in (tile, 2 * tile) if self._bounds.taller and self._written else ():
+            yield Sizing(most, most, MATMUL_ROWS, 1, target, self._written)
         yield Sizing(tile, tile, MATMUL_ROWS, SQUARE_FROM, target)
         yield Sizing(tile, tile, 1, 1, target)  # only for a bound too tight for the others
 

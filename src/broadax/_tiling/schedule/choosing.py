@@ -58,7 +58,8 @@ def choose(scope: Scope, tilers: Sequence[Tiler], on_mesh: bool) -> Chosen:
     best = [cheapest([x[tiler] for x in tiles.values()], tiler.target.prices) for tiler in tilers]
     for i, tiler in enumerate(tilers):
         if tiler.may_sweep:
-            best[i] = faster_of(best[i], for_all(Choice(sweeps=True))[tiler])
+            merges = not (tiler.target.has_lanes or on_mesh)  # where it would send one more array
+            best[i] = faster_of(best[i], for_all(Choice(merges=merges, sweeps=True))[tiler])
     return tried(*(candidate.choice for candidate in best))
 
 

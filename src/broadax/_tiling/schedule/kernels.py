@@ -6,7 +6,7 @@ of the three, or as its launch. Only that work is counted.
 """
 
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from ..._arrays.operands import is_narrow
@@ -20,14 +20,15 @@ from ..analysis.rules import depth_of
 from ..ir.jobs import Job, Sizes, Tensor, behind, extent, makers_in, picked_by
 from ..ir.loops import Loop, Nest, Place, places_in
 from ..ir.naming import Graph
+from ..reducers.matches import MATCHES
 from ..targets.target import Target
 from .sizing import FUSED_SOFTMAX
 from .sweeps import totals_in
 from .work import Work, priced, words_of
 
 _PRODUCTS = primitives("mul square integer_pow")
-RUNNING_SOFTMAX = 18
-"""The operations for each element, where one reduction finds a maximum and its sum."""
+RUNNING_SOFTMAX, RUNNING_COUNT = 18, 6
+"""The operations for each element, where one reduction finds an extreme and a sum with it."""
 
 
 class _Kernel(NamedTuple):
@@ -42,9 +43,11 @@ def kernels_of_nest(nest: Nest, target: Target) -> Work:
     places = list(places_in(nest.steps))
     work = _counted([x for x in places if isinstance(x.step, Job)], written, target)
     for loop, sizes, runs, _ in (x for x in places if isinstance(x.step, Loop)):
-        work["launch"] += 2 * runs  # to count its steps, and to slice its operands
+        work["launch"] += runs * (2 + len(loop.sinks))  # to count, to slice, and to keep results
         if loop.sweep and 4 * totals_in(loop.sinks, loop.sweep.unrolled) > PACK_BYTES:
-            work["byte"] += 8 * runs * extent(loop.sweep.lanes, sizes)  # XLA stores what they share
+            uses = 1 + len({frozenset(job.reduced) for job in loop.sinks})
+            pairs = extent(set(loop.sweep.lanes) - loop.sweep.unrolled, sizes)
+            work["byte"] += 4 * uses * runs * pairs  # XLA stores what the totals share
     return work
 
 
@@ -56,9 +59,9 @@ def kernels_left_alone(graph: Graph, target: Target) -> Work:
 def _counted(places: Sequence[Place], written: Collection[Value], target: Target) -> Work:
     work = Work(float)
     for kernel in _kernels(places, written, target):
-        parts = _arithmetic(kernel, target), *_others(kernel)
-        work["ranking"] += kernel.place.runs * parts[0].pop("ranking", 0)  # in kernels of its own
-        for kind, amount in max(parts, key=lambda x: priced(x, target.prices.running)).items():
+        parts = _arithmetic(kernel), *_traffic_and_products(kernel), Work(float, launch=1)
+        slowest = max(parts, key=lambda x: priced(x, target.prices.running))
+        for kind, amount in (*slowest.items(), *_around(kernel, target)):
             work[kind] += kernel.place.runs * amount
     return work
 
@@ -117,20 +120,30 @@ def _is_matmul(job: Job, place: Place) -> bool:
     return bool(depth_of(job.op)) and not (place.loop and place.loop.sweep)
 
 
-def _arithmetic(kernel: _Kernel, target: Target) -> Work:
+def _arithmetic(kernel: _Kernel) -> Work:
     work, sizes = Work(float), kernel.place.sizes
     for job in (job for job in kernel.jobs if not _is_matmul(job, kernel.place)):
         kind = kind_of(job.op)
         if job.fused:
-            work["arithmetic"] += RUNNING_SOFTMAX * extent(job.dims, sizes)
-        elif kind == "ranking":
-            work[kind] += _ranked(job, sizes, target)
-        elif kind == "copy":
-            work[kind] += extent((picked_by(job) or job.results[0]).dims, sizes)
+            operations = RUNNING_COUNT if job.reducer in MATCHES else RUNNING_SOFTMAX
+            work["arithmetic"] += operations * extent(job.dims, sizes)
+        elif kind in ("copy", "ranking"):
+            work["copy"] += extent((picked_by(job) or job.results[0]).dims, sizes)
         else:  # the addition of a sum is fused with the product before it
             is_free = job.reducer == "sum" and job.op.operands[0].made_by in _PRODUCTS
             work[kind] += 0 if is_free else words_of(job.op) * extent(job.dims, sizes)
     return work
+
+
+def _around(kernel: _Kernel, target: Target) -> Iterator[tuple[str, float]]:
+    """The work of the further kernels that its job takes."""
+    job, sizes = kernel.results[0], kernel.place.sizes
+    if kind_of(job.op) == "ranking":
+        yield from (("ranking", _ranked(job, sizes, target)), ("launch", 8))
+    elif job.fused and job.operands[1:]:  # it finds the peak, and writes out the weights
+        yield from (("byte", 3 * _nbytes(job.operands[0], sizes)), ("launch", 4))
+    elif job.reducer and not _is_matmul(job, kernel.place):
+        yield "launch", 2
 
 
 def _ranked(job: Job, sizes: Sizes, target: Target) -> float:
@@ -141,8 +154,7 @@ def _ranked(job: Job, sizes: Sizes, target: Target) -> float:
     return count / group + count / row * k * group if group else count
 
 
-def _others(kernel: _Kernel) -> list[Work]:
-    """Its traffic, its multiply-adds and its launches."""
+def _traffic_and_products(kernel: _Kernel) -> list[Work]:
     jobs, results, place = kernel
     sizes, made = place.sizes, makers_in(jobs)
     traffic, products = Work(float), Work(float)
@@ -157,9 +169,7 @@ def _others(kernel: _Kernel) -> list[Work]:
         if _is_matmul(job, place):
             narrow = "narrow " * all(is_narrow(x.dtype) for x in job.op.operands)
             products[f"{narrow}multiply-add"] += extent(job.dims, sizes)
-    # A reduction takes a second kernel to finish, and a third to update its total.
-    is_reduction = results[0].reducer and not products
-    return [traffic, products, Work(float, launch=3 if is_reduction else 1)]
+    return [traffic, products]
 
 
 def _nbytes(x: Tensor, sizes: Sizes) -> int:

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from ..._jaxpr.graph import Op, Value, flood
 from ..analysis.regions import Region
 from ..analysis.ties import Ties
-from ..ir.jobs import Dim, Job, Sizes, Tensor, flat
+from ..ir.jobs import Dim, Job, Sizes, Tensor, extent, flat
 from ..ir.loops import Pass
 
 
@@ -39,6 +39,9 @@ class Rules(NamedTuple):
     """The values that a tile writes out once, for all their readers."""
     merges: bool = False
     """Whether a pass pulls in whatever it would otherwise wait for, and not only what it must."""
+    fused_totals: float = inf
+    """A sweep with more totals stores what they share. So that this is stored once, all such sinks
+    are cut along the first dim, whichever they reduce."""
 
     @property
     def local(self) -> Collection[tuple[Op, Value]]:
@@ -175,18 +178,24 @@ class Ordering:
     def _add_sink(self, job: Job) -> None:
         rules = self._rules[job.region]
         large = _large_dims(job, self._is_computed)
+        is_swept = False
         if rules.unrolled is not None:
             large -= rules.unrolled
-            large = large.intersection(job.reduced) or large
+            is_swept = not large.isdisjoint(job.reduced)
+            totals = extent(rules.unrolled.intersection(job.results[0].dims), {})
+            large = (
+                large.intersection(job.reduced)
+                if is_swept and totals <= rules.fused_totals
+                else large
+            )
         dim = next((x for x in rules.order if x in large and self._ready(job, x) < inf), None)
         if dim is None:
             self._block(job)
             return
         job = self._form(job, dim)
         number = self._ready(job, dim)
-        is_swept = rules.unrolled is not None and dim in job.reduced
         self._passes[number].setdefault((dim, is_swept), []).append(job)
-        self._register(job, {} if dim in job.reduced else {dim: number})
+        self._register(job, {} if is_swept or dim in job.reduced else {dim: number})
         for x in job.results:
             self._stored[x.value] = max(self._stored[x.value], number + 1)
 

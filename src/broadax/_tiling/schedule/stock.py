@@ -13,6 +13,7 @@ from ..._cpu.sum_plan import MIN_RUN
 from ..._jaxpr.graph import Op, Value, flood
 from ..._jaxpr.primitives import primitives
 from ..._views.primitives import read_p
+from ..analysis.fused_whole import is_fused_whole
 from ..analysis.fusion import is_stored, kind_of, readers_past_moves
 from ..analysis.regions import Region
 from ..analysis.rules import depth_of
@@ -138,8 +139,8 @@ def is_sure_to_be_stored(region: Region, target: Target) -> bool:
 
 
 def is_fused_away(region: Region, target: Target) -> bool:
-    """Whether a GPU would run it as one kernel, which no loop can beat."""
-    return target.spares_traffic and region.is_fused_whole
+    """Whether a GPU would store none of it."""
+    return target.spares_traffic and is_fused_whole(region)
 
 
 def stored_in(region: Region, target: Target) -> Collection[Value]:

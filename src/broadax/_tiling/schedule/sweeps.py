@@ -22,6 +22,8 @@ from ..ir.naming import Graph
 from .sizing import even_block, hoisted
 
 _FINDERS = lax.argmin_p, lax.argmax_p
+FUSED_TOTALS = PACK_BYTES // 4
+"""On a GPU, a sink with more totals than a pack holds is reduced as one array."""
 _MIN_ROWS = 64
 """A tile with so many rows spends little time on reading what they all share."""
 
@@ -86,8 +88,10 @@ def as_sweep(each: Pass, unrolled: frozenset[Dim], tile: int, operations: int) -
 
 def as_reduction(each: Pass, unrolled: frozenset[Dim], tile: int) -> tuple[Step, ...]:
     """Its loops on a GPU. If XLA does store two arrays of a tile, they take `tile` bytes."""
-    dims = {x: None for job in each.jobs for x in job.dims if x not in unrolled}
-    others = sorted((x for x in dims if x is not each.dim), key=lambda x: x.size)
+    dims = {x: None for job in each.jobs for x in job.dims}
+    others = sorted((x for x in dims if x not in (each.dim, *unrolled)), key=lambda x: x.size)
+    is_wide = any(parts_in(job.results[0].dims, unrolled) > FUSED_TOTALS for job in each.sinks)
+    short = [x for x in dims if x in unrolled and is_wide]
     width = max(4, *(x.value.dtype.itemsize for job in each.jobs for x in job.results))
     room = max(tile // (2 * width), 1)
     block = even_block(each.dim.size, max(room // min(extent(others, {}), _MIN_ROWS), 1))
@@ -95,7 +99,7 @@ def as_reduction(each: Pass, unrolled: frozenset[Dim], tile: int) -> tuple[Step,
     for other in reversed(others):
         blocks[other] = even_block(other.size, max(left, 1))
         left //= blocks[other]
-    sweep = Sweep(1, (*others, each.dim), unrolled, ())
+    sweep = Sweep(1, (*short, *others, each.dim), unrolled, ())
     return _inside(blocks, Loop(each.dim, block, each.jobs, each.sinks, sweep))
 
 
@@ -136,7 +140,9 @@ def parts_in(dims: Iterable[Dim], unrolled: frozenset[Dim]) -> int:
 
 def totals_in(sinks: Iterable[Job], unrolled: frozenset[Dim]) -> int:
     """How many running totals each lane has. An `argmin` has two: a value and its place."""
-    arrays = ((job.results[0], 2 if job.op.primitive in _FINDERS else 1) for job in sinks)
+    arrays = (
+        (job.results[0], 2 if job.op.primitive in _FINDERS or job.fused else 1) for job in sinks
+    )
     return sum(count * parts_in(x.dims, unrolled) for x, count in arrays)
 
 

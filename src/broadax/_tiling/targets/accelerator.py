@@ -32,8 +32,8 @@ _BOUNDS = bounds_at(_GIB)._replace(
 
 TPU = Target(
     _BOUNDS,
-    # Of the tiles that are within 2% of the fastest, the smallest are taken.
-    Prices(_ESTIMATES, tie_break={"held byte": 1}, resolution=1.02, margins=(1.03,) * 3),
+    # Of the tiles that are within 1% of the fastest, the smallest are taken.
+    Prices(_ESTIMATES, tie_break={"held byte": 1}, resolution=1.01, margins=(1.03,) * 3),
     barrier=lax.optimization_barrier,
 )
 """It has a GPU's prices for want of its own, but nothing that is tuned for a GPU's compiler."""

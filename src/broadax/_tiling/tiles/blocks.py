@@ -51,7 +51,7 @@ class Style(NamedTuple):
 
     def splits(self, dims: Sequence[Dim], looped: Collection[Dim]) -> list[Dim]:
         if self.sweep:
-            return [dim for dim in dims if dim in self.sweep.unrolled]
+            return [dim for dim in dims if dim in self.sweep.unrolled.difference(self.sweep.lanes)]
         return [dim for dim in dims[-1:] if dim.size <= self.max_split and dim not in looped]
 
     def order(self, dims: Collection[Dim], extents: Extents) -> tuple[Dim, ...]:

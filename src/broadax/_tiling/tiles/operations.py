@@ -16,7 +16,7 @@ from ..._arrays.operands import accumulator, is_narrow
 from ..._arrays.reductions import group_for, top_k_by_groups
 from ..._arrays.rounding import cast
 from ..._cpu.tiles import VECTOR
-from ..._jaxpr.primitives import primitive
+from ..._jaxpr.primitives import primitive, primitives
 from ..._views.patches import Strides, strides_of
 from ..._views.primitives import add_p, read_p
 from ..analysis import signatures
@@ -37,12 +37,15 @@ from .strided import in_reading_order, patch_for
 
 Read = Callable[[Tensor, bool], Block]
 """From a tensor, and whether it is wanted styled, to its block."""
+Maker = Callable[[Tensor], "Operation | None"]
+"""From a tensor to the operation that makes it, if that may run on a part of it too."""
 
 _SCATTER = {
     kind: getattr(lax, kind.name.replace("-", "_"))
     for kind in signatures.INDEXINGS - {lax.gather_p}
 }
 """These trace the function that joins two elements anew, for a tile's dtype and mesh."""
+_ARITHMETIC = primitives("add convert_element_type div mul neg sub")
 _VARY = primitive("pvary")
 _SIZE_PARAMETERS = "limit_indices", "slice_sizes"
 
@@ -50,9 +53,11 @@ _SIZE_PARAMETERS = "limit_indices", "slice_sizes"
 class Operation:
     """A job on the tile at `spans`. `zero`, if given, is added to each product to round it."""
 
-    def __init__(self, job: Job, read: Read, spans: Spans, style: Style, zero: Any = None) -> None:
+    def __init__(
+        self, job: Job, read: Read, spans: Spans, style: Style, zero: Any, maker: "Maker"
+    ) -> None:
         self.job, self.op, self.read, self.spans, self.style = job, job.op, read, spans, style
-        self.zero = zero
+        self.zero, self.maker = zero, maker
         self.extents = extents_of(job.dims, spans)
         self.is_share = is_cut(job.reduced, spans)
         """Whether this tile has only a share of the result, which then stays in float32."""
@@ -66,7 +71,7 @@ class Operation:
             return [self.places(self.job.dims).map(partial(cast, dtype=self.op.results[0].dtype))]
         if kind in ELEMENTWISE:
             blocks = [self.read(x, True) for x in self.job.operands]
-            return [elementwise(self._bind, blocks, self.extents, self.style).map(self._rounded)]
+            return [elementwise(self.apply, blocks, self.extents, self.style)]
         if kind is lax.dot_general_p:
             return [self._matmul()]
         if kind in (lax.argmax_p, lax.argmin_p):
@@ -75,6 +80,8 @@ class Operation:
             return self._product()
         if REDUCERS.get(kind) in JOINS:
             return [self._reduce()]
+        if kind is lax.gather_p and self._chain():
+            return self._picked_first()
         if self.style.target.spares_traffic and signatures.is_one_per_row(self.op):
             return [self._selected()]
         if kind is read_p:
@@ -105,13 +112,14 @@ class Operation:
                 block = replace(masked, styled=block.styled)
         return block
 
-    def _bind(self, *parts: jax.Array) -> jax.Array:
+    def apply(self, *parts: jax.Array) -> jax.Array:
+        """An elementwise job, on arrays of one shape."""
         eqn = self.op.eqn
         if eqn.primitive in signatures.PLACEMENTS or (
             self.style.on_mesh and eqn.primitive is _VARY
         ):
             return parts[0]
-        return eqn.primitive.bind(*parts, **self._params())
+        return self._rounded(eqn.primitive.bind(*parts, **self._params()))
 
     def _params(self) -> dict[str, Any]:
         """The parameters of its equation, without the sharding of the whole result."""
@@ -276,6 +284,40 @@ class Operation:
         group = group_for(size, k, x.dtype) if self.style.target.spares_traffic else None
         best = top_k_by_groups(rows, k, group, top_k) if group else top_k(rows)
         return [jnp.moveaxis(each.reshape(*shape, k), -1, params["axis"]) for each in best]
+
+    def _chain(self) -> list["Operation"]:
+        """The arithmetic that leads to a gather's table from one array of its size, last first."""
+        x, chain = self.job.operands[0], list[Operation]()
+        while (maker := self.maker(x)) and x.computed and maker.op.primitive in _ARITHMETIC:
+            if len(whole := [y for y in maker.job.operands if set(y.dims) == set(x.dims)]) != 1:
+                break
+            x, chain = whole[0], [*chain, maker]
+        return chain
+
+    def _picked_first(self) -> list[Block]:
+        """A gather that comes before that arithmetic, so that XLA has no reason to store more."""
+        (table, indices), (axes, index_axes), chain = (
+            self.job.operands,
+            self.job.seen,
+            self._chain(),
+        )
+        places, dims = self._array(self.read(indices, False), index_axes), self.job.results[0].dims
+        extents, picked = extents_of(dims, self.spans), dict[Tensor, jax.Array]()
+
+        def gathered(x: jax.Array, **more: Any) -> list[jax.Array]:
+            return self._indexed([x, places], self._params() | {"fill_value": 0} | more)
+
+        for each in reversed(chain):
+            for x in (x for x in each.job.operands if x not in picked):
+                picked[x], *inside = gathered(self._array(self.read(x, False), axes))
+            picked[each.job.results[0]] = each.apply(*map(picked.__getitem__, each.job.operands))
+        result, fill = picked[table], self.op.eqn.params["fill_value"]
+        if not inside and self.op.eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
+            (is_valid,) = gathered(
+                jnp.full_like(result, True, bool, self._shape(axes)), fill_value=False
+            )
+            result = jnp.where(is_valid, result, np.array(fill, result.dtype))
+        return [block_of(x, extents) for x in (result, *inside)]
 
     def _selected(self) -> Block:
         """A scatter for which `is_one_per_row` holds."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -41,9 +41,12 @@ class Tile:
     weighed: Collection[Hashable] = ()
     """The scores whose maximum and sum of exponentials come from one reduction, with its dims."""
 
+    makers: Mapping[Tensor, Job] = field(default_factory=dict)
+    """The jobs that a gather may run on what it has picked, and not on the whole tile."""
+
     def child(self, spans: Spans | None = None) -> Self:
         inner = {**self.spans, **(spans or {})}
-        return replace(self, spans=inner, parent=self, blocks={}, statistics={})
+        return replace(self, spans=inner, parent=self, blocks={}, statistics={}, makers={})
 
     def extents(self, dims: Iterable[Dim]) -> Extents:
         return extents_of(dims, self.spans)
@@ -87,7 +90,10 @@ class Tile:
 
     def operation(self, job: Job) -> Operation:
         zero = self.zero if job.results[0].value in self.nest.rounded else None
-        return Operation(job, self.block, self.spans, self.style, zero)
+        return Operation(job, self.block, self.spans, self.style, zero, self._maker)
+
+    def _maker(self, x: Tensor) -> Operation | None:
+        return self.operation(self.makers[x]) if x in self.makers else None
 
     def made(self, job: Job) -> list[Block]:
         with on_the_line_of(job):

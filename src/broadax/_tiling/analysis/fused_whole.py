@@ -1,0 +1,68 @@
+"""Telling whether a GPU's compiler would fuse a region into its reductions, and store none of it.
+
+It does for `((x[:, None] - y) ** 2).sum(-1).min(1)`. No loop is faster than that. The rules are
+from compiling for an H100, and err towards no, since a wrong yes costs the memory.
+"""
+
+from collections.abc import Collection, Hashable
+
+from ..._jaxpr.graph import Op, Value, flood
+from .fusion import FUSED, kind_of, readers_past_moves
+from .regions import Region
+from .signatures import ELEMENTWISE, REDUCERS, is_move
+
+FUSED_TERMS = 16
+"""A reduction of fewer terms is fused into another."""
+ARGMIN_TERMS, ARGMIN_ROW = 64, 256
+"""Into an `argmin`, so are up to so many, if its rows are so many times as long."""
+_COSTS = {"arithmetic": 1, "reduction": 1, "exp": 12, "division": 40, "function": 40}
+_TRIP_COST = 8
+"""What XLA reckons that computing an element costs, and at least, writing or reading one."""
+
+
+def is_fused_whole(region: Region) -> bool:
+    reductions = all(op.primitive in REDUCERS and op.primitive in FUSED for op in region.sinks)
+    inner = [op for op in region.ops if op not in region.sinks]
+    if not (reductions and all(_is_fused(op, region) for op in inner)):
+        return False
+    shared = (x for x in region.values if len(readers_past_moves(x)) > 1 and not is_move(x.op))
+    return all(_is_repeated(x, region) for x in shared)
+
+
+def _terms(reduction: Op) -> int:
+    return reduction.operands[0].size // reduction.results[0].size
+
+
+def _is_fused(op: Op, region: Region) -> bool:
+    """XLA stores a value of the pairs that is broadcast along their features."""
+    if op.primitive in REDUCERS:
+        rows = [_terms(x) for x in region.sinks if kind_of(x) == "argmin"]
+        is_found = len(_kernels(region.sinks)) == 1 and ARGMIN_ROW * _terms(op) <= min(
+            rows, default=0
+        )
+        is_short = _terms(op) <= ARGMIN_TERMS if is_found else _terms(op) < FUSED_TERMS
+        return op.primitive in FUSED and is_short
+    is_pointwise = op.primitive in ELEMENTWISE or is_move(op)
+    return is_pointwise and all(
+        x.size == op.results[0].size for x in region.values & {*op.operands}
+    )
+
+
+def _kernels(sinks: Collection[Op]) -> set[Hashable]:
+    """A minimum and its place are found together."""
+    names = ((op, REDUCERS[op.primitive].removeprefix("arg")) for op in sinks)
+    return {(name, *op.operands, op.eqn.params.get("axes")) for op, name in names}
+
+
+def _is_repeated(value: Value, region: Region) -> bool:
+    """Whether computing it for each reduction that needs it is cheaper than storing it."""
+    later = flood(
+        [value], lambda x: (y for op in x.reader_ops for y in op.results if y in region.values)
+    )
+    uses = len(_kernels(region.sinks.intersection(op for x in later for op in x.reader_ops)))
+    chain = flood([value], lambda x: region.values.intersection(x.made_from))
+    ops = (x.op for x in chain if not is_move(x.op))
+    work = sum(
+        _COSTS.get(kind_of(op), 1) * max(x.size for x in (*op.operands, *op.results)) for op in ops
+    )
+    return work * (uses - 1) <= _TRIP_COST * value.size * (uses + 1)
