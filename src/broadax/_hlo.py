@@ -9,6 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+EACH_IN_TURN = "broadax_rounds"
+"""The scope of a conditional whose branches all run equally often."""
+
 _COMPUTATION = re.compile(r"^(ENTRY )?(%[\w.-]+) \(.*?\{$(.*?)^\}", re.M | re.S)
 _LINE = re.compile(r"^\s*(?:ROOT )?(%[\w.-]+) = (\(.*?\)|\S+) ([\w-]+)\((.*?)\)(?:, (.*))?$", re.M)
 _ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
@@ -83,6 +86,11 @@ def executed(
         yield x, times
         if x.code in ("while", "conditional", "call", "async"):
             inner = times * (np.nan if x.trips is None else x.trips)
+            if x.code == "conditional" and f'{EACH_IN_TURN}/cond"' in x.attributes:
+                yield from (
+                    y for z in x.callees for y in executed(z, weigh, inner / len(x.callees))
+                )
+                continue
             branches = [list(executed(callee, weigh, inner)) for callee in x.callees]
             yield from max(
                 branches, key=lambda each: sum(weigh(y) * n for y, n in each), default=()
@@ -138,4 +146,4 @@ def flops_in(body: list[Instruction]) -> int | None:
         return 2 * sum(count for _, count in products_in(x))
 
     total = sum(own * times for x, times in executed(body, flops) if (own := flops(x)))
-    return None if np.isnan(total) else int(total)
+    return None if np.isnan(total) else round(total)

@@ -15,6 +15,7 @@ from jax import lax
 
 import broadax as bx
 from broadax._compat import LIBRARY_FUSES_WRONGLY
+from broadax._drawing.words import memory
 from broadax._tiling.analysis.precheck import Precheck
 from tests.oracles import scratch
 from tests.tiling import heads, larger, programs
@@ -260,3 +261,50 @@ def test_a_tile_that_is_reported_is_emitted(passes_the_precheck, monkeypatch):
         == ("7x3x16x3xf32" not in jax.jit(fn).lower(*args).as_text())
         == passes_the_precheck
     )
+
+
+HEAD = [jax.ShapeDtypeStruct(x, jnp.float32) for x in ((4096, 256), (80_000, 256))]
+LABELS, MATMUL = jax.ShapeDtypeStruct((4096,), jnp.int32), 2 * 4096 * 256 * 80_000
+both = partial(jax.value_and_grad, argnums=(0, 1))
+
+
+def test_the_matmul_work_counts_each_step_of_a_loop():
+    inside, outside = (
+        bx.plan(fn, *HEAD, LABELS) for fn in (both(heads.plain), both(bx.fast(heads.plain)))
+    )
+    assert (inside.flops, inside.stock_flops, outside.flops) == (3 * MATMUL, 3 * MATMUL, 4 * MATMUL)
+    assert "in stock JAX, for the same matmul work (503 GFLOP)." in str(inside)
+    assert "for 1.33 times the matmul work (671 GFLOP)." in str(outside)
+    assert re.search("503 GFLOP.*671 GFLOP", outside._repr_html_().split("<table")[1], re.S)
+
+
+def test_the_rounds_of_a_loop_count_with_their_own_work():
+    a = jax.ShapeDtypeStruct((32_768, 256), jnp.float32)
+    assert bx.plan(both(heads.two_sided), a, a).flops == 4 * 2 * 32_768**2 * 256
+
+
+def test_the_work_of_convolutions_branches_and_loops():
+    def convolved(x, kernel):
+        return lax.conv_general_dilated(x, kernel, (2,), [(0, 0)], feature_group_count=2)
+
+    def branched(x):
+        return lax.cond(x[0, 0] > 0, lambda: x @ x @ x, lambda: x @ x)
+
+    x, product = jax.ShapeDtypeStruct((64, 64), jnp.float32), 2 * 64**3
+    shapes = (jax.ShapeDtypeStruct(x, jnp.float32) for x in ((5, 8, 21), (6, 4, 3)))
+    assert bx.plan(convolved, *shapes).flops == 2 * (5 * 6 * 10) * (4 * 3)
+    assert (
+        bx.plan(lambda x: lax.fori_loop(0, 7, lambda _, x: branched(x), x), x).flops == 14 * product
+    )
+    plan = bx.plan(lambda x: lax.while_loop(lambda x: x.sum() < 9, branched, x), x)
+    assert (plan.flops, plan.stock_flops) == (None, None)
+    assert "depends on the length of a loop" in str(plan)
+
+
+def test_the_peak_has_arguments_and_results_but_not_what_is_donated():
+    weights, batch = 2 * 4 * 256 * 64_000, 4 * 4096 * 256
+    kept, donated = (bx.plan(jax.jit(momentum_step, donate_argnums=x), *STEP) for x in ((), (0, 1)))
+    assert kept.peak - kept.scratch == pytest.approx(2 * weights + batch, abs=64)
+    assert donated.stock_peak - donated.stock_scratch == pytest.approx(weights + batch, abs=64)
+    assert f"The peak is {memory(kept.peak)}, against {memory(kept.stock_peak)} in" in str(kept)
+    assert memory(kept.peak) in kept._repr_html_().split("<table")[1]

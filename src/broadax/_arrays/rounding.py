@@ -46,18 +46,14 @@ round_p = linear_primitive(
 lower_as(round_p, _cast_on_tpu, "tpu")
 
 
-def hidden(number: Any) -> Any:
-    """A number that the compiler does not know while it simplifies loops and branches."""
-    return lax.optimization_barrier(number)
-
-
 def hidden_zero() -> jax.Array:
     """-0.0, which changes nothing that it is added to. So a fused `a * b + zero` is `a * b`.
 
     It comes out of a loop, since jaxlib 0.10 drops barriers before it fuses. XLA would unroll a
     loop of one step.
     """
-    return lax.fori_loop(np.int32(0), np.int32(3), lambda _, x: -x, hidden(np.float32(0)))
+    zero = lax.optimization_barrier(np.float32(0))
+    return lax.fori_loop(np.int32(0), np.int32(3), lambda _, x: -x, zero)
 
 
 def rounded_as_stored(x: jax.Array) -> jax.Array:

@@ -24,6 +24,13 @@ def memory(nbytes: int) -> str:
     return f"{value:.{int(power > 0 and value < 9.95)}f} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
 
 
+def operations(flops: int) -> str:
+    """To two or three digits."""
+    power = min((len(str(flops)) - 1) // 3, 5)
+    value = flops / 1000**power
+    return f"{value:.{int(power > 0 and value < 9.95)}f} {('', *'kMGTP')[power]}FLOP"
+
+
 def percent(fraction: float) -> str:
     """To two or three digits. Beyond a hundred times, a factor reads better."""
     if not math.isfinite(fraction):

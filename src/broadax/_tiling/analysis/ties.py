@@ -158,7 +158,8 @@ def companions_of(
         """Whether `op` leads on to a sum, as `exp` does, or from it, as its reciprocal does."""
         if value in virtual:
             return len(op.operands) == 1 or op.primitive in joins
-        return op.primitive in _CHEAP and op.results[0] not in virtual
+        is_squeeze = op.primitive is lax.reduce_sum_p and op.results[0].size == value.size
+        return (op.primitive in _CHEAP or is_squeeze) and op.results[0] not in virtual
 
     def following(value: Value) -> Iterable[Value]:
         ops = (op for op in value.reader_ops if known(op) and follows(op, value))
@@ -181,8 +182,10 @@ def _local_reads(
     met = _later((x for op in tie.meetings for x in op.results if x in virtual), virtual)
     small = companions_of(tie, virtual, known, weighted=True) - virtual | tie.path
     readers = tie.meetings.union(*(x.reader_ops for x in met))
-    lookups = (op for x in small for op in x.reader_ops if op.primitive is lax.gather_p)
-    readers.update(op for op in lookups if op.results[0] in virtual)
+    # A gradient may cancel the matches against their sum, which it has spread over the array.
+    joined = flood(met, lambda x: virtual.intersection(x.made_from))
+    spreading = (op for x in small for op in x.reader_ops if op.results[0] in virtual)
+    readers.update(x for x in spreading if x.primitive is lax.gather_p or x.results[0] in joined)
     ends = (x for op in readers for x in op.operands if x in small)
     needed = flood(ends, lambda x: small.intersection(x.made_from))
 

@@ -16,10 +16,11 @@ from jax import lax
 from jax.interpreters import ad
 
 from ..._arrays.operands import accumulator
-from ..._arrays.rounding import cast, hidden, hidden_zero, rounded_as_stored
+from ..._arrays.rounding import cast, hidden_zero, rounded_as_stored
 from ..._compat import unfused
 from ..._cpu.packs import FILL_VECTORS, Packing
 from ..._cpu.tiles import MIN_BYTES
+from ..._hlo import EACH_IN_TURN
 from ..analysis.signatures import keeps_its_order
 from ..ir.jobs import Dim, Job, Tensor, behind, makers_in, mesh_axes_of
 from ..ir.loops import Anchor, Loop, Nest, Rounds, Step, job_of, jobs_in, loops_in, placed
@@ -209,7 +210,8 @@ class _Runner(Tile):
             shared, *rest = ([x for x in loop.body if job_of(x) in jobs] for jobs in groups)
             carry = advanced(tile, shared, span, carry)
             branches = [partial(advanced, tile.child(), steps, span) for steps in rest]
-            return lax.switch(self.round_number, branches, carry)
+            with jax.named_scope(EACH_IN_TURN):
+                return lax.switch(self.round_number, branches, carry)
 
         first = _states(passed | begun), [self._filled(loop, x) for x in written]
         states, arrays = self._repeated(loop, step, first)
@@ -339,16 +341,10 @@ class _Runner(Tile):
             return step({loop.dim: span_at(cast(number, dtype=dtype), loop.dim, loop.block)}, carry)
 
         zero, trips = (np.array(n, dtype) for n in (0, loop.trips))
-        # XLA would unroll a loop of one step, and fuse into it what computes its operands.
-        if trips == 1 and self.style.target.has_cheap_branches:
-            trips = hidden(trips)
-        elif trips == 1:
-            self._hold(_stored_operands(loop))
+        if trips == 1:  # XLA unrolls it, and would fuse into it what computes its operands
+            operands = _stored_operands(loop)
+            self.keep(operands, self.style.target.barrier([self.block(x, False) for x in operands]))
         return lax.fori_loop(zero, trips, body, first)
-
-    def _hold(self, tensors: Sequence[Tensor]) -> None:
-        """Has XLA store this tile's part of each."""
-        self.keep(tensors, self.style.target.barrier([self.block(x, False) for x in tensors]))
 
     def _style_invariants(self, loop: Loop) -> None:
         """What each tile reads whole is laid out once. If none reads it so, XLA drops that."""

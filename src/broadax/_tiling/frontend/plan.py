@@ -24,7 +24,7 @@ from ..analysis.precheck import fits_a_run, obstacle
 from ..options import Options
 from ..report import log
 from ..report.decisions import Decision, at, other_chains
-from ..report.scratch import scratch_of
+from ..report.figures import figures_of
 from ..report.summary import Intermediate, Plan
 from ..targets import target_for
 from .fast import SWITCHED_OFF, with_runs
@@ -60,7 +60,7 @@ def plan(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
     unset = mesh is not None and jax.sharding.get_abstract_mesh().empty
     with jax.sharding.use_abstract_mesh(mesh) if unset else nullcontext():  # type: ignore[arg-type]
         with SWITCHED_OFF(True):
-            stock = scratch_of(_traced(fn, args, kwargs).lower())
+            stock = figures_of(_traced(fn, args, kwargs).lower())
         traced = _traced(fn, args, kwargs)
         closed = traced.jaxpr
         # A new jaxpr is lowered anew, and so tells of its arrays, whatever JAX has cached.
@@ -69,7 +69,7 @@ def plan(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
         else:
             closed = with_runs(closed, None)
         with log.recording() as decisions:
-            ours = scratch_of(with_other_jaxpr(traced, closed).lower())
+            ours = figures_of(with_other_jaxpr(traced, closed).lower())
     given = (x.devices.flat for x in meshes if isinstance(x, jax.sharding.Mesh))
     device = ours.device or stock.device or next(iter(next(given, jax.devices())))
     given_bounds = [x.max_bytes for x in options] or [None]
@@ -78,8 +78,9 @@ def plan(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
         log.tell(_outside_runs(closed, least), Options(None))
     entries = {_key(x): x for x in (_entry(decision, here) for decision in decisions + others)}
     ranked = sorted(entries.values(), key=lambda entry: -entry.nbytes)
-    caveats = ours.why, stock.why
-    return Plan(ours.nbytes, stock.nbytes, tuple(ranked), device.device_kind, _caveats=caveats)
+    first = ours.scratch, stock.scratch, tuple(ranked), device.device_kind
+    prices = ours.peak, stock.peak, ours.flops, stock.flops
+    return Plan(*first, *prices, _caveats=(ours.why, stock.why))
 
 
 def _options_in(closed: Any) -> list[Options]:

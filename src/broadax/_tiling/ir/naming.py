@@ -67,6 +67,13 @@ def _unify(left: Sequence[_Axis], right: Sequence[_Axis]) -> None:
                 old.owners |= young.owners
 
 
+def _counts(value: Value, reach: int = 3) -> bool:
+    """Whether it is a number, an `arange`, or made of those in a few steps."""
+    if not value.shape or value.made_by is lax.iota_p:
+        return True
+    return bool(reach and value.made_from) and all(_counts(x, reach - 1) for x in value.made_from)
+
+
 class Names:
     """The usual dims of each label and axis in a region.
 
@@ -75,8 +82,11 @@ class Names:
 
     def __init__(self, region: Region, signatures: Mapping[Op, Signature]) -> None:
         self._axes: dict[Hashable, _Axis] = {}
+        masks, later = set[Value](), list[tuple[_Axis, _Axis]]()
         for op in region.ops:
             signature = signatures[op]
+            if all(x in masks or _counts(x) for x in op.operands):
+                masks.update(op.results)
             # A stored array links no two of its readers: `x[:, None] - x` has two dims.
             owners = [x if x in region.values else (op, i) for i, x in enumerate(op.operands)]
             arrays = [
@@ -89,10 +99,16 @@ class Names:
                 sides = [arrays[0][i] for i in order_of(op)], arrays[1]
                 before, after = ([x for x in axes if x.dim.size > 1] for axes in sides)
                 _unify(before, after)
-            for axes, labels in zip(arrays, (*signature.operands, *signature.results), strict=True):
+            all_labels = *signature.operands, *signature.results
+            for x, axes, labels in zip([*owners, *op.results], arrays, all_labels, strict=True):
                 for axis, label in zip(axes, labels, strict=True):
-                    if label is not None:
+                    if label is not None and x in masks:
+                        later.append((self._axis(op, label, axis.dim.size), axis))
+                    elif label is not None:
                         _unify([self._axis(op, label, axis.dim.size)], [axis])
+        # A mask of `arange`s comes last: if `s` and `s.T` share one, it is the one to be renamed.
+        for own, axis in later:
+            _unify([own], [axis])
 
     def _axis(self, owner: Hashable, place: int, size: int) -> _Axis:
         if (owner, place) not in self._axes:

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..._drawing import bars
 from ..._drawing.markup import html_prose, html_row, html_table, html_text, text_table
-from ..._drawing.words import count, memory, place
+from ..._drawing.words import count, memory, operations, place
 
 MAX_ROWS = 20
 """How many arrays are printed."""
@@ -65,27 +65,56 @@ class Plan:
         arrays: An entry for each large intermediate or chain of them, largest first. Those that are
             alike in all respects, as in the layers of a model, have one entry.
         device: The kind of device that it was compiled for, such as `"cpu"` or `"NVIDIA H100"`.
+        peak: The bytes that each device holds under `fast`: arguments, results and scratch, less
+            what is donated. It is `None` where `scratch` is.
+        stock_peak: The same without `fast`.
+        flops: The work of the matmuls and convolutions on each device under `fast`, at two for a
+            multiply-add, with each loop's steps counted. Of a branch, the costliest side counts.
+            It is `None` if a loop of unknown length has any, or if the program does not compile.
+        stock_flops: The same without `fast`.
     """
 
     scratch: int | None
     stock_scratch: int | None
     arrays: tuple[Intermediate, ...]
     device: str
+    peak: int | None = None
+    stock_peak: int | None = None
+    flops: int | None = None
+    stock_flops: int | None = None
     _caveats: tuple[str, str] = field(default=("", ""), kw_only=True)
-    """For each of the two figures, why it is missing or only an estimate."""
+    """For each of the two programs, why its memory is missing or only an estimate."""
 
     def _verdict(self) -> str:
         tiled = sum(array.tiled for array in self.arrays)
         what = f"tiles {tiled or 'none'} of {count(len(self.arrays), 'large array')}"
-        ours, theirs = map(_amount, (self.scratch, self.stock_scratch), self._caveats)
-        is_same = ours == theirs and self.scratch is not None
-        stock = "as in stock JAX" if is_same else f"against {theirs} in stock JAX"
+        ours, stock = self._compared(self.scratch, self.stock_scratch)
+        peak = " The peak is {}, {}.".format(*self._compared(self.peak, self.stock_peak))
         what = what if self.arrays else "finds no large array"
         names = "The program under `fast`", "Stock JAX's program"
         whose = dict(zip(names, self._caveats, strict=True))
         whose = {"Each program": self._caveats[0]} if len({*self._caveats}) == 1 else whose
         caveats = "".join(f" {program} {caveat}." for program, caveat in whose.items() if caveat)
-        return f"`fast` {what}: {ours} of scratch on {self.device}, {stock}.{caveats}"
+        trades = f"{ours} of scratch on {self.device}, {stock}{self._work()}"
+        return f"`fast` {what}: {trades}.{peak * (self.peak is not None)}{caveats}"
+
+    def _compared(self, *amounts: int | None) -> tuple[str, str]:
+        ours, theirs = map(_amount, amounts, self._caveats)
+        is_same = ours == theirs and None not in amounts
+        return ours, "as in stock JAX" if is_same else f"against {theirs} in stock JAX"
+
+    def _work(self) -> str:
+        ours, theirs = self.flops, self.stock_flops
+        pairs = (ours, self.scratch), (theirs, self.stock_scratch)
+        if any(flops is None and scratch is not None for flops, scratch in pairs):
+            return ", for matmul work that depends on the length of a loop"
+        if ours is None or not (ours or theirs):
+            return ""
+        if not (ours and theirs):
+            stock = "" if theirs is None else f" against {operations(theirs)}"
+            return f", for {operations(ours)} of matmul work{stock}"
+        times = "the same" if round(ours / theirs, 2) == 1 else f"{ours / theirs:.2f} times the"
+        return f", for {times} matmul work ({operations(ours)})"
 
     def _table(self) -> tuple[list[tuple[str, ...]], str]:
         hidden = len(self.arrays) - MAX_ROWS
@@ -99,15 +128,19 @@ class Plan:
 
     def _repr_html_(self) -> str:
         most, right = max(self.scratch or 0, self.stock_scratch or 0, 1), "text-align:right"
-        figures = ("stock JAX", self.stock_scratch, bars.ORANGE), ("fast", self.scratch, bars.BLUE)
-        chart = [
-            html_row(
-                (name, memory(nbytes), bars.share(nbytes / most, colour)),
-                ("", right, "vertical-align:middle"),
-            )
-            for name, nbytes, colour in figures
-            if nbytes is not None
-        ]
+        styles = ["", right, "vertical-align:middle", right, right]
+        chart = [html_row(("", "scratch", "", "peak", "matmuls"), styles, "th")]
+        for name, colour, nbytes, peak, flops in (
+            ("stock JAX", bars.ORANGE, self.stock_scratch, self.stock_peak, self.stock_flops),
+            ("fast", bars.BLUE, self.scratch, self.peak, self.flops),
+        ):
+            if nbytes is not None:
+                prices = (
+                    "" if peak is None else memory(peak),
+                    "" if flops is None else operations(flops),
+                )
+                bar = bars.share(nbytes / most, colour)
+                chart.append(html_row((name, memory(nbytes), bar, *prices), styles))
         parts = [html_prose(self._verdict(), "font-weight:bold"), html_table(chart)]
         if self.arrays:
             (header, *rows), more = self._table()
