@@ -13,6 +13,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
+from jax import lax
 from jax.extend import core
 
 from ..._compat import open_jaxpr
@@ -48,7 +49,10 @@ def _rematerialised(
 
 
 def _residuals(remat: Rematerialised, after: Collection[core.Var]) -> int:
-    """The virtual results and operands of the forward matmuls, and one gradient as large."""
+    """The virtual results and operands of the forward matmuls, and the largest gradient.
+
+    That is as large as one of them, or as an array that a gather reads: XLA stores a scatter.
+    """
 
     def is_multiplied(x: Value) -> bool:
         return any(is_deep(depth_of(op)) for op in (x.op, *x.reader_ops) if is_forward(op))
@@ -56,9 +60,10 @@ def _residuals(remat: Rematerialised, after: Collection[core.Var]) -> int:
     def is_forward(op: Op) -> bool:
         return op.results[0].var not in after
 
-    forward = (x for x, op in remat.again.items() if is_forward(op) and not is_move(op))
+    forward = [x for x, op in remat.again.items() if is_forward(op) and not is_move(op)]
     sizes = [x.nbytes for x in forward if is_multiplied(x)]
-    return sum(sizes) + max(sizes, default=0)
+    tables = (x.nbytes for x in forward if any(y.primitive is lax.gather_p for y in x.reader_ops))
+    return sum(sizes) + max(*sizes, *tables, 0) if sizes else 0
 
 
 def wrapped(

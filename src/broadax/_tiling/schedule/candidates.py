@@ -97,11 +97,16 @@ class Candidate(NamedTuple):
 
 
 def cheapest(candidates: Sequence[Candidate], prices: Prices) -> Candidate:
-    """Of those with the least flaws and about the least time, the first by the tie-break."""
+    """Of those with the least flaws and about the least time, the first by the tie-break.
+
+    But one that loses the tie-break by under 2%, and is over a tenth faster, is taken after all.
+    """
     flaws, seconds = min((x.flaws, x.seconds) for x in candidates)
     most = prices.resolution * max(seconds, SHORTEST)
-    close = (x for x in candidates if x.flaws == flaws and x.seconds <= most)
-    return min(close, key=lambda x: x.tie_break)
+    close = [x for x in candidates if x.flaws == flaws and x.seconds <= most]
+    best = min(close, key=lambda x: x.tie_break)
+    other = min((x for x in close if x.tie_break <= 1.02 * best.tie_break), key=lambda x: x.seconds)
+    return other if 1.1 * max(other.seconds, SHORTEST) < best.seconds else best
 
 
 class Tiler:
@@ -220,6 +225,8 @@ class Tiler:
                 most = bounds.room if is_stored_for_a_sum(region) else most
         else:
             work = kernels_left_alone(self.graph, target)
+            if bounds.are_defaults and region.written():
+                held = share * max(x.footprint for x in region.written())
             if is_deep_product(region.largest) and region.largest.nbytes <= bounds.residuals:
                 # Tiles would cost another matmul, which only the memory can justify.
                 return FASTER if share * bounds.residuals <= bounds.together < inf else None
