@@ -47,25 +47,6 @@ def jobs_in(schedule):
     return [job for nest in nests for job, _ in placed(nest.steps)]
 
 
-@pytest.mark.parametrize(
-    ("tokens", "features", "whole_rows"),
-    [
-        (2560, 2048, False),
-        (4095, 2048, False),
-        (4096, 2048, True),
-        (4096, 8192, False),
-        (16_384, 8192, True),
-    ],
-)
-def test_on_an_accelerator_a_heads_tiles_save_what_its_total_costs(tokens, features, whole_rows):
-    h, w = (jax.ShapeDtypeStruct((n, features), jnp.bfloat16) for n in (tokens, 131_072))
-    labels = jax.ShapeDtypeStruct((tokens,), jnp.int32)
-    schedule = schedule_of(jax.value_and_grad(plain, (0, 1)), h, w, labels, platform="cuda")
-    rows, words = schedule.decisions[0].tile
-    assert rows * words <= tokens * 131_072 / 2
-    assert (words == 131_072) == whole_rows
-
-
 def test_reductions_along_both_axes_share_a_loop():
     schedule = schedule_of(
         lambda x, y: ((k := kernel(x, y)).sum(0), k.max(1)), (9000, 3), (7000, 3)

@@ -71,6 +71,12 @@ def ranked(x, y):
     return jnp.sort(d)[:, -4:], y[jnp.argsort(d)[:, :3]], y[jnp.argsort(-d)[:, ::-1][:, 1]], nearest
 
 
+def labelled(x, y):
+    d, rows = distances(x, y), jnp.arange(len(x))
+    labels = rows * 5 - 60  # of which some are negative, and some out of range
+    return d[rows, labels], d.T.at[labels, rows].get(mode="fill", fill_value=2), jnp.diag(d[:, :37])
+
+
 def scattered(x, y):
     d = distances(x, y)
     bins = (d > 1).astype(int) + (d > 4) * 7  # of which 7 and 8 are out of range
@@ -99,12 +105,14 @@ CASES = {
     "duplicates": Case(lambda x, y: kernel(x, y).sum(0) + kernel(x, y).max(0), []),
     "triangles_as_masks": Case(each_pair_once, [*TIDY, pipeline.triangles]),
     "rankings_as_top_k": Case(ranked),
+    "rows_as_batches": Case(labelled),
     "scatters_as_reductions": Case(scattered),
     "slices_before_matmuls": Case(lambda x, y: logsumexp(jnp.tanh(x @ y.T)[1:-2], 1)),
     "shared_powers": Case(two_softmaxes),
     "late_factors": Case(potential, is_for_gradients=True),
     "dead_code": Case(lambda x, y: (kernel(x, y), x.sum() * y)[1], []),
 }
+FOR_A_GPU = {"rows_as_batches"}
 HIGH_LEVEL_ONLY = "einsums", "high_level_functions"
 """Older versions of JAX trace no such primitives."""
 
@@ -146,8 +154,9 @@ def after(name, fn, args):
         HIGH_LEVEL in op.eqn.params for op in Program(closed).ops
     ):
         pytest.skip("this JAX traces no high-level primitive here")
-    old = rewritten(jaxpr, CASES[name].before, SETTING)
-    new = rewritten(old, [getattr(pipeline, name)], SETTING)
+    setting = SETTING._replace(target=target_for("cuda", 256)) if name in FOR_A_GPU else SETTING
+    old = rewritten(jaxpr, CASES[name].before, setting)
+    new = rewritten(old, [getattr(pipeline, name)], setting)
     return partial(evaluated, new, (), *consts), str(new) != str(old)
 
 

@@ -4,13 +4,14 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
+from jax import lax
 from jax.extend import core
 
 from ..._jaxpr.equations import assembled
 from ..._jaxpr.expansions import expansion_of, is_function
 from ..._jaxpr.graph import Node, Op, Scope, Value, flood, top_of
 from ..._jaxpr.inlining import is_choice_for_kernels, is_plain_call
-from ..._jaxpr.primitives import CUSTOM_CALLS, primitive, run_p
+from ..._jaxpr.primitives import CUSTOM_CALLS, primitive, primitives, run_p
 from ..._jaxpr.wiring import bodies_of
 from ..analysis.crowding import uncrowded
 from ..analysis.growth import Growth
@@ -23,6 +24,7 @@ from ..targets.target import Bounds
 
 MAX_DEPTH = 256
 """A matmul that sums over more features is computed again only if it is too large to keep."""
+_INDEX_STEPS = primitives("add broadcast_in_dim convert_element_type iota lt select_n")
 _BACKWARD_RULE = primitive("custom_lin")
 
 
@@ -51,7 +53,7 @@ def makers_of(values: Iterable[Value]) -> dict[Value, Op]:
 
 
 class Companions(NamedTuple):
-    """A run that has one of these operations of a tie computes the `values` too."""
+    """A run that has one of these meetings of a tie computes the `values` too."""
 
     ops: set[Op]
     values: set[Value]
@@ -96,7 +98,7 @@ def rematerialised_in(
     repeated = (x for x in regions if x.is_worth_repeating(bounds) or x.values & wanted)
     virtual = {value for region in repeated for value in region.values}
     companions = [
-        Companions({tie.value.op, *tie.meetings}, companions_of(tie, virtual, known))
+        Companions(tie.meetings, companions_of(tie, virtual, known))
         for tie in ties
         if tie.value in virtual
     ]
@@ -106,7 +108,14 @@ def rematerialised_in(
         made = (x for x in value.made_from if x.maker and known(x.op))
         return [x for x in made if x in found.lazy or x in found.views or is_move(x.op)]
 
-    return Rematerialised(makers_of(flood(virtual, cheap) | found.views), companions)
+    def indices(value: Value) -> list[Value]:
+        return [x for x in value.made_from if x.made_by in _INDEX_STEPS and known(x.op)]
+
+    # The scatter of a gradient is cheaper where it can be seen that an index is an `arange`.
+    gathers = (op for x in virtual for op in x.reader_ops if op.primitive is lax.gather_p)
+    joined = (op.operands[1] for op in gathers if op.operands[1].made_by is lax.concatenate_p)
+    again = flood(virtual, cheap) | found.views | flood((x for x in joined if known(x.op)), indices)
+    return Rematerialised(makers_of(again), companions)
 
 
 class Recipe(NamedTuple):
