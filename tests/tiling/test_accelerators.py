@@ -12,6 +12,7 @@ from jax import lax
 from jax.nn import log_softmax, logsumexp, softmax
 
 import broadax as bx
+from benchmarks import pairwise
 from broadax._arrays.reductions import group_for, peak_and_weight, top_k_by_groups
 from broadax._tiling.ir import loops
 from broadax._tiling.schedule import choosing, sizing
@@ -328,6 +329,8 @@ FUSED = {
     "a sum in 16 dimensions": (density, 16, False),
     "both minima": (PROGRAMS["Chamfer"], 3, True),
     "forces": (forces, 3, False),
+    "a mixture": (lambda x, y: pairwise.mixture(jnp, x, -x, y), 3, False),
+    "a lookup": (lambda x, y: y[:9, 0][distances(x, y).astype(int)].sum(1), 3, False),
     "a softmax times an array": (lambda x, y: softmax(-distances(x, y)) @ y, 3, False),
 }
 

@@ -7,8 +7,9 @@ from compiling for an H100, and err towards no, since a wrong yes costs the memo
 from collections.abc import Collection, Hashable
 
 from ..._jaxpr.graph import Op, Value, flood
-from .fusion import FUSED, kind_of, readers_past_moves
+from .fusion import kind_of, readers_past_moves
 from .regions import Region
+from .rules import depth_of
 from .signatures import ELEMENTWISE, REDUCERS, is_move
 
 FUSED_TERMS = 16
@@ -16,17 +17,23 @@ FUSED_TERMS = 16
 ARGMIN_TERMS, ARGMIN_ROW = 64, 256
 """Into an `argmin`, so are up to so many, if its rows are so many times as long."""
 _COSTS = {"arithmetic": 1, "reduction": 1, "exp": 12, "division": 40, "function": 40}
-_TRIP_COST = 8
-"""What XLA reckons that computing an element costs, and at least, writing or reading one."""
+_BYTE_COST = 2
+"""What XLA reckons that computing an element costs, and at least, writing or reading a byte."""
+_DISTANCE_COST = 11
+"""With a reduction in it, XLA repeats little more than a distance in three dimensions, and once."""
 
 
 def is_fused_whole(region: Region) -> bool:
-    reductions = all(op.primitive in REDUCERS and op.primitive in FUSED for op in region.sinks)
+    reductions = all(map(_is_reduction, region.sinks))
     inner = [op for op in region.ops if op not in region.sinks]
     if not (reductions and all(_is_fused(op, region) for op in inner)):
         return False
     shared = (x for x in region.values if len(readers_past_moves(x)) > 1 and not is_move(x.op))
     return all(_is_repeated(x, region) for x in shared)
+
+
+def _is_reduction(op: Op) -> bool:
+    return kind_of(op) in ("reduction", "argmin") and not depth_of(op)
 
 
 def _terms(reduction: Op) -> int:
@@ -35,13 +42,12 @@ def _terms(reduction: Op) -> int:
 
 def _is_fused(op: Op, region: Region) -> bool:
     """XLA stores a value of the pairs that is broadcast along their features."""
-    if op.primitive in REDUCERS:
+    if _is_reduction(op):
         rows = [_terms(x) for x in region.sinks if kind_of(x) == "argmin"]
         is_found = len(_kernels(region.sinks)) == 1 and ARGMIN_ROW * _terms(op) <= min(
             rows, default=0
         )
-        is_short = _terms(op) <= ARGMIN_TERMS if is_found else _terms(op) < FUSED_TERMS
-        return op.primitive in FUSED and is_short
+        return _terms(op) <= ARGMIN_TERMS if is_found else _terms(op) < FUSED_TERMS
     is_pointwise = op.primitive in ELEMENTWISE or is_move(op)
     return is_pointwise and all(
         x.size == op.results[0].size for x in region.values & {*op.operands}
@@ -61,8 +67,10 @@ def _is_repeated(value: Value, region: Region) -> bool:
     )
     uses = len(_kernels(region.sinks.intersection(op for x in later for op in x.reader_ops)))
     chain = flood([value], lambda x: region.values.intersection(x.made_from))
-    ops = (x.op for x in chain if not is_move(x.op))
+    ops = [x.op for x in chain if not is_move(x.op)]
     work = sum(
         _COSTS.get(kind_of(op), 1) * max(x.size for x in (*op.operands, *op.results)) for op in ops
     )
-    return work * (uses - 1) <= _TRIP_COST * value.size * (uses + 1)
+    if uses > 1 and any(_is_reduction(op) and _terms(op) > 1 for op in ops):
+        return uses == 2 and work <= _DISTANCE_COST * value.size
+    return work * (uses - 1) <= _BYTE_COST * value.nbytes * (uses + 1)
