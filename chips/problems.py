@@ -10,7 +10,7 @@ import optax
 from jax import lax
 from jax.nn import log_softmax, logsumexp
 
-from benchmarks.matmuls import both, chunked, contrastive, cross_entropy, head
+from benchmarks.matmuls import both, contrastive, cross_entropy, head
 from benchmarks.pairwise import squared_distances as distances
 
 BF16, F32, INT = jnp.bfloat16, jnp.float32, jnp.int32
@@ -66,9 +66,27 @@ def distillation(h, w, teacher_h, teacher_w):
     return optax.losses.kl_divergence(log_softmax(student), jax.nn.softmax(teacher)).mean()
 
 
+def head_by_hand(h, w, labels):
+    """Three matmuls for each 2,048 rows. Only the logits and their gradient are stored."""
+
+    def step(total, chunk):
+        logits = (chunk[0] @ w.T).astype(F32)
+        is_label, norm = (
+            jnp.arange(len(w)) == chunk[1][:, None],
+            logsumexp(logits, 1, keepdims=True),
+        )
+        g = ((jnp.exp(logits - norm) - is_label) / len(h)).astype(h.dtype)
+        value = (norm[:, 0] - jnp.where(is_label, logits, 0).sum(1)).sum() / len(h)
+        return total + jnp.matmul(g.T, chunk[0], preferred_element_type=F32), (value, g @ w)
+
+    chunks = h.reshape(-1, 2048, h.shape[1]), labels.reshape(-1, 2048)
+    dw, (values, dh) = lax.scan(step, jnp.zeros(w.shape), chunks)
+    return values.sum(), (dh.reshape(h.shape), dw.astype(w.dtype))
+
+
 def of_head(fn, tokens, width, words, *more, dtype=BF16):
     arguments = [((*tokens, width), dtype), ((words, width), dtype), (tokens, INT), *more]
-    by_hand = partial(chunked, 2048) if fn is head and tokens[0] % 2048 == 0 else None
+    by_hand = head_by_hand if fn is head and dtype == BF16 else None
     split = tuple(i for i, (shape, _) in enumerate(arguments) if shape[0] == tokens[0])
     return Problem("heads", fn, arguments, both, by_hand, split)
 
@@ -81,6 +99,11 @@ def clip(a, b):
 def two_sided(a, b):
     scores, labels = (a @ b.T).astype(F32), jnp.arange(len(a))
     return (cross_entropy(scores, labels) + cross_entropy(scores.T, labels)).mean()
+
+
+def of_contrastive(fn, pairs, width, by_hand=None):
+    """Both sides have to grow on a mesh, and so each device has four times the work."""
+    return Problem("contrastive", fn, [((pairs, width), BF16)] * 2, both, by_hand, (0, 1))
 
 
 def two_sided_by_hand(a, b):
@@ -135,6 +158,16 @@ def forces(x, y):
     return (d * lax.rsqrt((d * d).sum(-1, keepdims=True) + 0.01) ** 3).sum(1)
 
 
+def forces_by_hand(x, y):
+    def chunk(x):
+        d = [x[:, k, None] - y[:, k] for k in range(3)]
+        weight = lax.rsqrt(sum(each * each for each in d) + 0.01) ** 3
+        terms, zeros = tuple(each * weight for each in d), (jnp.float32(0),) * 3
+        return jnp.stack(lax.reduce(terms, zeros, lambda a, b: tuple(map(jnp.add, a, b)), [1]), 1)
+
+    return lax.map(chunk, x.reshape(-1, 2500, 3)).reshape(x.shape)
+
+
 def chamfer(x, y):
     return (d := distances(x, y)).min(0).sum() + d.min(1).sum()
 
@@ -181,12 +214,10 @@ PROBLEMS = {
         [((16_384, 2048), BF16), ((128_256, 2048), BF16), *_TEACHER],
         split=(0, 2),
     ),
-    "two-sided": Problem(
-        "contrastive", two_sided, [((65_536, 768), BF16)] * 2, both, two_sided_by_hand
-    ),
-    "two-sided, by diagonals": Problem("contrastive", clip, [((32_768, 1024), BF16)] * 2),
-    "two-sided, all bfloat16": Problem("contrastive", contrastive, [((50_000, 512), BF16)] * 2),
-    "sigmoid pairs": Problem("contrastive", sigmoid_pairs, [((65_536, 768), BF16)] * 2),
+    "two-sided": of_contrastive(two_sided, 65_536, 768, two_sided_by_hand),
+    "two-sided, by diagonals": of_contrastive(clip, 32_768, 1024),
+    "two-sided, all bfloat16": of_contrastive(contrastive, 50_000, 512),
+    "sigmoid pairs": of_contrastive(sigmoid_pairs, 65_536, 768),
     "top_k": of_search(top_ten, 10_240, 2**20, 768, by_hand=search_by_hand),
     "top_k, odd sizes": of_search(
         lambda q, k: lax.top_k(-expanded(q, k), 100), 5000, 999_983, 128, F32
@@ -195,7 +226,7 @@ PROBLEMS = {
     "argsort": of_search(lambda q, k: jnp.argsort(-q @ k.T, 1)[:, :10], 10_240, 2**18, 256),
     "k-means": of_search(lloyd, 10**6, 4096, 128, F32),
     "nearest point": of_search(lambda x, y: distances(x, y).argmin(1), 10**5, 10**5, 3, F32),
-    "forces": of_pairs(forces, 10**5, derive=None),
+    "forces": of_pairs(forces, 10**5, derive=None)._replace(by_hand=forces_by_hand),
     "potential": of_pairs(lambda x, y: lax.rsqrt(distances(x, x) + 0.01).sum() + y[0, 0], 10**5),
     "density": of_pairs(lambda x, y: jnp.log(jnp.exp(-distances(x, y)).sum(1)).sum(), 10**5),
     "log density": of_pairs(lambda x, y: logsumexp(-distances(x, y), 1).sum(), 10**5),

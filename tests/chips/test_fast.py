@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from functools import partial
+from math import prod
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ import broadax as bx
 from benchmarks import idioms, pairwise
 from chips.compilers import GPUS, array, compiled, mesh_of, scratch
 from chips.meshes import LAYOUTS, arguments
+from chips.reading import results
 from chips.traffic import collectives_in, traffic
 from tests.tiling import heads, larger
 from tests.tiling.cases import PROGRAMS, density, distances, loss_of
@@ -151,14 +153,15 @@ def test_arrays_under_the_bound_that_are_alive_together(chip):
     assert scratch(compiled(bx.fast(jax.grad(loss, (0, 1))), x, x)) <= LIMIT
 
 
-def test_chamfers_gradient_computes_its_distances_in_one_place(chip):
+def test_chamfers_gradient_leaves_xla_no_order_to_choose_for_its_distances(chip):
+    """Two kernels may add the 16 terms of a `reduce` in two orders."""
+
     def loss(x, y):
         return (d := distances(x, y)).min(0).sum() + d.min(1).sum()
 
     x = array(mesh_of(chip), (32_768, 16), jnp.float32)
     program = compiled(bx.fast(jax.grad(loss, (0, 1))), x, x)
-    counts = operations(program)
-    sums = re.findall(r"= f32\[\d{3,},32768\]\S* reduce\(", program.as_text())
-    assert len(sums) == 1
-    assert not [name for _, name in counts if name == "conditional"]
+    reduced = (shape for _, shape in results(program, "reduce"))
+    assert not [shape for shape in reduced if prod(shape) > 256 * 32_768]
+    assert not [name for _, name in operations(program) if name == "conditional"]
     assert scratch(program) <= LIMIT

@@ -71,6 +71,8 @@ def _is_repeated(value: Value, region: Region) -> bool:
     work = sum(
         _COSTS.get(kind_of(op), 1) * max(x.size for x in (*op.operands, *op.results)) for op in ops
     )
+    if uses > 1 and any(x.dtype == bool for x in chain):  # which are cheap to store
+        return False
     if uses > 1 and any(_is_reduction(op) and _terms(op) > 1 for op in ops):
         return uses == 2 and work <= _DISTANCE_COST * value.size
     return work * (uses - 1) <= _BYTE_COST * value.nbytes * (uses + 1)

@@ -32,6 +32,7 @@ from .work import Work, priced
 
 MAX_ORDERS = 4
 """So many dims are tried as the outermost."""
+MANY_FEATURES = 8
 SQUARE_FROM = 16
 """With fewer rows in a tile, it may be faster to cut the columns too."""
 
@@ -253,7 +254,10 @@ class Tiler:
         yield Sizing(tile, self._bounds.room if costly else tile, MATMUL_ROWS, 1, target)
         for rows, room in self._bounds.taller if costly else ():
             yield Sizing(tile, room, rows, 1, target, self._written)
-        for most in (tile, 2 * tile) if self._bounds.taller and self._written else ():
+        # Pairs with many features are stored without them, so many more fit into a tile.
+        sizes = [x.size for x in self._written or ()] if self._bounds.taller else []
+        is_lean = sizes and (costly or MANY_FEATURES * max(sizes) <= self.region.largest.size)
+        for most in (tile, 2 * tile) if is_lean else ():
             yield Sizing(most, most, MATMUL_ROWS, 1, target, self._written)
         yield Sizing(tile, tile, MATMUL_ROWS, SQUARE_FROM, target)
         yield Sizing(tile, tile, 1, 1, target)  # only for a bound too tight for the others

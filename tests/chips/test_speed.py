@@ -1,0 +1,106 @@
+"""What `fast` costs on an H100, in counts that are read from the compiled programs."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import broadax as bx
+from chips.compilers import INSTALLED, array, compiled, mesh_of, scratch
+from chips.floor import floor_of
+from chips.problems import PROBLEMS
+from chips.speed import compiled_for, ways_of
+from chips.traffic import traffic
+from tests.oracles import error, normal
+
+pytestmark = pytest.mark.usefixtures("default_promotion")
+needs_the_compiler = pytest.mark.skipif("H100" not in INSTALLED, reason="needs the GPU compiler")
+
+MOST = {
+    "head, 256k words": (1, 0.9),
+    "head, 4,096 tokens": (1, 1),
+    "head, 512k words": (1, 0.9),
+    "head, odd sizes": (1, 0.9),
+    "capped head": (1, 0.9),
+    "shifted head": (1, 0.9),
+    "distillation": (1, 1),
+    "preference": (4 / 3, 1),
+    "two-sided": (4 / 3, 0.75),
+    "two-sided, by diagonals": (4 / 3, 0.9),
+    "top_k": (1, 1.1),
+    "argsort": (1, 1.1),
+    "approx_min_k": (1, 1.1),
+    "k-means": (1, 1.1),
+    "nearest point": (1, 1),
+    "forces": (1, 0.6),
+    "density": (1, 0.6),
+    "Chamfer": (1, 0.6),
+    "Chamfer, 16 features": (1, 1),
+    "attention": (7 / 6, 1.5),
+}
+"""The matmul work and the floor, over stock JAX's."""
+
+
+def check(name, devices):
+    problem, (work, floor) = PROBLEMS[name], MOST[name]
+    stock, ours = (compiled_for(problem, fn, devices) for fn in ways_of(problem)[:2])
+    theirs, own = floor_of(stock), floor_of(ours)
+    assert own.flops <= 1.01 * work * theirs.flops
+    assert own.seconds <= floor * theirs.seconds
+    assert own.waits == 0
+    assert scratch(ours) <= min(6 * 2**30, scratch(stock))
+    assert traffic(ours) <= 1.01 * traffic(stock)
+
+
+@needs_the_compiler
+@pytest.mark.parametrize("name", MOST)
+def test_on_one_device(name):
+    check(name, 1)
+
+
+@needs_the_compiler
+@pytest.mark.parametrize("name", ["head, 256k words", "argsort", "forces", "attention"])
+def test_on_each_of_four(name):
+    check(name, 4)
+
+
+@needs_the_compiler
+def test_the_floor_counts_each_kind_of_work():
+    mesh = mesh_of("H100")
+    x, narrow = (array(mesh, (8192, 8192), dtype) for dtype in (jnp.float32, jnp.bfloat16))
+    steps = floor_of(compiled(lambda x: lax.fori_loop(0, 5, lambda _, y: y @ x, x), narrow))
+    assert (steps.flops, steps.waits) == (5 * 2 * 8192**3, 0)
+    once = floor_of(compiled(jnp.exp, x))
+    assert (once.nbytes, once.operations, once.kernels) == (8 * 8192**2, 8 * 8192**2, 1)
+    pairs = floor_of(compiled(lambda x: jnp.exp(x[:, :1] - x[0]).sum(1), x))
+    assert pairs.nbytes < 8192**2 < pairs.operations / 9
+    assert floor_of(compiled(lambda x: lax.while_loop(lambda y: y[0, 0] < 9, jnp.exp, x), x)).waits
+
+
+@needs_the_compiler
+def test_a_plan_has_the_matmul_work_of_each_device():
+    mesh = mesh_of("H100", 4)
+    h, w = (
+        array(mesh, (65_536, 2048), jnp.bfloat16, "data"),
+        array(mesh, (131_072, 2048), jnp.bfloat16),
+    )
+    problem = PROBLEMS["head, 64k tokens"]
+    plan = bx.plan(problem.derive(problem.fn), h, w, array(mesh, (65_536,), jnp.int32, "data"))
+    assert plan.flops == plan.stock_flops == 3 * 2 * 16_384 * 2048 * 131_072
+    assert plan.peak < plan.stock_peak / 3
+
+
+SMALL = {
+    "head, 256k words": lambda: (normal((4096, 8)), normal((50, 8), seed=1), np.arange(4096) % 50),
+    "two-sided": lambda: (normal((4096, 8)) / 3, normal((4096, 8), seed=1)),
+    "top_k": lambda: (normal((512, 8)), normal((4096, 8), seed=1)),
+    "forces": lambda: (normal((2500, 3)), normal((90, 3), seed=1)),
+}
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_a_loop_by_hand_has_stock_values(name):
+    stock, *_, by_hand = ways_of(PROBLEMS[name])
+    results = (jax.tree.leaves(jax.jit(fn)(*SMALL[name]())) for fn in (by_hand, stock))
+    assert max(error(*pair) for pair in zip(*results, strict=True)) < 0.01
