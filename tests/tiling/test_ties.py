@@ -117,7 +117,7 @@ def test_a_maximum_inside_a_custom_derivative(cost, logged):
     assert logged("tiled")
 
 
-@pytest.mark.parametrize("seed", [142, *range(12)])
+@pytest.mark.parametrize("seed", [142, 210, *range(12)])
 @pytest.mark.parametrize(("loops", "jitters"), [("cpu", False), ("cpu", True), ("gpu", True)])
 @pytest.mark.slow
 def test_random_programs_on_badly_scaled_data(seed, loops, jitters, logged):

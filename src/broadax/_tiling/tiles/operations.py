@@ -45,7 +45,8 @@ _SCATTER = {
     for kind in signatures.INDEXINGS - {lax.gather_p}
 }
 """These trace the function that joins two elements anew, for a tile's dtype and mesh."""
-_ARITHMETIC = primitives("add convert_element_type div mul neg sub")
+_ARITHMETIC = primitives("add convert_element_type neg sub")
+"""These give a picked element the bits that it has in the tile. A division by a number may not."""
 _VARY = primitive("pvary")
 _SIZE_PARAMETERS = "limit_indices", "slice_sizes"
 
@@ -288,7 +289,9 @@ class Operation:
     def _chain(self) -> list["Operation"]:
         """The arithmetic that leads to a gather's table from one array of its size, last first."""
         x, chain = self.job.operands[0], list[Operation]()
-        while (maker := self.maker(x)) and x.computed and maker.op.primitive in _ARITHMETIC:
+        while (
+            (maker := self.maker(x)) and x.computed and x.dims and maker.op.primitive in _ARITHMETIC
+        ):
             if len(whole := [y for y in maker.job.operands if set(y.dims) == set(x.dims)]) != 1:
                 break
             x, chain = whole[0], [*chain, maker]
@@ -309,7 +312,10 @@ class Operation:
 
         for each in reversed(chain):
             for x in (x for x in each.job.operands if x not in picked):
-                picked[x], *inside = gathered(self._array(self.read(x, False), axes))
+                if x.dims:
+                    picked[x], *inside = gathered(self._array(self.read(x, False), axes))
+                else:
+                    picked[x] = self._array(self.read(x, False), self.job.results[0].axes)
             picked[each.job.results[0]] = each.apply(*map(picked.__getitem__, each.job.operands))
         result, fill = picked[table], self.op.eqn.params["fill_value"]
         if not inside and self.op.eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
