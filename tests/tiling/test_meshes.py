@@ -316,7 +316,7 @@ def spread(y):
 
 
 LEFT_ALONE = {
-    "that `sort` at test_meshes.py": (lambda x, y: jnp.sort(distances(x, y), 0)[5], X),
+    "that `sort` at test_meshes.py": (lambda x, y: jnp.sort(distances(x, y), 0)[len(x) // 2], X),
     "that `reduce_prod` at": (lambda x, y: (1 + distances(x, y) / 999).prod(0), X),
     "which tiles would gather": (
         lambda x, y: logsumexp(constrained(x @ spread(y).T, ALL), 1),

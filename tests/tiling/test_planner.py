@@ -63,7 +63,7 @@ def test_sorts_along_both_axes_get_a_loop_each():
 
 
 def test_returned_distances_are_not_cut_along_their_features():
-    schedule = schedule_of(distances, (3000, 768), (3000, 768), platform="cuda")
+    schedule = schedule_of(distances, (3000, 768), (3000, 768), max_bytes=2**30, platform="cuda")
     (decision,) = (x for x in schedule.decisions if x.tile)
     assert decision.tile[2] == 768
 
@@ -72,7 +72,7 @@ def test_returned_distances_are_not_cut_along_their_features():
 @pytest.mark.parametrize("tokens", [(100,), (130,), (8192,), (8, 1024), (1024, 8), (3, 5, 701)])
 def test_the_tile_of_a_matmul_has_128_rows_if_there_are_so_many(tokens, platform):
     labels = jax.ShapeDtypeStruct(tokens, jnp.int32)
-    shapes = (*tokens, 512), (3_000_000, 512), labels
+    shapes = (*tokens, 512), (3_000_000 if platform == "cpu" else 12_000_000, 512), labels
     schedule = schedule_of(jax.grad(plain, (0, 1)), *shapes, platform=platform)
     (decision,) = (x for x in schedule.decisions if x.tile)
     assert jnp.prod(jnp.array(decision.tile[:-1])) >= min(128, labels.size)

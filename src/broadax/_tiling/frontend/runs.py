@@ -49,9 +49,10 @@ def _rematerialised(
 
 
 def _residuals(remat: Rematerialised, after: Collection[core.Var]) -> int:
-    """The virtual results and operands of the forward matmuls, and the largest gradient.
+    """The least that stock JAX holds: the virtual results and operands of the forward matmuls.
 
-    That is as large as one of them, or as an array that a gather reads: XLA stores a scatter.
+    A gradient can take the place of one of them, unless another is still needed, as in attention,
+    or unless it is the scatter of a gather.
     """
 
     def is_multiplied(x: Value) -> bool:
@@ -63,7 +64,8 @@ def _residuals(remat: Rematerialised, after: Collection[core.Var]) -> int:
     forward = [x for x, op in remat.again.items() if is_forward(op) and not is_move(op)]
     sizes = [x.nbytes for x in forward if is_multiplied(x)]
     tables = (x.nbytes for x in forward if any(y.primitive is lax.gather_p for y in x.reader_ops))
-    return sum(sizes) + max(*sizes, *tables, 0) if sizes else 0
+    gradient = max([min(sizes) if sizes[1:] else 0, *tables])
+    return sum(sizes) + gradient if sizes else 0
 
 
 def wrapped(

@@ -82,7 +82,9 @@ class Names:
 
     def __init__(self, region: Region, signatures: Mapping[Op, Signature]) -> None:
         self._axes: dict[Hashable, _Axis] = {}
-        masks, later = set[Value](), list[tuple[_Axis, _Axis]]()
+        self.masks = masks = set[Value]()
+        """The results that follow from `arange`s and numbers alone."""
+        later: list[tuple[_Axis, _Axis]] = []
         for op in region.ops:
             signature = signatures[op]
             if all(x in masks or _counts(x) for x in op.operands):
@@ -173,7 +175,8 @@ class Graph:
     """The `jobs` that a tile of a region may run, in program order, and which are its `sinks`.
 
     A tile makes the `computed` values. It may also make the `nearby` ones, which follow from sinks,
-    as the logarithm of a row's sum does, and the `local` ones: the elements of local ties.
+    as the logarithm of a row's sum does, and the `local` ones: the elements of local ties. Beside
+    those, it may make the sums of a mask with whichever dims their readers ask for.
     """
 
     def __init__(
@@ -186,8 +189,8 @@ class Graph:
         local: Collection[Value] = (),
     ) -> None:
         self.region, self._signatures, self._computed = region, signatures, computed
-        self._nearby, self._all_sinks, self._local = nearby, all_sinks, local
-        self._names = Names(region, signatures)
+        self._names, self._nearby, self._all_sinks = Names(region, signatures), nearby, all_sinks
+        self._local = {*local, *(x for x in self._names.masks if local and x.op in region.sinks)}
         self._twins: dict[Dim, Dim] = {}
         self._tensors: dict[tuple[Value, Axes], Tensor] = {}
         jobs = map(self._job, reversed(self._namings()))

@@ -52,7 +52,7 @@ def check_steps(scope: Scope, steps: Iterable[Any]) -> None:
     """Each step reads only what is stored by then, and the results are stored at the end."""
     if not ENABLED:
         return
-    stored = set(scope.inputs)
+    stored = {*scope.constants, *scope.inputs}
     for step in steps:
         if isinstance(step, Op):
             read, made = step.operands, step.results
