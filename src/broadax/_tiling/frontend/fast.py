@@ -61,8 +61,8 @@ def fast(fn: Callable[Params, Result], *, max_bytes: int | None = None) -> Calla
     Args:
         fn: Any function that JAX can trace.
         max_bytes: Smaller arrays are not tiled. For one that is, scratch is a few times this, plus
-            the running totals. By default it is 1 GiB on a GPU or TPU. On the CPU it is 16 or
-            32 MiB, and tiling starts between 1 and 64 MiB, where it pays.
+            the running totals. By default, tiling starts where it pays: on a GPU or TPU between
+            1 and 4 GiB, and on the CPU between 1 and 64 MiB, with tiles of 16 or 32 MiB.
 
     Raises:
         ValueError: If `max_bytes` is not positive. When called, if a write by `fn` would be lost.
