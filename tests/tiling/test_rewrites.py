@@ -93,7 +93,7 @@ def wide(x):
 
 CASES = {
     "einsums": Case(lambda x, y: jnp.einsum("ik,jk,jl->il", x, y, y), []),
-    "triangles": Case(each_pair_once),
+    "triangles": Case(each_pair_once, []),
     "short_loops": Case(horner),
     "crossing_ties": Case(across_a_branch),
     "control_flow": Case(in_a_loop),
@@ -103,7 +103,7 @@ CASES = {
     "solvers": Case(solved),
     "products_as_matmuls": Case(lambda x, y: (wide(x)[:, None] * wide(y)).sum(-1)),
     "duplicates": Case(lambda x, y: kernel(x, y).sum(0) + kernel(x, y).max(0), []),
-    "triangles_as_masks": Case(each_pair_once, [*TIDY, pipeline.triangles]),
+    "triangles_as_masks": Case(each_pair_once, [pipeline.triangles, *TIDY]),
     "rankings_as_top_k": Case(ranked),
     "rows_as_batches": Case(labelled),
     "scatters_as_reductions": Case(scattered),

@@ -1,5 +1,8 @@
 """GPUs and TPUs. Their compilers choose layouts and fusions, so a tile is plain `lax` code."""
 
+from functools import partial
+
+import jax
 from jax import lax
 
 from .target import Prices, Target, bounds_at
@@ -34,7 +37,8 @@ TPU = Target(
     _BOUNDS,
     # Of the tiles that are within 1% of the fastest, the smallest are taken.
     Prices(_ESTIMATES, tie_break={"held byte": 1}, resolution=1.01, margins=(1.03,) * 3),
-    barrier=lax.optimization_barrier,
+    # One for each array: on a mesh, jaxlib 0.10 aborts at one that takes both results of a `top_k`.
+    barrier=partial(jax.tree.map, lax.optimization_barrier),
 )
 """It has a GPU's prices for want of its own, but nothing that is tuned for a GPU's compiler."""
 
