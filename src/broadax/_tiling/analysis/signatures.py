@@ -5,6 +5,7 @@ along a label of its results, and along any other if `REDUCERS` says how to merg
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple, TypeAlias
 from weakref import WeakKeyDictionary
@@ -105,7 +106,12 @@ def _labelled(value: Value, labels: Iterable[int | None]) -> Labels:
 
 
 def _own(value: Value) -> Labels:
-    return _labelled(value, range(len(value.shape)))
+    return _by_place(value.shape)
+
+
+@lru_cache(maxsize=4096)
+def _by_place(shape: tuple[int, ...]) -> Labels:
+    return tuple(None if n == 1 else place for place, n in enumerate(shape))
 
 
 def _from_result(op: Op, labels: Iterable[int | None], moves: bool = True) -> Signature:
@@ -380,7 +386,7 @@ def _signature(op: Op) -> Signature | None:
 
 def is_move(op: Op) -> bool:
     """Whether it only repeats or rearranges its operand, or counts."""
-    signature = signature_of(op)
+    signature = None if op.primitive in ELEMENTWISE else signature_of(op)
     return bool(signature and (signature.moves or op.primitive in (lax.iota_p, *RESHAPES)))
 
 
