@@ -87,14 +87,10 @@ def executed(
         if x.code in ("while", "conditional", "call", "async"):
             inner = times * (np.nan if x.trips is None else x.trips)
             if x.code == "conditional" and f'{EACH_IN_TURN}/cond"' in x.attributes:
-                yield from (
-                    y for z in x.callees for y in executed(z, weigh, inner / len(x.callees))
-                )
-                continue
-            branches = [list(executed(callee, weigh, inner)) for callee in x.callees]
-            yield from max(
-                branches, key=lambda each: sum(weigh(y) * n for y, n in each), default=()
-            )
+                for callee in x.callees:
+                    yield from executed(callee, weigh, inner / len(x.callees))
+            elif branches := [list(executed(callee, weigh, inner)) for callee in x.callees]:
+                yield from max(branches, key=lambda each: sum(weigh(y) * n for y, n in each))
 
 
 def products_in(x: Instruction) -> Iterator[tuple[Instruction, int]]:

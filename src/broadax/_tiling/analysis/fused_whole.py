@@ -17,8 +17,9 @@ FUSED_TERMS = 16
 ARGMIN_TERMS, ARGMIN_ROW = 64, 256
 """Into an `argmin`, so are up to so many, if its rows are so many times as long."""
 _COSTS = {"arithmetic": 1, "reduction": 1, "exp": 12, "division": 40, "function": 40}
+"""About what XLA reckons that an element costs, in additions."""
 _BYTE_COST = 2
-"""What XLA reckons that computing an element costs, and at least, writing or reading a byte."""
+"""The least that it reckons for writing or reading a byte."""
 _DISTANCE_COST = 11
 """With a reduction in it, XLA repeats little more than a distance in three dimensions, and once."""
 
@@ -44,14 +45,12 @@ def _is_fused(op: Op, region: Region) -> bool:
     """XLA stores a value of the pairs that is broadcast along their features."""
     if _is_reduction(op):
         rows = [_terms(x) for x in region.sinks if kind_of(x) == "argmin"]
-        is_found = len(_kernels(region.sinks)) == 1 and ARGMIN_ROW * _terms(op) <= min(
-            rows, default=0
-        )
+        is_long = ARGMIN_ROW * _terms(op) <= min(rows, default=0)
+        is_found = is_long and len(_kernels(region.sinks)) == 1
         return _terms(op) <= ARGMIN_TERMS if is_found else _terms(op) < FUSED_TERMS
     is_pointwise = op.primitive in ELEMENTWISE or is_move(op)
-    return is_pointwise and all(
-        x.size == op.results[0].size for x in region.values & {*op.operands}
-    )
+    virtual = region.values.intersection(op.operands)
+    return is_pointwise and all(x.size == op.results[0].size for x in virtual)
 
 
 def _kernels(sinks: Collection[Op]) -> set[Hashable]:
@@ -62,15 +61,16 @@ def _kernels(sinks: Collection[Op]) -> set[Hashable]:
 
 def _is_repeated(value: Value, region: Region) -> bool:
     """Whether computing it for each reduction that needs it is cheaper than storing it."""
-    later = flood(
-        [value], lambda x: (y for op in x.reader_ops for y in op.results if y in region.values)
-    )
+
+    def onward(x: Value) -> Collection[Value]:
+        return region.values.intersection(y for op in x.reader_ops for y in op.results)
+
+    later = flood([value], onward)
     uses = len(_kernels(region.sinks.intersection(op for x in later for op in x.reader_ops)))
     chain = flood([value], lambda x: region.values.intersection(x.made_from))
     ops = [x.op for x in chain if not is_move(x.op)]
-    work = sum(
-        _COSTS.get(kind_of(op), 1) * max(x.size for x in (*op.operands, *op.results)) for op in ops
-    )
+    sizes = ((op, max(x.size for x in (*op.operands, *op.results))) for op in ops)
+    work = sum(_COSTS.get(kind_of(op), 1) * size for op, size in sizes)
     if uses > 1 and any(x.dtype == bool for x in chain):  # which are cheap to store
         return False
     if uses > 1 and any(_is_reduction(op) and _terms(op) > 1 for op in ops):

@@ -33,6 +33,7 @@ from .work import Work, priced
 MAX_ORDERS = 4
 """So many dims are tried as the outermost."""
 MANY_FEATURES = 8
+"""From so many features on, tiles are also sized by what is stored of their pairs."""
 SQUARE_FROM = 16
 """With fewer rows in a tile, it may be faster to cut the columns too."""
 
@@ -254,7 +255,6 @@ class Tiler:
         yield Sizing(tile, self._bounds.room if costly else tile, MATMUL_ROWS, 1, target)
         for rows, room in self._bounds.taller if costly else ():
             yield Sizing(tile, room, rows, 1, target, self._written)
-        # Pairs with many features are stored without them, so many more fit into a tile.
         sizes = [x.size for x in self._written or ()] if self._bounds.taller else []
         is_lean = sizes and (costly or MANY_FEATURES * max(sizes) <= self.region.largest.size)
         for most in (tile, 2 * tile) if is_lean else ():

@@ -72,10 +72,10 @@ def _kernels(
     """Reductions along the same dims of the same arrays share one, unless one needs the other."""
     fused: dict[Tensor, Job] = {}
     depths, kernels = Counter[Tensor](), dict[Hashable, _Kernel]()
-    repeated = {
-        x for place in places if place.step.results[0].computed for x in place.step.operands
-    }
-    repeated = behind(repeated, makers_in(x.step for x in places if not x.step.reducer))
+    every = [place.step for place in places]
+    spread = (x for job in every if job.results[0].computed for x in job.operands)
+    repeated = behind(spread, makers_in(job for job in every if not job.reducer))
+    """What is broadcast back over the tile, as a row's maximum is."""
 
     def fused_into(job: Job) -> Iterable[Job]:
         return (fused[x] for x in job.operands if x in fused)
@@ -110,9 +110,8 @@ def _is_in_a_softmax(place: Place) -> bool:
     job: Job = place.step
     is_plain = kind_of(job.op) == "reduction" and not (depth_of(job.op) or job.fused)
     is_of_rows = is_plain and job.reduced == job.operands[0].dims[-1:]
-    is_short = extent(job.reduced, {}) <= FUSED_SOFTMAX and place.sizes.keys().isdisjoint(
-        job.reduced
-    )
+    is_whole = place.sizes.keys().isdisjoint(job.reduced)
+    is_short = is_whole and extent(job.reduced, {}) <= FUSED_SOFTMAX
     return is_of_rows and is_short and is_deep_product(job.region.largest)
 
 

@@ -289,9 +289,7 @@ class Operation:
     def _chain(self) -> list["Operation"]:
         """The arithmetic that leads to a gather's table from one array of its size, last first."""
         x, chain = self.job.operands[0], list[Operation]()
-        while (
-            (maker := self.maker(x)) and x.computed and x.dims and maker.op.primitive in _ARITHMETIC
-        ):
+        while x.computed and x.dims and x.value.made_by in _ARITHMETIC and (maker := self.maker(x)):
             if len(whole := [y for y in maker.job.operands if set(y.dims) == set(x.dims)]) != 1:
                 break
             x, chain = whole[0], [*chain, maker]
@@ -299,18 +297,14 @@ class Operation:
 
     def _picked_first(self) -> list[Block]:
         """A gather that comes before that arithmetic, so that XLA has no reason to store more."""
-        (table, indices), (axes, index_axes), chain = (
-            self.job.operands,
-            self.job.seen,
-            self._chain(),
-        )
+        (table, indices), (axes, index_axes) = self.job.operands, self.job.seen
         places, dims = self._array(self.read(indices, False), index_axes), self.job.results[0].dims
         extents, picked = extents_of(dims, self.spans), dict[Tensor, jax.Array]()
 
         def gathered(x: jax.Array, **more: Any) -> list[jax.Array]:
             return self._indexed([x, places], self._params() | {"fill_value": 0} | more)
 
-        for each in reversed(chain):
+        for each in reversed(self._chain()):
             for x in (x for x in each.job.operands if x not in picked):
                 if x.dims:
                     picked[x], *inside = gathered(self._array(self.read(x, False), axes))
@@ -319,9 +313,8 @@ class Operation:
             picked[each.job.results[0]] = each.apply(*map(picked.__getitem__, each.job.operands))
         result, fill = picked[table], self.op.eqn.params["fill_value"]
         if not inside and self.op.eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
-            (is_valid,) = gathered(
-                jnp.full_like(result, True, bool, self._shape(axes)), fill_value=False
-            )
+            everywhere = jnp.full_like(result, True, bool, self._shape(axes))
+            (is_valid,) = gathered(everywhere, fill_value=False)
             result = jnp.where(is_valid, result, np.array(fill, result.dtype))
         return [block_of(x, extents) for x in (result, *inside)]
 
@@ -333,9 +326,8 @@ class Operation:
 
         def selected(table: Any, index: Any, update: Any, place: Any) -> jax.Array:
             is_own = cast(_clamped(index, -drops, size - 1 + drops), dtype=place.dtype) == place
-            return JOINS[reducer_name(self.op)](
-                table, jnp.where(is_own, update, jnp.zeros_like(update))
-            )
+            own = jnp.where(is_own, update, jnp.zeros_like(update))
+            return JOINS[reducer_name(self.op)](table, own)
 
         blocks = [*(self.read(x, True) for x in self.job.operands), places]
         return elementwise(selected, blocks, self.extents, self.style)
