@@ -11,6 +11,8 @@ import numpy as np
 
 EACH_IN_TURN = "broadax_rounds"
 """The scope of a conditional whose branches all run equally often."""
+ONE_STEP = "broadax_one_step"
+"""The scope of a loop that runs once, though XLA is not told so."""
 
 _COMPUTATION = re.compile(r"^(ENTRY )?(%[\w.-]+) \(.*?\{$(.*?)^\}", re.M | re.S)
 _LINE = re.compile(r"^\s*(?:ROOT )?(%[\w.-]+) = (\(.*?\)|\S+) ([\w-]+)\((.*?)\)(?:, (.*))?$", re.M)
@@ -49,7 +51,8 @@ class Instruction(NamedTuple):
     def trips(self) -> int | None:
         """How often it runs its callee, if XLA knows that."""
         found = re.search(r'"known_trip_count":\{"n":"(\d+)"', self.attributes)
-        return 1 if self.code != "while" else found and int(found[1])
+        is_once = self.code != "while" or f'{ONE_STEP}/while"' in self.attributes
+        return 1 if is_once else found and int(found[1])
 
 
 def parsed(text: str) -> list[Instruction]:

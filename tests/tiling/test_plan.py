@@ -308,3 +308,10 @@ def test_the_peak_has_arguments_and_results_but_not_what_is_donated():
     assert donated.stock_peak - donated.stock_scratch == pytest.approx(weights + batch, abs=64)
     assert f"The peak is {memory(kept.peak)}, against {memory(kept.stock_peak)} in" in str(kept)
     assert memory(kept.peak) in kept._repr_html_().split("<table")[1]
+
+
+def test_a_loop_of_one_step_counts_once():
+    q, keys = (jax.ShapeDtypeStruct((n, 64), jnp.float32) for n in (100, 400_000))
+    fn = bx.fast(lambda q, keys: jnp.sort(q @ keys.T, 1)[:, 200_000], max_bytes=2**27)
+    assert "broadax_one_step" in jax.jit(fn).lower(q, keys).as_text(debug_info=True)
+    assert bx.plan(fn, q, keys).flops == 2 * 100 * 64 * 400_000

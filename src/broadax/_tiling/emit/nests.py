@@ -20,7 +20,7 @@ from ..._arrays.rounding import cast, hidden_zero, rounded_as_stored
 from ..._compat import unfused
 from ..._cpu.packs import FILL_VECTORS, Packing
 from ..._cpu.tiles import MIN_BYTES
-from ..._hlo import EACH_IN_TURN
+from ..._hlo import EACH_IN_TURN, ONE_STEP
 from ..analysis.signatures import keeps_its_order
 from ..ir.jobs import Dim, Job, Tensor, behind, makers_in, mesh_axes_of
 from ..ir.loops import Anchor, Loop, Nest, Rounds, Step, job_of, jobs_in, loops_in, placed
@@ -341,7 +341,11 @@ class _Runner(Tile):
             return step({loop.dim: span_at(cast(number, dtype=dtype), loop.dim, loop.block)}, carry)
 
         zero, trips = (np.array(n, dtype) for n in (0, loop.trips))
-        if trips == 1:  # XLA unrolls it, and would fuse into it what computes its operands
+        # XLA would unroll a loop of one step, and fuse into it what computes its operands.
+        if trips == 1 and self.style.target.has_cheap_branches:
+            with jax.named_scope(ONE_STEP):
+                return lax.fori_loop(zero, lax.optimization_barrier(trips), body, first)
+        if trips == 1:
             operands = _stored_operands(loop)
             self.keep(operands, self.style.target.barrier([self.block(x, False) for x in operands]))
         return lax.fori_loop(zero, trips, body, first)
