@@ -352,9 +352,11 @@ def test_a_mask_that_both_sides_share_does_not_stop_the_tiles():
     assert_gradients(loss, normal((90, 7)), normal((90, 7), seed=1), max_bytes=2**13)
 
 
-def test_a_picked_element_has_the_bits_that_it_has_in_its_tile():
+@pytest.mark.optimised
+@pytest.mark.parametrize("steps", [lambda d: (d + 0.1 + 0.7) / 1e-6, lambda d: d * 0.3 * 1.7 + 0.1])
+def test_a_picked_element_has_the_bits_that_it_has_in_its_tile(steps):
     def matches(x, y):
-        d = (x @ y.T + 0.1 + 0.7) / 1e-6
+        d = steps(x @ y.T)
         return (d == jnp.take_along_axis(d, d.argmax(1, keepdims=True), 1)).sum(1)
 
     args = normal((300, 9)), normal((200, 9), seed=1)

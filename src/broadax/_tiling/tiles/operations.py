@@ -45,7 +45,7 @@ _SCATTER = {
     for kind in signatures.INDEXINGS - {lax.gather_p}
 }
 """These trace the function that joins two elements anew, for a tile's dtype and mesh."""
-_ARITHMETIC = primitives("add convert_element_type neg sub")
+_ARITHMETIC = primitives("add convert_element_type mul neg sub")
 """These give a picked element the bits that it has in the tile. A division by a number may not."""
 _VARY = primitive("pvary")
 _SIZE_PARAMETERS = "limit_indices", "slice_sizes"
