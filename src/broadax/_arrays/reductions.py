@@ -1,6 +1,7 @@
 """Reductions that read their operand once, where the plain ones read it twice or sort it."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from math import isqrt
 from typing import Any
 
@@ -25,15 +26,19 @@ def peak_and_weight(x: jax.Array, axes: Sequence[int]) -> tuple[jax.Array, jax.A
     return peak, jnp.where(jnp.isfinite(peak), weight, jnp.exp(peak))
 
 
+def joined_counts(
+    pick: Callable[[Any, Any], jax.Array], a: Sequence[jax.Array], b: Sequence[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    """The extreme of two parts and how many equal it, from the same of each part."""
+    extreme = pick(a[0], b[0])
+    return extreme, lax.add(*(jnp.where(x == extreme, count, 0) for x, count in (a, b)))
+
+
 def extreme_and_count(
     x: jax.Array, axes: Sequence[int], largest: bool
 ) -> tuple[jax.Array, jax.Array]:
     """The maximum or the minimum of floats, and how many equal it."""
-
-    def joined(a: Sequence[jax.Array], b: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
-        extreme = (lax.max if largest else lax.min)(a[0], b[0])
-        return extreme, lax.add(*(jnp.where(x == extreme, count, 0) for x, count in (a, b)))
-
+    joined = partial(joined_counts, lax.max if largest else lax.min)
     start = np.array(-np.inf if largest else np.inf, x.dtype), np.int32(0)
     extreme, count = lax.reduce((x, jnp.ones_like(x, np.int32)), start, joined, axes)
     return extreme, count.astype(x.dtype)

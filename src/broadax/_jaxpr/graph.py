@@ -16,6 +16,7 @@ from math import prod
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
+from jax import lax
 from jax.extend import core
 
 from .._compat import open_jaxpr
@@ -92,6 +93,14 @@ class Value:
     @property
     def is_ref(self) -> bool:
         return hasattr(self.var.aval, "inner_aval")
+
+    @property
+    def unwrapped_index(self) -> Value | None:
+        """`i`, if this is `where(i < 0, ..., i)`, as indexing writes it for a negative index."""
+        if self.made_by is not lax.select_n_p or self.made_from[0].made_by is not lax.lt_p:
+            return None
+        tested, bound = self.made_from[0].made_from
+        return tested if tested is self.made_from[1] and bound.is_number(0) else None
 
     def is_number(self, number: Any) -> bool:
         return self.is_literal and bool(np.all(self.var.val == number))

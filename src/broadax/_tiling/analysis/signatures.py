@@ -37,6 +37,8 @@ stop_gradient sub tan tanh tanpi xor zeta
 """
 PLACEMENTS = primitives("sharding_constraint reshard")
 """These only say where on a mesh an array lies."""
+IDENTITIES = primitives("stop_gradient copy pvary name") | PLACEMENTS
+"""Each element of their result is that of their operand."""
 ELEMENTWISE = primitives(_ELEMENTWISE) | PLACEMENTS | {round_p, pin_p}
 REDUCERS = {
     **dict.fromkeys((lax.reduce_sum_p, sum_p, lax.dot_general_p), "sum"),

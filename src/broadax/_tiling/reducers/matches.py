@@ -6,10 +6,10 @@ It runs along with the extreme, and so spares a sweep.
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ..._arrays.reductions import joined_counts
 from ..analysis.signatures import JOINS, neutral
 from ..ir.jobs import Job, makers_in, total_type
 from ..tiles.spans import Spans
@@ -29,8 +29,7 @@ class MatchCount(Reducer):
         return [extreme, np.zeros((), total_type(self.job))]
 
     def update(self, state: Arrays, share: Arrays, spans: Spans) -> Arrays:
-        extreme = JOINS[MATCHES[str(self.job.reducer)]](state[0], share[0])
-        return extreme, lax.add(*(jnp.where(x == extreme, n, 0) for x, n in (state, share)))
+        return joined_counts(JOINS[MATCHES[str(self.job.reducer)]], state, share)
 
 
 def counting_forms(jobs: Sequence[Job], sinks: Sequence[Job]) -> Iterator[tuple[Job, Job]]:

@@ -21,8 +21,7 @@ from ..._arrays.exponents import decomposed, power_of_two
 from ..._arrays.operands import accumulator
 from ..._arrays.reductions import extreme_and_count, peak_and_weight
 from ..._arrays.rounding import cast
-from ..._jaxpr.primitives import primitives
-from ..analysis.signatures import PLACEMENTS, REDUCERS, neutral
+from ..analysis.signatures import IDENTITIES, REDUCERS, neutral
 from ..ir.jobs import Dim, Job, Tensor, makers_in, total_type
 from ..tiles.blocks import Block, block_of, reduced
 from ..tiles.spans import Spans
@@ -32,8 +31,7 @@ from .reducer import MAX_PLAIN_STEPS, Arrays, Collective, Collectives, Reducer, 
 LOGSUMEXP, SOFTMAX = "online logsumexp", "online softmax"
 """Its two names. In a `logsumexp`, the shift is 0 where the largest score is not finite."""
 
-_SAME = primitives("stop_gradient copy pvary name") | PLACEMENTS
-_KEEP = _SAME | {lax.convert_element_type_p}
+_KEEP = IDENTITIES | {lax.convert_element_type_p}
 _MAX_CHAIN = 8
 
 
@@ -194,7 +192,7 @@ def online_forms(jobs: Sequence[Job], sinks: Sequence[Job]) -> dict[Job, Job]:
 
     def maximum(x: Tensor, guarded: bool = False) -> tuple[Job, bool] | None:
         """The `max` that gives `x`, and whether `x` is 0 where that is not finite."""
-        if not (job := makers.get(source(x, _SAME))):
+        if not (job := makers.get(source(x, IDENTITIES))):
             return None
         match job.op.primitive, job.operands:
             case lax.reduce_max_p, _:

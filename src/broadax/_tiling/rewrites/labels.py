@@ -19,9 +19,8 @@ def _counted_axis(value: Value) -> int | None:
     kind, operands = value.made_by, value.made_from
     if kind is lax.iota_p:
         return value.op.eqn.params["dimension"] if value.dtype in (np.int32, np.int64) else None
-    if kind is lax.select_n_p and operands[0].made_by is lax.lt_p:  # for a negative index
-        tested, bound = operands[0].made_from
-        return _counted_axis(tested) if tested is operands[1] and bound.is_number(0) else None
+    if (index := value.unwrapped_index) is not None:
+        return _counted_axis(index)
     if kind is lax.convert_element_type_p and value.dtype in (np.int32, np.int64):
         return _counted_axis(operands[0])
     if kind is lax.broadcast_in_dim_p and (axis := _counted_axis(operands[0])) is not None:

@@ -91,10 +91,8 @@ def _coordinates(indices: Value) -> tuple[int, ...]:
     if op.primitive is lax.concatenate_p and op.eqn.params["dimension"] == 1:
         parts = list(map(_coordinates, op.operands))
         return sum(parts, ()) if all(parts) else ()
-    if op.primitive is lax.select_n_p and (test := op.operands[0].maker):  # for a negative index
-        is_below_zero = test.primitive is lax.lt_p and test.operands[1].is_number(0)
-        if is_below_zero and test.operands[0] is op.operands[1]:
-            return _coordinates(op.operands[1])
+    if (index := indices.unwrapped_index) is not None:
+        return _coordinates(index)
     widens = op.primitive is lax.convert_element_type_p and indices.dtype in (np.int32, np.int64)
     same = (widens or op.primitive in _KEEP_INDICES) and op.operands[0].size == indices.size
     return _coordinates(op.operands[0]) if same and len(_coordinates(op.operands[0])) == 1 else ()

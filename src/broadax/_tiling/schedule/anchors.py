@@ -11,14 +11,11 @@ from math import prod
 import jax.numpy as jnp
 from jax import lax
 
-from ..._jaxpr.primitives import primitives
-from ..analysis.signatures import PLACEMENTS
+from ..analysis.signatures import IDENTITIES
 from ..analysis.ties import Ties
 from ..ir.jobs import Dim, Job, Sizes, Tensor, behind, makers_in
 from ..ir.loops import Anchor, Rounds
 from .rounds import lagged_in
-
-_SAME = primitives("stop_gradient copy pvary name") | PLACEMENTS
 
 
 def anchors_for(
@@ -65,7 +62,7 @@ def _may_anchor(meeting: Job, pick: Job, makers: Mapping[Tensor, Job]) -> bool:
     if kind is lax.sub_p:
         return meeting.operands[0] is scores and pick.op.primitive is lax.reduce_max_p
     is_extreme = pick.op.primitive in (lax.reduce_max_p, lax.reduce_min_p)
-    return kind is lax.eq_p and is_extreme and _source(others[0], makers, _SAME) is pick
+    return kind is lax.eq_p and is_extreme and _source(others[0], makers, IDENTITIES) is pick
 
 
 def _source(x: Tensor, makers: Mapping[Tensor, Job], through: Collection[object]) -> Job | None:
@@ -97,7 +94,7 @@ def _holds(anchor: Anchor, lagged: Job, makers: Mapping[Tensor, Job]) -> bool:
         return lagged is pick
     if lagged.fused:
         return not anchor.compares and lagged.operands == pick.operands
-    widened = _source(terms, makers, {lax.convert_element_type_p, *_SAME})
+    widened = _source(terms, makers, {lax.convert_element_type_p, *IDENTITIES})
     return len(lagged.operands) == 1 and not {makers.get(terms), widened}.isdisjoint(anchor.weights)
 
 
