@@ -10,6 +10,7 @@ import optax
 from jax import lax
 from jax.nn import log_softmax, logsumexp
 
+import broadax as bx
 from benchmarks.matmuls import both, contrastive, cross_entropy, head
 from benchmarks.pairwise import squared_distances as distances
 
@@ -237,3 +238,16 @@ PROBLEMS = {
     "attention, by einsum": of_attention(attention_by_einsum, 4, 8192, 8, 64),
     "attention, forward": of_attention(attention, 1, 32_768, 8, 128, derive=None),
 }
+
+
+def chosen(only):
+    """The names of the problems that `only` names, or whose kind it does. With none, of all."""
+    return [name for name, x in PROBLEMS.items() if not only or {name, x.kind} & set(only)]
+
+
+def ways_of(problem):
+    """Stock JAX, `fast` with the derivative inside and outside, and a loop by hand."""
+    if not problem.derive:
+        return problem.fn, bx.fast(problem.fn), None, problem.by_hand
+    stock = problem.derive(problem.fn)
+    return stock, bx.fast(stock), problem.derive(bx.fast(problem.fn)), problem.by_hand

@@ -4,12 +4,10 @@ import argparse
 import sys
 from statistics import mean
 
-import broadax as bx
-
 from .__main__ import row
 from .compilers import INSTALLED, array, compiled, mesh_of, scratch
 from .floor import floor_of
-from .problems import PROBLEMS
+from .problems import PROBLEMS, chosen, ways_of
 
 
 def compiled_for(problem, fn, devices=1):
@@ -24,14 +22,6 @@ def compiled_for(problem, fn, devices=1):
     return compiled(fn, *(argument(i, *each) for i, each in enumerate(problem.arguments)))
 
 
-def ways_of(problem):
-    """Stock JAX, `fast` with the derivative inside and outside, and a loop by hand."""
-    if not problem.derive:
-        return problem.fn, bx.fast(problem.fn), None, problem.by_hand
-    stock = problem.derive(problem.fn)
-    return stock, bx.fast(stock), problem.derive(bx.fast(problem.fn)), problem.by_hand
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="*", help="the names of some problems, or their kinds")
@@ -42,9 +32,8 @@ def main():
     row(["Floor (GiB of scratch)", "Stock JAX, ms", "`fast`", "Derivative outside", "By hand"])
     row(["---"] * 5)
     ratios = {}
-    for name, problem in PROBLEMS.items():
-        if options.only and {name, problem.kind}.isdisjoint(options.only):
-            continue
+    for name in chosen(options.only):
+        problem = PROBLEMS[name]
         stock, *others, by_hand = ways_of(problem)
         ways = stock, *others, by_hand if options.devices == 1 else None
         programs = [fn and compiled_for(problem, fn, options.devices) for fn in ways]

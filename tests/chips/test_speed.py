@@ -9,8 +9,8 @@ from jax import lax
 import broadax as bx
 from chips.compilers import INSTALLED, array, compiled, mesh_of, scratch
 from chips.floor import floor_of
-from chips.problems import PROBLEMS
-from chips.speed import compiled_for, ways_of
+from chips.problems import PROBLEMS, ways_of
+from chips.speed import compiled_for
 from chips.traffic import traffic
 from tests.oracles import error, normal
 
