@@ -13,11 +13,7 @@ import pytest
 from jax import lax
 from jax.experimental import checkify
 from jax.extend import core
-from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad, mlir
-from jax.sharding import AbstractMesh, NamedSharding
-from jax.sharding import PartitionSpec as P
 
 import broadax as bx
 from broadax import _internals as internals
@@ -208,26 +204,22 @@ def test_checkify_takes_a_rule():
     assert result.shape == X.shape
 
 
-def test_the_partitioner_asks_what_each_device_runs():
-    mesh, asked = AbstractMesh((4,), ("i",)), []
-
-    def partition(shapes, shardings, result, result_sharding, key):
-        asked.append((key, shardings[0].tile_assignment_dimensions()))
-        wanted = internals.hlo_sharding(NamedSharding(mesh, P("i")), 1)
-        total = jax.make_jaxpr(lambda x: [lax.psum(x, "i"), x], axis_env=[("i", 4)])
-        module = internals.module_for_each_device(total(np.ones(2, np.float32)), mesh, ["cpu"])
-        return module, [wanted], internals.hlo_tuple_sharding(result, [wanted] * 2)
+def test_a_lowering_rule_can_lower_its_whole_program_again():
+    texts = []
 
     def rule(context, x):
-        names = {"call_target_name": "a_test", "backend_config": ir.StringAttr.get("key")}
-        return stablehlo.CustomCallOp([x.type] * 2, [x], **names).results[:1]
+        if "again" not in str(context.module_context.module.operation.attributes["sym_name"]):
+            texts.append(str(internals.lowered_again("again")))
+        return [x]
 
-    call = core.Primitive("call_back")
+    call = core.Primitive("lowers_again")
     call.def_abstract_eval(lambda x: x)
-    mlir.register_lowering(call, rule)
-    internals.register_partitioner("a_test", partition)
-    result = jax.jit(call.bind)(put(np.arange(8, dtype=np.float32), AUTO, ("a", "b")))
-    assert (result.tolist(), asked) == ([12, 16] * 4, [(b"key", [4])])
+    mlir.register_lowering(call, rule, cacheable=False)
+    fn = jax.jit(lambda x: jnp.cos(lax.map(jax.jit(call.bind), x)), donate_argnums=0)
+    fn.lower(put(np.ones((4, 8), np.float32), AUTO, None, "b"))
+    (text,) = texts
+    assert "cosine" in text
+    assert '[{}, {"b"}]' in text
 
 
 NEW_IN_0_12 = "acospi asinpi atan2pi atanpi cospi exp2m1 fma fmuladd log2p1 polynomial sinpi tanpi"
@@ -253,11 +245,11 @@ def test_the_broadcasts_of_vmap_can_be_told_from_those_of_rank_promotion():
 MOVED = """
 import jax, jax.numpy as jnp, numpy as np, pytest
 from jax.experimental import checkify
-from jax.experimental.custom_partitioning import custom_partitioning
 
 jax.config.update("jax_num_cpu_devices", 2)
-checks, partitioning = checkify.checkify.__globals__, custom_partitioning.__call__.__globals__
-table, _ = checks.pop("error_checks"), partitioning.pop("xc")
+checks = checkify.checkify.__globals__
+table = checks.pop("error_checks")
+del jax.interpreters.mlir.lower_jaxpr_to_module
 import broadax as bx
 checks["error_checks"] = table
 
@@ -267,8 +259,8 @@ assert abs(fn(x) - 64 * 64 * np.sin(1)) < 0.1
 with pytest.raises(RuntimeError, match="under `checkify`.*private hook has moved"):
     checkify.checkify(fn, checkify.nan_checks)(x)
 mesh = jax.make_mesh((2,), ("i",), (jax.sharding.AxisType.Auto,))
-with pytest.raises(RuntimeError, match="automatic mesh.*private hook has moved"):
-    fn(jax.device_put(x, jax.NamedSharding(mesh, jax.P("i"))))
+with pytest.warns(UserWarning, match="automatic mesh.*private hook has moved.*explicit axes"):
+    assert abs(fn(jax.device_put(x, jax.NamedSharding(mesh, jax.P("i")))) - fn(x)) < 0.1
 """
 
 

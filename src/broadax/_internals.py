@@ -13,16 +13,13 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from operator import attrgetter
 from traceback import walk_stack
 from typing import Any
 
 import jax
 from jax.experimental import checkify
-from jax.experimental.custom_partitioning import custom_partitioning
 from jax.extend import core, source_info_util
 from jax.interpreters import mlir
-from jax.sharding import NamedSharding
 
 
 def _moved(feature: str, error: Exception) -> RuntimeError:
@@ -227,56 +224,19 @@ def _refuse_checkify(primitive: Any, error: Exception) -> None:
     primitive.bind = refusing
 
 
-# XLA's partitioner
-
-_AUTOMATIC = "tile on an automatic mesh (explicit axes need no hook)"
+# Lowering
 
 
-def _partitioning(path: str) -> Any:
-    """A name such as "xc.HloSharding", as the module of `custom_partitioning` sees it."""
-    module, _, rest = path.partition(".")
-    with _in_order_to(_AUTOMATIC):
-        return attrgetter(rest)(custom_partitioning.__call__.__globals__[module])
+def lowered_again(name: str) -> Any:
+    """The program that is being lowered now, as a new module of this `name`.
 
-
-@functools.cache
-def register_partitioner(target: str, partition: Callable[..., Any]) -> None:
-    """Has XLA ask `partition` what each device runs in the place of a custom call of `target`.
-
-    JAX's own `custom_partitioning` names each call by an address in memory, so that no program
-    with one is ever found in the compilation cache.
+    A lowering rule is given only its own equation. The rest is among the arguments of a caller.
     """
-    register = functools.partial(
-        _partitioning("xc.register_custom_call_partitioner"),
-        target,
-        lambda user_sharding, *_: user_sharding,
-        partition,
-        lambda *_: None,
-        True,
-    )
-    for_plugins = _partitioning("xb.register_plugin_callbacks")
-    register()
-    for_plugins(register)
-
-
-def hlo_sharding(sharding: NamedSharding, rank: int) -> Any:
-    with _in_order_to(_AUTOMATIC):
-        return sharding._to_xla_hlo_sharding(rank)
-
-
-def hlo_tuple_sharding(shape: Any, shardings: Sequence[Any]) -> Any:
-    return _partitioning("xc.HloSharding.tuple_sharding")(shape, shardings)
-
-
-def module_for_each_device(closed: Any, mesh: Any, platforms: Sequence[str]) -> bytes:
-    """`closed` as a partitioner hands it to XLA. Its collectives name the axes of `mesh`.
-
-    It has no source lines, since XLA would look their numbers up among those of the whole program.
-    """
-    context = mlir.SPMDAxisContext(mesh, frozenset(mesh.axis_names))
-    no_lines = _partitioning("mlir.config.traceback_in_locations_limit")(0)
-    with no_lines, _partitioning("core.extend_axis_env_nd")(mesh.shape.items()):
-        module = _partitioning("mlir.build_mlir_module_helper")(
-            closed, name="tiles", platforms=platforms, backend=None, axis_context=context
-        )
-    return mlir.module_to_bytecode(module)
+    with _in_order_to("see the whole program"):
+        lower, stack = mlir.lower_jaxpr_to_module, walk_stack(sys._getframe())
+        frames = {frame.f_code: frame for frame, _ in reversed(list(stack))}
+        own = dict(frames[inspect.unwrap(lower).__code__].f_locals)
+        # JAX deletes this one on the way. What is donated has no bearing on shardings.
+        own |= {"module_name": name, "donated_args": [False] * len(own["in_avals"])}
+        arguments = {key: own[key] for key in inspect.signature(lower).parameters}
+    return lower(**arguments).module

@@ -23,6 +23,8 @@ EXPECTED_OUTPUT = {
     "quickstart": r"tiles 1 of 1 .* \d{3} MiB.* is (\S+)\n +bx.fast +\d\d? MiB.* is \1\n"
     r".*accidental broadcast at .*x @ weights - y.*stock JAX +256\n +bx.precise +32768",
     "stft": "bins match.*inverse restores.*derivative.*matches",
+    "train_on_a_mesh": r"stock JAX +(9|1\d)\.\d GiB.*bx.fast +[12]\.\d GiB"
+    r".*stock JAX +(8\.\d)[^\n]* (7\.\d)\d+\n +bx.fast +\2[^\n]* \3\d+\n",
     "two_processes": "worker 1.*they match",
 }
 

@@ -103,6 +103,9 @@ class Value:
         return tested if tested is self.made_from[1] and bound.is_number(0) else None
 
     def is_number(self, number: Any) -> bool:
+        """Outside `set_mesh`, JAX moves each number to the mesh of the array that it meets."""
+        if self.made_by is primitive("reshard"):
+            return self.op.operands[0].is_number(number)
         return self.is_literal and bool(np.all(self.var.val == number))
 
     def sources(self) -> set[Value]:

@@ -4,8 +4,7 @@ import contextlib
 import functools
 import inspect
 import sysconfig
-from collections.abc import Callable, Iterable, Iterator
-from contextvars import ContextVar, copy_context
+from collections.abc import Iterable, Iterator
 from itertools import takewhile
 from pathlib import Path
 from traceback import walk_stack
@@ -87,18 +86,7 @@ def user_frame(traceback: Any) -> Frame | None:
 def callers() -> list[Frame]:
     """The frames that are running now, innermost first, but for JAX's and broadax's."""
     frames = ((frame.f_code, frame.f_lasti) for frame, _ in walk_stack(inspect.currentframe()))
-    own = [f for f in frames if not (_in_jax(f[0].co_filename) or _is_ours(f[0].co_filename))]
-    return _borrowed.get() or own
-
-
-_borrowed: ContextVar[list[Frame] | None] = ContextVar("broadax_callers", default=None)
-
-
-def as_if_from_here(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`fn`, which sees the present callers and context variables even if an XLA thread runs it."""
-    context = copy_context()
-    context.run(_borrowed.set, callers())
-    return lambda *args: context.copy().run(fn, *args)
+    return [f for f in frames if not (_in_jax(f[0].co_filename) or _is_ours(f[0].co_filename))]
 
 
 @functools.cache

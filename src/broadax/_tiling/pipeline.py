@@ -12,6 +12,7 @@ from .emit.attempts import has_its_attempts
 from .emit.device import OnOneDevice, Rule, Run, evaluating, untiled
 from .ir import verifier
 from .ir.naming import graphs_of
+from .mesh.drafts import Drafted, is_draft
 from .mesh.shard_maps import OnMesh
 from .options import Options, Setting
 from .remat.crossings import crossing_ties
@@ -58,7 +59,8 @@ def lowered(run: Run, wrap: Callable[[Any, Options], Any]) -> Rule:
     run = run._replace(jaxpr=rewritten(run.jaxpr, [high_level_functions], setting))
     # With a log, a run that the precheck has ruled out is still scheduled, for the reasons.
     is_scheduled = run.may_tile or log.is_on()
-    if not (is_scheduled or run.plans_sums):
+    is_spread = run.may_tile and setting.devices
+    if not (is_spread if is_draft(run.context) else is_scheduled or run.plans_sums):
         return untiled(run, run.jaxpr)
     flat = rewritten(run.jaxpr, [calls], setting)
     flat = rewritten(flat, [idle_pins], setting, [dead_code])
@@ -69,10 +71,13 @@ def lowered(run: Run, wrap: Callable[[Any, Options], Any]) -> Rule:
     if not is_scheduled:
         return untiled(run, flat)
     tileable, fusible = rewritten(flat, FOR_TILES, setting, TIDY), run.fusible_inputs()
+    drafted = Drafted(run.context, tileable) if is_spread else None
+    if drafted and is_draft(run.context):  # which only serves to learn the shardings
+        return drafted.lower
     schedule = scheduled(rewritten(tileable, [late_factors], setting, TIDY), setting, fusible)
     if not has_its_attempts(schedule.scope, schedule.steps):
         schedule = scheduled(tileable, setting, fusible)
-    emitter = OnMesh(run, schedule) if setting.devices else OnOneDevice(run, schedule)
+    emitter = OnMesh(schedule, drafted) if drafted else OnOneDevice(run, schedule)
     log.tell_of_run(schedule.steps, schedule.decisions, emitter.decisions, setting, run.may_tile)
     if run.may_tile and emitter.has_tiles:
         return emitter.lower

@@ -33,10 +33,12 @@ class Dim:
     mesh_axes: MeshAxes = ()
     """Those that it is split over, the major one first."""
     shards: int = 1
+    padding: int = 0
+    """How many elements the last shards have that the whole dim lacks."""
 
     @property
     def full_size(self) -> int:
-        return self.size * self.shards
+        return self.size * self.shards - self.padding
 
     def tiles(self, block: int) -> int:
         return -(-self.size // block)

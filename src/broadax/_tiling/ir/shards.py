@@ -17,11 +17,13 @@ def shards_of(names: MeshAxes, sizes: MeshSizes) -> int:
 
 
 class Sharder:
-    """Splits each dim in `over` over its mesh axes, whose `sizes` divide it."""
+    """Splits each dim in `over` over its mesh axes, with padding if they do not divide it."""
 
     def __init__(self, over: Mapping[Dim, MeshAxes], sizes: MeshSizes) -> None:
         counts = {dim: shards_of(names, sizes) for dim, names in over.items() if names}
-        self._new: dict[Any, Any] = {x: Dim(x.size // n, over[x], n) for x, n in counts.items()}
+        self._new: dict[Any, Any] = {
+            x: Dim(x.tiles(n), over[x], n, -x.size % n) for x, n in counts.items()
+        }
 
     def __call__(self, part: Part) -> Part:
         """Any part of the IR, or a container of such parts, with those dims replaced."""

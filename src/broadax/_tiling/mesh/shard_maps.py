@@ -1,174 +1,119 @@
-"""Running the nests of a schedule on a mesh.
+"""Running the nests of a schedule on a mesh, each in a `shard_map`.
 
-Where the types say how a group is sharded, its nests run in a `shard_map`. Elsewhere the
-partitioner is asked. The operands are brought into place by XLA, before the loops.
+XLA brings the operands into place, before the loops.
 """
 
-import uuid
-from collections.abc import Hashable, Iterable, Sequence
-from functools import cached_property, partial
-from itertools import groupby
+from collections.abc import Iterable, Sequence
+from functools import partial
+from itertools import dropwhile, groupby
+from math import prod
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+from jax import lax
 from jax.interpreters import mlir
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-from ..._arrays.sharding import explicit_sharding, mesh_axes, partitions
-from ..._jaxpr.fingerprints import fingerprint
 from ..._jaxpr.graph import Op, Value
-from ..._jaxpr.locations import as_if_from_here
-from ..analysis.precheck import precheck
-from ..emit.device import Run
 from ..emit.nests import run_nest
-from ..ir.jobs import Tensor, extent
-from ..ir.loops import Pass
-from ..ir.shards import MeshSizes
-from ..report import log
+from ..ir.jobs import Axes, Dim, Tensor, extent, mesh_axes_of
 from ..report.decisions import Decision
 from ..schedule.search import Schedule
-from .groups import Group, Sharded, Spec, groups_of, operands_of, results_of
-from .partitioner import PLATFORMS, ForEachDevice, Question, ask, partition_spec
+from .drafts import UNLEARNT, Drafted
+from .groups import Sharded, groups_of
+from .shardings import Shardings, from_types
 from .whole import Whole
-
-EXPORTED = "is on an automatic mesh, whose shardings an export cannot wait for; use explicit axes"
-UNTOLD = "is on an automatic mesh, whose shardings this compiler does not tell; use explicit axes"
-
-
-def _typed_mesh(x: Value) -> Any:
-    """The mesh of `x`, if its type says all about its sharding."""
-    mesh = x.var.aval.sharding.mesh
-    is_typed = mesh.explicit_axes and all(mesh.shape[name] == 1 for name in mesh.auto_axes)
-    return mesh if is_typed else None
-
-
-def _typed_spec(x: Value) -> Spec:
-    sharding = x.var.aval.sharding
-    parts = map(mesh_axes, partitions(sharding, len(x.shape)))
-    return tuple(tuple(name for name in part if sharding.mesh.shape[name] > 1) for part in parts)
 
 
 class OnMesh:
-    """Emits a schedule on a mesh.
+    """Emits a schedule on a mesh. `OnOneDevice` has the same attributes."""
 
-    Attributes:
-        decisions: Those that are made by now. The partitioner's are logged when it asks.
-        has_tiles: Whether any nest may yet run in tiles.
-    """
-
-    def __init__(self, run: Run, schedule: Schedule) -> None:
-        self._scope, self._schedule, self._options = schedule.scope, schedule, run.setting.options
-        self._groups: dict[Pass, Group] = {}
-        self._passes: dict[Any, Pass] = {}
-        for tiler, chosen in schedule.tilings.items():
-            self._groups |= groups_of(tiler, chosen, bool(_typed_mesh(tiler.region.largest)))
-            self._passes |= {nest.steps: each for each, nest in chosen.nests.items()}
-        self._decided: dict[Pass, Sharded | None] = {}
+    def __init__(self, schedule: Schedule, drafted: Drafted) -> None:
+        self._schedule = schedule
+        self._sharded: dict[Any, tuple[Sharded, Shardings]] = {}
+        """By the steps of each nest that runs in tiles."""
         self.decisions: list[Decision] = []
-        for each, group in self._groups.items():
-            if decided := self._decide(run.context, group, each):
-                self.decisions += decided[:1] if each is group.passes[0] else ()
-                self._decided[each] = decided[1]
+        for tiler, chosen in schedule.tilings.items():
+            shardings = from_types(tiler.region.largest) or drafted.shardings
+            for group in groups_of(tiler, chosen):
+                if not shardings:
+                    self.decisions.append(group.left_alone(UNLEARNT))
+                    continue
+                decision, nests = group.sharded(shardings)
+                self.decisions.append(decision)
+                self._sharded |= {chosen.nests[x].steps: (y, shardings) for x, y in nests.items()}
         self.decisions += (x for x in schedule.decisions if x.cause)
-        self.has_tiles = any(self._decided.get(each, True) for each in self._groups)
-
-    def _decide(
-        self, context: mlir.LoweringRuleContext, group: Group, each: Pass
-    ) -> tuple[Decision, Sharded | None] | None:
-        module = context.module_context
-        if mesh := _typed_mesh(each.sinks[0].region.largest):
-            specs = {x: _typed_spec(x.value) for x in group.arrays(each)}
-            return group.sharded(each, specs, mesh.shape)
-        if module.lowering_parameters.for_export:
-            return group.left_alone(EXPORTED), None
-        if not PLATFORMS.issuperset(context.platforms or module.platforms):
-            return group.left_alone(UNTOLD), None
-        return None
+        self.has_tiles = bool(self._sharded)
 
     def lower(self, context: mlir.LoweringRuleContext, *operands: Any) -> Sequence[Any]:
-        whole = Whole(context, dict(zip(self._scope.inputs, operands, strict=True)))
+        scope = self._schedule.scope
+        shardings = next(iter(self._sharded.values()))[1]
+        known = dict(zip(scope.inputs, operands, strict=True))
+        whole = Whole(context, known, partial(shardings.constrained, context))
         for is_plain, alike in groupby(self._schedule.steps, lambda step: isinstance(step, Op)):
             steps: list[Any] = list(alike)
             if is_plain:
                 whole.lower(steps)
             for nest in () if is_plain else steps:
-                whole.known.update(self._lowered(self._passes[nest.steps], whole))
-        return whole.arrays(self._scope.outputs)
+                if nest.steps in self._sharded:
+                    whole.known.update(self._lowered(*self._sharded[nest.steps], whole))
+                else:
+                    whole.arrays([x.value for job in nest.sinks for x in job.results])
+        return whole.arrays(scope.outputs)
 
-    def _lowered(self, each: Pass, whole: Whole) -> Iterable[tuple[Value, Any]]:
-        """The results of its sinks."""
-        tensors = self._groups[each].shown(each), operands_of(each), results_of(each)
-        shown, operands, results = ([x.value for x in xs] for xs in tensors)
-        if each not in self._decided:
-            arrays = whole.arrays([*shown, *operands]), whole.arrays(results)
-            return zip(results, ask(whole.context, self._question(each), *arrays), strict=True)
-        if not (sharded := self._decided[each]):
-            return zip(results, whole.arrays(results), strict=True)
-        program, mesh = self._program(each, sharded), _typed_mesh(each.sinks[0].region.largest)
-        made = zip(results, _shard_mapped(program, mesh, operands, whole), strict=True)
-        return [(x, _placed(whole.context, x, array)) for x, array in made]
+    def _lowered(
+        self, sharded: Sharded, shardings: Shardings, whole: Whole
+    ) -> Iterable[tuple[Value, Any]]:
+        """The results of its sinks. The axes are made automatic, so any sharding may come in."""
+        nest, operands, results = sharded
+        names = {*shardings.mesh.explicit_axes, *shardings.mesh.auto_axes}
+        mesh = shardings.mesh.update_axis_types(dict.fromkeys(names, AxisType.Auto))
+        specs = {"in_specs": tuple(map(_spec, operands)), "out_specs": list(map(_spec, results))}
 
-    def _program(self, each: Pass, sharded: Sharded) -> ForEachDevice:
-        operands, results = operands_of(each), results_of(each)
+        @partial(jax.shard_map, mesh=mesh, axis_names=names, check_vma=False, **specs)
+        def on_each_device(*arrays: jax.Array) -> list[jax.Array]:
+            given = dict(zip(operands, arrays, strict=True))
+            made = run_nest(nest, self._schedule.target, given.__getitem__, on_mesh=True)
+            return [made[x].reshape([extent(axis, {}) for axis in _axes_of(x)]) for x in results]
 
         def fn(*arrays: jax.Array) -> list[jax.Array]:
-            given = dict(zip(map(sharded.shards.get, operands), arrays, strict=True))
-            made = run_nest(sharded.nest, self._schedule.target, given.__getitem__, on_mesh=True)
-            return [made[x].reshape(_shape_of(x)) for x in map(sharded.shards.__getitem__, results)]
+            made = on_each_device(*map(_padded, operands, arrays))
+            return list(map(_unpadded, results, made))
 
-        return ForEachDevice(fn, *(list(map(sharded.spec, xs)) for xs in (operands, results)))
-
-    @cached_property
-    def _names(self) -> tuple[str, Hashable]:
-        """A `Question`'s name and identity. For `plan` they are new, so that no cache answers."""
-        if log.is_recording():
-            return str(uuid.uuid4()), None
-        values = [*self._scope.inputs, *(x for op in self._scope.ops for x in op.results)]
-        places = {x: place for place, x in enumerate(values)}
-        calls = [[places[x.value] for x in g.arrays(each)] for each, g in self._groups.items()]
-        outline = self._options, [x.shape for x in values], calls
-        return repr(outline), fingerprint(self._scope.body.jaxpr)
-
-    def _question(self, each: Pass) -> Question:
-        group = self._groups[each]
-
-        @as_if_from_here
-        def answer(specs: Sequence[Spec | None], sizes: MeshSizes) -> ForEachDevice | None:
-            given = dict(zip(group.arrays(each), specs, strict=True))
-            decision, sharded = group.sharded(each, given, sizes)
-            if each is group.passes[0]:
-                log.tell([decision], self._options)
-            return sharded and self._program(each, sharded)
-
-        (name, identity), number = self._names, list(self._groups).index(each)
-        is_wide = precheck(self._scope.body.jaxpr).is_wide
-        return Question(answer, f"{name} {number}", identity, is_wide)
+        values, sharding = [x.value for x in operands], NamedSharding(mesh, PartitionSpec())
+        arrays = whole.arrays(values)
+        avals = [jax.core.ShapedArray(x.shape, x.dtype, sharding=sharding) for x in values]
+        with jax.sharding.use_abstract_mesh(mesh):
+            made = mlir.lower_fun(fn)(whole.context.replace(avals_in=avals), *arrays)
+        pairs = zip((x.value for x in results), made, strict=True)
+        return [(x, shardings.constrained(whole.context, x, array)) for x, array in pairs]
 
 
-def _shape_of(shard: Tensor) -> list[int]:
-    return [extent(axis, {}) for axis in shard.axes]
+def _axes_of(shard: Tensor) -> Axes:
+    """As it crosses the `shard_map`. An axis is taken apart unless a shard is one stretch of it."""
+
+    def is_stretch(axis: tuple[Dim, ...]) -> bool:
+        rest = list(dropwhile(lambda dim: dim.size == 1, axis))[1:]
+        return not (mesh_axes_of(rest) or any(dim.padding for dim in axis))
+
+    return tuple(x for axis in shard.axes for x in ([axis] if is_stretch(axis) else zip(axis)))
 
 
-def _placed(context: mlir.LoweringRuleContext, value: Value, array: Any) -> Any:
-    """`array`, with the sharding that the type of `value` has."""
-    if not (sharding := explicit_sharding(value.var.aval)):
-        return array
-    rule = mlir.lower_fun(lambda x: [jax.reshard(x, sharding)])
-    with jax.sharding.use_abstract_mesh(sharding.mesh.abstract_mesh):
-        return rule(context.replace(avals_in=[value.var.aval]), array)[0]
+def _spec(shard: Tensor) -> PartitionSpec:
+    return PartitionSpec(*(mesh_axes_of(axis) or None for axis in _axes_of(shard)))
 
 
-def _shard_mapped(
-    program: ForEachDevice, mesh: Any, operands: Sequence[Value], whole: Whole
-) -> Sequence[Any]:
-    """Lowers `program` in a `shard_map`. Its axes are automatic, so it takes any sharding."""
-    names = {*mesh.explicit_axes, *mesh.auto_axes}
-    mesh = mesh.update_axis_types(dict.fromkeys(names, AxisType.Auto))
-    ins, outs = (list(map(partition_spec, specs)) for specs in program[1:])
-    manual = partial(jax.shard_map, mesh=mesh, axis_names=names, check_vma=False)
-    fn = manual(program.fn, in_specs=tuple(ins), out_specs=outs)
-    sharding = NamedSharding(mesh, PartitionSpec())
-    avals = [jax.core.ShapedArray(x.shape, x.dtype, sharding=sharding) for x in operands]
-    arrays = whole.arrays(operands)
-    with jax.sharding.use_abstract_mesh(mesh):
-        return mlir.lower_fun(fn)(whole.context.replace(avals_in=avals), *arrays)
+def _full_shape(shard: Tensor) -> list[int]:
+    return [prod(dim.full_size for dim in axis) for axis in _axes_of(shard)]
+
+
+def _padded(shard: Tensor, x: jax.Array) -> jax.Array:
+    """With as many elements for each device. That is how XLA holds it anyway."""
+    edges = [(0, sum(dim.padding for dim in axis), 0) for axis in _axes_of(shard)]
+    x = x.reshape(_full_shape(shard))
+    return lax.pad(x, jnp.zeros((), x.dtype), edges) if any(map(any, edges)) else x
+
+
+def _unpadded(shard: Tensor, x: jax.Array) -> jax.Array:
+    return x[tuple(map(slice, _full_shape(shard)))].reshape(shard.value.shape)

@@ -1,8 +1,10 @@
 """Lowering a run's operations on whole arrays, as stock JAX does, each only when it is wanted."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import groupby
 from typing import Any, NamedTuple
 
+from jax import lax
 from jax.interpreters import mlir
 
 from ..._compat import lowered_as_it_is
@@ -14,6 +16,9 @@ class Whole(NamedTuple):
     context: mlir.LoweringRuleContext
     known: dict[Value, Any]
     """MLIR's value for each input, and for each result so far."""
+    set_apart: Callable[[Value, Any], Any] = lambda _, array: array
+    """For a slice. To XLA's partitioner `x[:, :-1]` is `x` itself if their shards have one shape.
+    Where it has to gather both, it then takes one for the other. A constraint keeps them apart."""
 
     def lower(self, ops: Sequence[Op]) -> None:
         """Lowers `ops` anew, and what they need if it is not yet `known`."""
@@ -22,10 +27,14 @@ class Whole(NamedTuple):
             return (x.op for x in op.operands if x.maker and x not in self.known)
 
         ops = sorted(flood(ops, missing), key=lambda op: op.number)
-        made = dict.fromkeys(x for op in ops for x in op.results)
-        read = (x for op in ops for x in op.operands if not (x.is_literal or x in made))
-        arrays = self._lowered(list(dict.fromkeys(read)), ops, list(made))
-        self.known.update(zip(made, arrays, strict=True))
+        for is_slice, alike in groupby(ops, lambda op: op.primitive is lax.slice_p):
+            stretch = list(alike)
+            made = dict.fromkeys(x for op in stretch for x in op.results)
+            read = (x for op in stretch for x in op.operands if not (x.is_literal or x in made))
+            arrays = self._lowered(list(dict.fromkeys(read)), stretch, list(made))
+            self.known.update(
+                zip(made, map(self.set_apart, made, arrays) if is_slice else arrays, strict=True)
+            )
 
     def arrays(self, values: Sequence[Value]) -> Sequence[Any]:
         self.lower([x.op for x in values if x.maker and x not in self.known])

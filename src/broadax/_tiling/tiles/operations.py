@@ -32,7 +32,7 @@ from .blocks import (
     product_of,
     reduced,
 )
-from .spans import Spans, extents_of, in_array, in_tile, index_type, is_cut
+from .spans import Spans, counted, extents_of, in_array, in_tile, index_type, is_cut
 from .strided import in_reading_order, patch_for
 
 Read = Callable[[Tensor, bool], Block]
@@ -97,16 +97,16 @@ class Operation:
         return self._on_arrays()
 
     def operand(self, place: int, styled: bool) -> Block:
-        """An operand of a reduction, with a neutral value in its stale elements."""
+        """An operand of a reduction, with a neutral value where it is stale or padding."""
         x = self.job.operands[place]
         name = (signatures.ACCUMULATIONS | REDUCERS)[self.op.primitive].removeprefix("arg")
         return self.only_fresh(self.read(x, styled), neutral(name, x.value.dtype))
 
     def only_fresh(self, block: Block, nothing: np.ndarray, more: Sequence[Dim] = ()) -> Block:
-        """`block`, with `nothing` where it is stale along the reduced dims, or along `more`."""
+        """`block`, with `nothing` where it does not count along the reduced dims or `more`."""
         for dim in dict.fromkeys((*more, *self.job.reduced)):
-            if (span := self.spans.get(dim)) and span.stale is not None:
-                blocks = block, block_of(span.fresh(), {dim: span.size})
+            if (counts := counted(dim, self.spans)) is not None:
+                blocks = block, block_of(counts, {dim: len(counts)})
                 masked = elementwise(
                     lambda x, fresh: jnp.where(fresh, x, nothing), blocks, self.extents, self.style
                 )
@@ -170,7 +170,7 @@ class Operation:
         """What a reduction or a thin matmul joins."""
         if reducer_name(self.op).removeprefix("arg") in ("max", "min", "and", "or"):
             # In a sweep a stale element has the same bits as before, and so changes no extreme.
-            is_exact = self.style.sweep is not None
+            is_exact = self.style.sweep and not any(dim.padding for dim in self.job.reduced)
             return self.read(self.job.operands[0], True) if is_exact else self.operand(0, True)
         factors = [self.operand(i, True).map(self._widened) for i in range(len(self.job.operands))]
         if len(factors) == 1:

@@ -2,6 +2,7 @@
 
 All tiles of a loop have one size. If that does not divide the dim, the last tile overlaps the one
 before, so nothing is padded. What they share is *stale* in the last: it counts in no result there.
+Nor does the *padding* of a dim that the devices do not divide, which may hold anything.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -88,6 +89,17 @@ def start_of(dim: Dim, spans: Spans, dtype: np.dtype) -> Any:
     start = spans[dim].start.astype(dtype) if dim in spans else 0
     names = dim.mesh_axes
     return start + lax.axis_index(names).astype(dtype) * dim.size if names else start
+
+
+def counted(dim: Dim, spans: Spans) -> jax.Array | None:
+    """Which elements of a tile along `dim` are neither stale nor padding, unless all are."""
+    span = spans.get(dim)
+    fresh = span.fresh() if span and span.stale is not None else None
+    if not dim.padding:
+        return fresh
+    places = lax.iota(index_type(dim.size * dim.shards), span.size if span else dim.size)
+    inside = places + start_of(dim, spans, places.dtype) < dim.full_size
+    return inside if fresh is None else inside & fresh
 
 
 def in_array(place: jax.Array, factors: Sequence[Dim], spans: Spans) -> jax.Array:
