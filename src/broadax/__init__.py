@@ -2,7 +2,7 @@
 
 import sys as _sys
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 
 # `python -m broadax` imports this first, and must leave the import of JAX to its script.
 if _sys.argv[:1] != ["-m"] or _sys.orig_argv[-len(_sys.argv)] not in ("broadax", "-mbroadax"):

@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 import broadax as bx
 from benchmarks import idioms, pairwise
-from chips.compilers import GPUS, array, compiled, mesh_of, scratch
+from chips.compilers import array, compiled, mesh_of, scratch
 from chips.meshes import LAYOUTS, arguments
 from chips.reading import results
 from chips.traffic import collectives_in, traffic
@@ -115,14 +115,31 @@ def test_a_head_on_four(chip, layout, kind):
         program = compiled(fn, *args)
         assert traffic(program) <= 1.1 * traffic(stock)
         assert not any(x.in_loop for x in collectives_in(program) if rows or x.nbytes > 2**20)
-        assert scratch(program) <= (4 * 2**30 if typed or chip in GPUS else 1.1 * scratch(stock))
+        assert scratch(program) <= 4 * 2**30
+
+
+@pytest.mark.parametrize("loss", [heads.shifted, heads.flattened])
+def test_a_shifted_head_whose_sequence_is_sharded(chip, loss):
+    """Stock JAX takes 6 GiB or more on each H100, and gathers the logits to flatten them."""
+    mesh, both = mesh_of(chip, 4), partial(jax.value_and_grad, argnums=(0, 1))
+    h, w = (
+        array(mesh, (8, 4096, 2048), jnp.bfloat16, None, "data"),
+        array(mesh, (131_072, 2048), jnp.bfloat16),
+    )
+    args = h, w, array(mesh, (8, 4096), jnp.int32, None, "data")
+    stock = compiled(both(loss), *args)
+    for fn in bx.fast(both(loss)), both(bx.fast(loss)):
+        program = compiled(fn, *args)
+        assert traffic(program) <= 1.1 * traffic(stock)
+        assert scratch(program) <= scratch(stock) / 2
 
 
 def test_a_plan_for_four_chips_that_are_not_there(chip):
     mesh = mesh_of(chip, 4)
     a = array(mesh, (65_536, 512), jnp.bfloat16, "data")
     plan = bx.plan(jax.grad(heads.two_sided, (0, 1)), a, a)
-    assert plan.arrays[0].tiled == (plan.scratch < plan.stock_scratch / 2) == (chip in GPUS)
+    assert plan.arrays[0].tiled
+    assert plan.scratch < plan.stock_scratch / 2
 
 
 def test_a_plan_for_a_chip_that_is_not_there(chip):

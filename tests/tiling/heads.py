@@ -39,6 +39,11 @@ def shifted(h, w, labels):
     return cross_entropy(30 * jnp.tanh((h @ w.T + w[:, 0]) / 30)[:, :-1], labels[:, 1:]).mean()
 
 
+def flattened(h, w, labels):
+    logits = (h @ w.T).astype(jnp.float32)[:, :-1].reshape(-1, len(w))
+    return cross_entropy(logits, labels[:, 1:].ravel()).mean()
+
+
 def focal(h, w, labels):
     loss = cross_entropy(h @ w.T, labels)
     return ((1 - jnp.exp(-loss)) ** 2 * loss).mean()

@@ -139,11 +139,6 @@ def test_a_mixed_mesh_is_exported(platform):
     assert scratch(ours) < scratch(stock) / 4
 
 
-def flattened(h, w, labels):
-    logits = (h @ w.T)[:, :-1].reshape(-1, len(w))
-    return heads.cross_entropy(logits, labels[:, 1:].ravel()).mean()
-
-
 def odd_vocabulary(h, w, labels):
     return heads.one_hot(h, w[:-3], labels % 1000)
 
@@ -158,7 +153,7 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("loss", [heads.shifted, flattened, odd_vocabulary, heads.plain])
+@pytest.mark.parametrize("loss", [heads.shifted, heads.flattened, odd_vocabulary, heads.plain])
 def test_a_head_with_an_axis_that_the_devices_do_not_divide(loss, layout):
     rows, weights = LAYOUTS[layout]
     args = put(H, AUTO, *rows), put(W, AUTO, *weights), put(LABELS, AUTO, *rows[:2])

@@ -106,10 +106,9 @@ class Group:
             return self.left_alone(obstacles[0]), {}
         sharder = Sharder(settled, sizes)
         candidate = self._tiler.for_shards(self._chosen, self._passes, sharder)
-        main, gathered = sharder(self._probes[0]), self._gathered(settled, shardings)
-        if drawback := self._drawback(candidate, main, sharder, gathered):
+        if drawback := self._drawback(candidate, settled, sharder, shardings):
             return self.left_alone(drawback), {}
-        found = {}
+        main, found = sharder(self._probes[0]), {}
         for each, nest in zip(self._passes, candidate.nests.values(), strict=True):
             operands, results = _operands_of(each), _results_of(each)
             ends = *results, *sorted(operands, key=lambda x: -x.nbytes({}))
@@ -151,19 +150,25 @@ class Group:
         operands, sizes = _operands_of(self._passes[0]), shardings.mesh.shape
         sharder = Sharder(self._extended(settled, operands, shardings)[0], sizes)
         for x, shard in zip(operands, map(sharder, operands), strict=True):
-            had = tuple(name for names in shardings.spec_of(x.value) or () for name in names)
-            if shards_of(had, sizes) > shards_of(mesh_axes_of(shard.dims), sizes):
+            if shardings.shards(x.value) > shards_of(mesh_axes_of(shard.dims), sizes):
                 yield shard
 
     def _drawback(
-        self, candidate: Candidate, main: Tensor, sharder: Sharder, gathered: Iterable[Tensor]
+        self,
+        candidate: Candidate,
+        settled: Mapping[Dim, MeshAxes],
+        sharder: Sharder,
+        shardings: Shardings,
     ) -> str | None:
         """Why these shards are better left alone."""
-        region, nbytes = self._tiler.region, main.nbytes({})
-        share = nbytes / region.largest.footprint
+        region, main = self._tiler.region, sharder(self._probes[0])
+        # Stock JAX may gather the array on its way, as it does to flatten two sharded axes.
+        virtual = (x.value for each in self._passes for x in _virtual_in(each))
+        nbytes, most = main.nbytes({}), max(x.footprint / shardings.shards(x) for x in virtual)
+        share = max(nbytes, most) / region.largest.footprint
         if not region.is_large(self._tiler.target.bounds, share):
             return SMALL_SHARDS
-        for x in gathered:  # XLA may rather move the large array
+        for x in self._gathered(settled, shardings):  # XLA may rather move the large array
             if extent(x.dims, {}) > extent(main.dims, {}):
                 return f"is smaller on each device than {named(x.value)}, which tiles would gather"
         for job in map(sharder, (job for each in self._passes for job in each.sinks)):

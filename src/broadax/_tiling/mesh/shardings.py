@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from itertools import pairwise
+from math import prod
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -26,6 +27,10 @@ class Shardings(NamedTuple):
     """`None` stands for a sharding that no `Spec` on this mesh describes."""
     constrained: Callable[[mlir.LoweringRuleContext, Value, Any], Any]
     """MLIR's value for a result of tiles, with its sharding, which what follows may need."""
+
+    def shards(self, x: Value) -> int:
+        """Into how many shards it is split."""
+        return prod(self.mesh.shape[name] for names in self.spec_of(x) or () for name in names)
 
 
 def from_types(x: Value) -> Shardings | None:
