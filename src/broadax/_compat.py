@@ -51,6 +51,10 @@ passes `library_may_read`, the result of one of our loops, or the result of `wri
 """
 
 
+SCATTERS_PADDING = _JAXLIB < (0, 12)
+"""Whether a scatter can add the padding of updates that the devices do not divide."""
+
+
 LIBRARY_STREAMS = _JAXLIB >= (0, 12)
 """Whether the CPU kernel library is sure to hold only a few rows of a matmul that it then sums."""
 

@@ -50,7 +50,7 @@ class OnMesh:
         scope = self._schedule.scope
         shardings = next(iter(self._sharded.values()))[1]
         known = dict(zip(scope.inputs, operands, strict=True))
-        whole = Whole(context, known, partial(shardings.constrained, context))
+        whole = Whole(context, known, shardings)
         for is_plain, alike in groupby(self._schedule.steps, lambda step: isinstance(step, Op)):
             steps: list[Any] = list(alike)
             if is_plain:

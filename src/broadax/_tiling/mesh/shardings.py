@@ -25,8 +25,10 @@ class Shardings(NamedTuple):
     mesh: AbstractMesh
     spec_of: Callable[[Value], Spec | None]
     """`None` stands for a sharding that no `Spec` on this mesh describes."""
-    constrained: Callable[[mlir.LoweringRuleContext, Value, Any], Any]
-    """MLIR's value for a result of tiles, with its sharding, which what follows may need."""
+    constrained: Callable[..., Any]
+    """From a context, a value and MLIR's value for it, to MLIR's value with its sharding.
+
+    With `evenly`, an axis that the devices do not divide is not split."""
 
     def shards(self, x: Value) -> int:
         """Into how many shards it is split."""
@@ -46,7 +48,7 @@ def _typed_spec(x: Value) -> Spec:
     return tuple(tuple(name for name in part if sharding.mesh.shape[name] > 1) for part in parts)
 
 
-def _as_typed(context: mlir.LoweringRuleContext, value: Value, array: Any) -> Any:
+def _as_typed(context: mlir.LoweringRuleContext, value: Value, array: Any, **_: bool) -> Any:
     if not (sharding := explicit_sharding(value.var.aval)):
         return array
     rule = mlir.lower_fun(lambda x: [jax.reshard(x, sharding)])
@@ -112,11 +114,15 @@ def from_placements(
             : len(x.shape)
         ]
 
-    def constrained(_: mlir.LoweringRuleContext, x: Value, array: Any) -> Any:
+    def constrained(_: mlir.LoweringRuleContext, x: Value, array: Any, evenly: bool = False) -> Any:
         if not x.shape:
             return array
-        replicated = Placement(whole, ((),) * ir.RankedTensorType(array.type).rank)
-        return sdy.sharding_constraint(array, split.get(x.var, replicated).attribute())
+        shape = ir.RankedTensorType(array.type).shape
+        on, parts = split.get(x.var, (whole, ((),) * len(shape)))
+        if evenly:
+            counts = (prod(part.end // part.start for part in axis) for axis in parts)
+            parts = tuple(() if n % m else y for n, m, y in zip(shape, counts, parts, strict=True))
+        return sdy.sharding_constraint(array, Placement(on, parts).attribute())
 
     return Shardings(mesh, spec_of, constrained)
 
