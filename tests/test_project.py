@@ -38,6 +38,7 @@ STAGES = [
     "rewrites",
     "tiles",
     "reducers",
+    "masks",
     "schedule",
     "emit",
     "mesh",

@@ -11,8 +11,8 @@ import numpy as np
 
 EACH_IN_TURN = "broadax_rounds"
 """The scope of a conditional whose branches all run equally often."""
-ONE_STEP = "broadax_one_step"
-"""The scope of a loop that runs once, though XLA is not told so."""
+STEPS = "broadax_steps_{}"
+"""The scope of a loop whose length XLA is not told, with the number of steps to reckon with."""
 
 _COMPUTATION = re.compile(r"^(ENTRY )?(%[\w.-]+) \(.*?\{$(.*?)^\}", re.M | re.S)
 _LINE = re.compile(r"^\s*(?:ROOT )?(%[\w.-]+) = (\(.*?\)|\S+) ([\w-]+)\((.*?)\)(?:, (.*))?$", re.M)
@@ -51,8 +51,13 @@ class Instruction(NamedTuple):
     def trips(self) -> int | None:
         """How often it runs its callee, if XLA knows that."""
         found = re.search(r'"known_trip_count":\{"n":"(\d+)"', self.attributes)
-        is_once = self.code != "while" or f'{ONE_STEP}/while"' in self.attributes
-        return 1 if is_once else found and int(found[1])
+        return 1 if self.code != "while" else found and int(found[1])
+
+    @property
+    def steps(self) -> float:
+        """`trips`, or else what its scope says, or else NaN."""
+        told = re.search(STEPS.format(r"([\d.]+)") + '/while"', self.attributes)
+        return self.trips if self.trips is not None else float(told[1]) if told else np.nan
 
 
 def parsed(text: str) -> list[Instruction]:
@@ -88,7 +93,7 @@ def executed(
     for x in body:
         yield x, times
         if x.code in ("while", "conditional", "call", "async"):
-            inner = times * (np.nan if x.trips is None else x.trips)
+            inner = times * x.steps
             if x.code == "conditional" and f'{EACH_IN_TURN}/cond"' in x.attributes:
                 for callee in x.callees:
                     yield from executed(callee, weigh, inner / len(x.callees))

@@ -20,10 +20,11 @@ from ..._arrays.rounding import cast, hidden_zero, rounded_as_stored
 from ..._compat import unfused
 from ..._cpu.packs import FILL_VECTORS, Packing
 from ..._cpu.tiles import MIN_BYTES
-from ..._hlo import EACH_IN_TURN, ONE_STEP
+from ..._hlo import EACH_IN_TURN, STEPS
 from ..analysis.signatures import keeps_its_order
 from ..ir.jobs import Dim, Job, Tensor, behind, makers_in, mesh_axes_of
 from ..ir.loops import Anchor, Loop, Nest, Rounds, Step, job_of, jobs_in, loops_in, placed
+from ..ir.shards import Substitution
 from ..reducers.reducer import Arrays, Collectives, Reducer
 from ..reducers.table import reducer_for
 from ..targets.target import Target
@@ -32,6 +33,7 @@ from ..tiles.spans import Spans, index_type, sliced, span_at, updated
 from ..tiles.tile import Tile, on_the_line_of
 from .anchors import Kept
 from .lanes import Lanes, State, without_overflow
+from .skips import Skipping
 from .together import reduced_together
 from .unfusing import worth_storing
 
@@ -188,8 +190,14 @@ class _Runner(Tile):
         written = [x for job in own if job.results[0] not in begun for x in job.results]
         self._style_invariants(loop)
 
-        def advanced(tile: _Runner, steps: Sequence[Step], span: Spans, carry: Any) -> Any:
-            inner, made = _with_states(passed | begun, carry[0]), makers_in(jobs_in(steps))
+        def advanced(
+            tile: _Runner,
+            steps: Sequence[Step],
+            span: Spans,
+            carry: Any,
+            named: Totals | None = None,
+        ) -> Any:
+            inner, made = _with_states(named or passed | begun, carry[0]), makers_in(jobs_in(steps))
             if loop.is_swept:
                 tile.run([step for step in steps if step not in loop.sinks], inner)
                 for job, share in reduced_together(tile, loop.sinks).items():
@@ -213,8 +221,18 @@ class _Runner(Tile):
             with jax.named_scope(EACH_IN_TURN):
                 return lax.switch(self.round_number, branches, carry)
 
+        def narrowed(tile: _Runner, carry: Any, narrow: Substitution) -> Any:
+            tile.looped, tile.stores, sweep = narrow((tile.looped, tile.stores, tile.style.sweep))
+            tile.style = tile.style._replace(sweep=sweep)
+            span, named = {loop.dim: tile.spans[loop.dim]}, passed | begun
+            named = dict(zip(narrow(list(named)), named.values(), strict=True))
+            return advanced(tile, narrow(loop.body), span, carry, named)
+
         first = _states(passed | begun), [self._filled(loop, x) for x in written]
-        states, arrays = self._repeated(loop, step, first)
+        if loop.skips:
+            states, arrays = Skipping(self, loop, list(passed | begun), narrowed).run(first)
+        else:
+            states, arrays = self._repeated(loop, step, first)
         totals |= _with_states(passed, states[: len(passed)])
         self._finish_all(_with_states(begun, states[len(passed) :]).values(), loop)
         self.keep_arrays(written, arrays)
@@ -341,9 +359,13 @@ class _Runner(Tile):
             return step({loop.dim: span_at(cast(number, dtype=dtype), loop.dim, loop.block)}, carry)
 
         zero, trips = (np.array(n, dtype) for n in (0, loop.trips))
+        if loop.dim in self.live:
+            numbers, count, mean = self.live[loop.dim]
+            with jax.named_scope(STEPS.format(f"{mean:f}")):
+                return lax.fori_loop(zero, count, lambda turn, x: body(numbers[turn], x), first)
         # XLA would unroll a loop of one step, and fuse into it what computes its operands.
         if trips == 1 and self.style.target.has_cheap_branches:
-            with jax.named_scope(ONE_STEP):
+            with jax.named_scope(STEPS.format(1)):
                 return lax.fori_loop(zero, lax.optimization_barrier(trips), body, first)
         if trips == 1:
             operands = _stored_operands(loop)

@@ -117,7 +117,7 @@ def _outside_runs(jaxpr: Any, least: int) -> Iterator[Decision]:
 
 
 def _entry(decision: Decision, callers: Sequence[locations.Frame]) -> Intermediate:
-    value, _, reason, tile, _ = decision
+    value, _, reason, tile, *_ = decision
     line, libraries = locations.line_and_libraries(chain(value.op.frames(), callers))
     return Intermediate(
         value.shape,

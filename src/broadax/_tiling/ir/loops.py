@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
 
 from ..._jaxpr.graph import Value
 from ..analysis.regions import Region
-from .jobs import Dim, Job, Sizes
+from .jobs import Dim, Job, Sizes, Tensor
 
 
 class Pass(NamedTuple):
@@ -64,6 +67,56 @@ class Branches(NamedTuple):
     """For each round, the jobs that it runs after the shared ones."""
 
 
+class Gate(NamedTuple):
+    """Where `mask` has the value `closed`, nothing counts. See NOTE [Dead blocks]."""
+
+    mask: Tensor
+    closed: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Skips:
+    """How each tile of a loop leaves out its dead blocks of `columns`.
+
+    A compiled body has one width. So the tiles are sorted into a few `widths`, each with a loop of
+    its own, and a tile fills its width up with dead blocks.
+    """
+
+    columns: Dim
+    block: int
+    jobs: tuple[Job, ...]
+    """All those of the pass."""
+    gates: tuple[Gate, ...]
+    live: np.ndarray
+    """For each tile and block, whether it may count, as far as that is known when planning."""
+    widths: tuple[int, ...]
+    """In blocks, the narrowest first. With none, a loop over the columns takes the live ones."""
+    is_one_stretch: bool
+    """Whether a tile takes its first live block and those after it, and so has to gather none."""
+    reads_data: bool
+    """Whether the live blocks are found again when the program runs."""
+    is_guarded: bool
+
+    def size_of(self, width: int) -> int:
+        """The columns in so many blocks. Those after the last whole one are always gathered."""
+        rest = 0 if self.is_one_stretch else self.columns.size % self.block
+        return min(width * self.block + rest, self.columns.size)
+
+    def needs(self, live: Any) -> Any:
+        """The width that each tile needs."""
+        if self.is_one_stretch:
+            return (live.shape[1] - live[:, ::-1].argmax(1) - live.argmax(1)) * live.any(1)
+        return live[:, : self.columns.size // self.block if self.widths else None].sum(1)
+
+    @property
+    def share(self) -> float:
+        """Of the columns that are computed, as far as that is known when planning."""
+        if not self.widths:
+            return float(self.live.mean())
+        sizes = np.array(list(map(self.size_of, self.widths)))
+        return sizes[np.searchsorted(self.widths, self.needs(self.live))].mean() / self.columns.size
+
+
 class Loop(NamedTuple):
     """Runs `body` for each `block` elements of `dim`. The results of `sinks` outlast it."""
 
@@ -74,6 +127,7 @@ class Loop(NamedTuple):
     sweep: Sweep | None = None
     rounds: Rounds | None = None
     branches: Branches | None = None
+    skips: Skips | None = None
 
     @property
     def trips(self) -> int:

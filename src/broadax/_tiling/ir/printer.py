@@ -23,6 +23,10 @@ def outline(steps: Iterable[Step]) -> str:
 
 
 def _manner(loop: Loop) -> str:
+    if skips := loop.skips:
+        sizes = ", ".join(str(skips.size_of(width)) for width in skips.widths) or "the live ones"
+        notes = ", by the data" * skips.reads_data + ", guarded" * skips.is_guarded
+        return f", with {sizes} of {skips.columns.size} columns{notes}"
     if loop.rounds:
         return f" in {len(loop.lagged) + 1} rounds{' apart' * (loop.rounds.anchors is not None)}"
     return f" in a sweep of {count(loop.sweep.folds, 'fold')}" if loop.sweep else ""

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from math import prod
+from statistics import fmean
 from typing import Any, NamedTuple
 
 from jax import lax
@@ -15,7 +16,7 @@ from ..._jaxpr.primitives import primitive
 from ..analysis.rules import GROWTH, depth_of
 from ..analysis.signatures import is_move, signature_of
 from ..ir.jobs import Axes, extent
-from ..ir.loops import Nest, loops_in, placed
+from ..ir.loops import Nest, Skips, loops_in, placed
 from ..markers import stored_p
 from ..options import Options
 
@@ -36,6 +37,22 @@ class Decision(NamedTuple):
     """`None` if it is tiled. Otherwise a reason, or the stored value that is to blame."""
     tile: Shape | None = None
     passes: int = 0
+    skips: Sequence[Skips | None] = ()
+    """Those of each pass."""
+
+    @property
+    def share(self) -> float:
+        """Of its elements that a pass computes, on average. Masks from data may leave fewer."""
+        return fmean(x.share if x else 1 for x in self.skips or [None])
+
+    @property
+    def saving(self) -> str:
+        """What it skips, as words that follow its tiles."""
+        if not any(self.skips):
+            return ""
+        share = f"{self.share:.0%} of it" if self.share < 1 else "what the masks leave"
+        by_data = self.share < 1 and any(x and x.reads_data for x in self.skips)
+        return f", computing {'up to ' * by_data}{share}"
 
 
 def tiled(value: Value, axes: Axes, nests: Collection[Nest]) -> Decision:
@@ -49,7 +66,8 @@ def tiled(value: Value, axes: Axes, nests: Collection[Nest]) -> Decision:
     blocks = making or [sizes for _, sizes in places]
     tiles = (tuple(extent(axis, sizes) for axis in axes) for sizes in blocks)
     ops = list(dict.fromkeys(job.op for job, _ in places))
-    return Decision(value, ops, None, min(tiles, key=prod), len(nests))
+    skips = [next((x.skips for x in loops_in(nest.steps) if x.skips), None) for nest in nests]
+    return Decision(value, ops, None, min(tiles, key=prod), len(nests), skips)
 
 
 def named(array: Any) -> str:

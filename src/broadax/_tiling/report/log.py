@@ -39,14 +39,14 @@ def is_on() -> bool:
 
 def tell(decisions: Iterable[Decision], options: Options) -> None:
     for decision in decisions:
-        value, ops, _, tile, passes = decision
+        value, ops, _, tile, passes, _ = decision
         reason = reason_of(decision, options)
         if (records := _records.get()) is not None:
             records.append(decision._replace(cause=reason))
         if tile is None:
             logger.info(_STAYS, _lines([value.op.eqn]), named(value), reason)
         else:
-            how = f"{passes} pass{'es' * (passes != 1)} over tiles of {list(tile)}"
+            how = f"{passes} pass{'es' * (passes != 1)} over tiles of {list(tile)}{decision.saving}"
             logger.info("tiled: %s: %s in %s", _lines(op.eqn for op in ops), named(value), how)
 
 

@@ -1,8 +1,8 @@
 """The ways to tile one region, and what each of them costs."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
-from functools import cached_property, partial
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from functools import cache, cached_property, partial
 from math import inf, prod
 from typing import Any, NamedTuple, TypeAlias
 
@@ -22,6 +22,7 @@ from ..reducers.softmax import online_forms
 from ..report import log
 from ..report.decisions import FASTER, LAYER, named
 from ..targets.target import MATMUL_ROWS, MAX_PASSES, MINOR, Prices, Target
+from . import skips
 from .costs import peak_of, work_in
 from .kernels import kernels_left_alone
 from .ordering import Rules
@@ -125,6 +126,7 @@ class Tiler:
         if not target.has_kernel_library:
             self._written = self.region.written(target.spares_traffic) | self._isolated
         self._online = online_forms(graph.jobs, graph.sinks)
+        self._masked = cache(partial(skips.masked, meetings=ties.meetings, target=target))
         self._dims = self._ranked_dims()
         self._unrolled = unrolled_in(graph) if target.has_sweeps else None
         self.may_sweep = self._unrolled is not None and ties.repeat_in_sweeps
@@ -180,17 +182,41 @@ class Tiler:
         if rules.unrolled is not None:
             swept = partial(as_sweep, operations=MAX_OPERATIONS // max(len(passes), 2))
             sized: Any = swept if self.target.has_lanes else as_reduction
-            loops = {each: sized(each, rules.unrolled, self._tile) for each in passes}
+            sized = partial(sized, unrolled=rules.unrolled, tile=self._tile)
+            loops = {each: sized(each, {}) for each in passes}
             to_store = dict.fromkeys(self._iterated(loops), ITERATED)
             to_store |= dict.fromkeys(self._found.layers & self.region.values, LAYER)
-            return self._priced(choice, loops, rules, to_store, 0)
+            price = partial(self._priced, choice, rules=rules, to_store=to_store, excess=0)
+            ways = partial(skips.in_sweeps, swept=sized, target=self.target)
+            return self._skipping(price(loops), ways, price)
         candidates: dict[Hashable, Candidate] = {}
         for sizing in self._sizings():
             if sizing.matmul_rows > 1 or all(any(x.flaws) for x in candidates.values()):
                 loops = as_loops(passes, rules, sizing, {})
                 if (key := tuple(loops.values())) not in candidates or any(candidates[key].flaws):
                     candidates[key] = self._judged(choice, loops, rules, sizing)
-        return cheapest(list(candidates.values()), self.target.prices)
+        best, sizing = (
+            cheapest(list(candidates.values()), self.target.prices),
+            next(self._sizings()),
+        )
+        price = partial(self._judged, choice, rules=rules, sizing=sizing)
+        return self._skipping(best, partial(skips.in_tiles, sizing=sizing), price)
+
+    def _skipping(
+        self, plain: Candidate, ways: Callable[..., Any], price: Callable[[Loops], Candidate]
+    ) -> Candidate:
+        """`plain`, but where it is faster, with loops that leave out what a mask hides."""
+        nests, is_swept = {**plain.nests}, bool(plain.choice and plain.choice.sweeps)
+        for each, nest in plain.nests.items():
+            if found := self._masked(each, is_swept=is_swept):
+                alone = price({each: nest.steps})
+                widths = min(2 + int(alone.seconds / SHORTEST), skips.MAX_WIDTHS)
+                every = [alone, *(price({each: x}) for x in ways(found, widths=widths))]
+                nests[each] = min(every, key=lambda x: (x.flaws.excess, x.seconds)).nests[each]
+        if all(nests[each].steps is nest.steps for each, nest in plain.nests.items()):
+            return plain
+        new = price({each: nest.steps for each, nest in nests.items()})
+        return min(plain, new, key=lambda x: (x.flaws, x.seconds))
 
     def _priced(
         self, choice: Choice, loops: Loops, rules: Rules, to_store: dict[Value, str], excess: float
@@ -199,11 +225,11 @@ class Tiler:
         nests = {each: Nest(self.region, x, rules.isolated, rounded) for each, x in loops.items()}
         work = Work(float)
         for nest in nests.values():
-            for kind, amount in work_in(nest, self.target).items():
+            own = work_in(nest._replace(steps=skips.narrowed(nest.steps)), self.target)
+            for kind, amount in (*own.items(), *skips.gathering(nest.steps).items()):
                 work[kind] += amount
         if self._written is not None and rules.unrolled is None:
-            peaks = (peak_of(steps, {}, self._written) for steps in loops.values())
-            work["held byte"] = max(peaks, default=0)
+            work["held byte"] = _peak(loops, self._written)
         excess = inf if 1e-9 * priced(work, prices.compiling) > MAX_COMPILING else excess
         flaws = Flaws(False, bool(to_store), excess)
         return self._told(Candidate(choice, nests, flaws, to_store), work)
@@ -274,7 +300,7 @@ class Tiler:
         to_store |= dict.fromkeys(self._iterated(loops), ITERATED)
         bounds, largest = self._bounds, self.region.largest
         room = sizing.room if sizing.matmul_rows > MATMUL_ROWS else bounds.room
-        excess = max([0, *(peak_of(steps, {}, sizing.written) - room for steps in loops.values())])
+        excess = max(_peak(loops, sizing.written) - room, 0)
         shortfall = _shortfall(places, largest) if self.target.charges_for_totals else 0
         if shortfall and bounds.are_defaults and not bounds.residuals and _totals(places):
             return self._priced(choice, loops, rules, to_store, excess)._replace(saves_little=True)
@@ -327,6 +353,11 @@ class Tiler:
         sources = (y for x in read for y in x.made_from)
         before = flood(sources, lambda x: self.region.values.intersection(x.made_from))
         return [x for x in read if x not in before]
+
+
+def _peak(loops: Loops, written: Collection[Value] | None) -> int:
+    widest = (skips.narrowed(steps, widest=True) for steps in loops.values())
+    return max((peak_of(steps, {}, written) for steps in widest), default=0)
 
 
 def _totals(places: Sequence[Place]) -> int:

@@ -126,7 +126,7 @@ def as_loops(
             forms = [
                 _with_running_sums(each.jobs, each.sinks, rules, sizing, inner) for each in group
             ]
-            bodies = [[_in_pieces(job, sizing, inner) for job in jobs] for jobs, _ in forms]
+            bodies = [[in_pieces(job, sizing, inner) for job in jobs] for jobs, _ in forms]
         for each, body in zip(group, bodies, strict=True):
             loops[each] = hoisted(Loop(dim, block, tuple(body), each.sinks))
     return {each: loops[each] for each in passes}
@@ -151,7 +151,7 @@ def _in_rounds(each: Pass, rules: Rules, sizing: Sizing, sizes: Sizes) -> tuple[
     (dim, jobs, sinks), cut, tile = each, dict[Dim, int](), sizes
     while dim not in cut:
         block, outer = _blocks([jobs], dim, rules, sizing, tile)
-        others = (x for x in rules.order if _may_cut(jobs, x, [*cut, dim], sizes))
+        others = (x for x in rules.order if may_cut(jobs, x, [*cut, dim], sizes))
         inner = next(others, None) if outer else None
         cut[dim] = outer if inner and outer else block
         tile, dim = {**sizes, **cut}, inner or dim
@@ -168,7 +168,7 @@ def _in_rounds(each: Pass, rules: Rules, sizing: Sizing, sizes: Sizes) -> tuple[
             rounds, branches, skips = own_rounds._replace(anchors=anchors), own_branches, True
     ends = tuple(dict.fromkeys((*sinks, *(job for own in rounds.lagged for job in own))))
     copies = dict(rounds.copies)
-    body = tuple(_in_pieces(job, sizing, tile) for job in jobs if job not in copies)
+    body = tuple(in_pieces(job, sizing, tile) for job in jobs if job not in copies)
     loop = Loop(dim, cut.pop(dim), body, ends, branches=branches if skips else None)
     inner_sinks = tuple(job for job in ends if job not in copies)
     for dim, block in reversed(cut.items()):
@@ -176,7 +176,7 @@ def _in_rounds(each: Pass, rules: Rules, sizing: Sizing, sizes: Sizes) -> tuple[
     return hoisted(loop._replace(rounds=rounds))
 
 
-def _may_cut(jobs: Sequence[Job], dim: Dim, cut: Sequence[Dim], around: Sizes) -> bool:
+def may_cut(jobs: Sequence[Job], dim: Dim, cut: Sequence[Dim], around: Sizes) -> bool:
     """Whether one body can run `jobs` with `dim` cut too. No total may get a share twice."""
     if dim in cut or dim in around or not any(dim in job.dims for job in jobs):
         return False
@@ -189,7 +189,7 @@ def _may_cut(jobs: Sequence[Job], dim: Dim, cut: Sequence[Dim], around: Sizes) -
     return True
 
 
-def _in_pieces(job: Job, sizing: Sizing, sizes: Sizes) -> Step:
+def in_pieces(job: Job, sizing: Sizing, sizes: Sizes) -> Step:
     """`job`, or a loop over it: a tile's share of a weight's gradient is as large as the weight."""
     (result, *_), is_share = job.results, not sizes.keys().isdisjoint(job.reduced)
     uncut = [dim for dim in result.dims if dim not in sizes]
@@ -251,3 +251,12 @@ def hoisted(loop: Loop) -> tuple[Step, ...]:
             jobs = step.sinks if isinstance(step, Loop) else [step]
             varying.update(x for job in jobs for x in job.results)
     return (*before, loop._replace(body=tuple(body)))
+
+
+def inside(blocks: Sizes, loop: Loop) -> tuple[Step, ...]:
+    """`loop`, inside one for each dim that `blocks` cut."""
+    steps = hoisted(loop)
+    for dim, block in blocks.items():
+        if block < dim.size:
+            steps = hoisted(Loop(dim, block, steps, loop.sinks))
+    return steps

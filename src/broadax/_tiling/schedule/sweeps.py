@@ -19,7 +19,7 @@ from ..analysis.signatures import ELEMENTWISE, JOINS, REDUCERS
 from ..ir.jobs import Dim, Job, Sizes, extent, flat, is_thin
 from ..ir.loops import Loop, Pass, Step, Sweep
 from ..ir.naming import Graph
-from .sizing import even_block, hoisted
+from .sizing import even_block, inside
 
 _FINDERS = lax.argmin_p, lax.argmax_p
 FUSED_TOTALS = PACK_BYTES // 4
@@ -55,10 +55,13 @@ def _is_pointwise(job: Job, unrolled: Collection[Dim]) -> bool:
     return is_thin(job, set(job.dims).difference(unrolled))
 
 
-def as_sweep(each: Pass, unrolled: frozenset[Dim], tile: int, operations: int) -> tuple[Step, ...]:
+def as_sweep(
+    each: Pass, limits: Sizes, unrolled: frozenset[Dim], tile: int, operations: int
+) -> tuple[Step, ...]:
     """Its loops, whose lanes and intermediates take about `tile` bytes at most.
 
-    It has as many folds as give XLA up to so many `operations` to compile.
+    It has as many folds as give XLA up to so many `operations` to compile. No block is over its
+    `limits`.
     """
     dim, is_swept = each.dim, each.dim in each.sinks[0].reduced
     *outer, vector = order = _order_of(each, unrolled)
@@ -73,9 +76,9 @@ def as_sweep(each: Pass, unrolled: frozenset[Dim], tile: int, operations: int) -
     room = max(min(cpu.LANES_BYTES // pack, tile // (folds + totals) // width), 1)
     left, blocks = room // (min(cpu.MIN_VECTOR, dim.size) if vector is dim else 1), {}
     for other in (x for x in reversed(order) if x is not dim):
-        blocks[other] = even_block(other.size, max(left, 1))
+        blocks[other] = even_block(other.size, max(min(left, limits.get(other, left)), 1))
         left //= blocks[other]
-    most = max(room // prod(blocks.values()), 1)
+    most = max(min(room // prod(blocks.values()), limits.get(dim, dim.size * folds) // folds), 1)
     if is_swept and vector is not dim:
         lines = _lines(dim.size, min(most, max(dim.size // cpu.MIN_TERMS, 1)), folds)
     else:
@@ -83,10 +86,12 @@ def as_sweep(each: Pass, unrolled: frozenset[Dim], tile: int, operations: int) -
     # XLA shares a loop by its first axis that has more than one element.
     outer.sort(key=lambda x: blocks.get(x, lines) in cpu.UNSHARED)
     sweep = Sweep(folds, (*outer, vector), unrolled, shared)
-    return _inside(blocks, Loop(dim, folds * lines, each.jobs, each.sinks, sweep))
+    return inside(blocks, Loop(dim, folds * lines, each.jobs, each.sinks, sweep))
 
 
-def as_reduction(each: Pass, unrolled: frozenset[Dim], tile: int) -> tuple[Step, ...]:
+def as_reduction(
+    each: Pass, limits: Sizes, unrolled: frozenset[Dim], tile: int
+) -> tuple[Step, ...]:
     """Its loops on a GPU. If XLA does store two arrays of a tile, they take `tile` bytes."""
     dims = {x: None for job in each.jobs for x in job.dims}
     others = sorted((x for x in dims if x not in (each.dim, *unrolled)), key=lambda x: x.size)
@@ -97,19 +102,10 @@ def as_reduction(each: Pass, unrolled: frozenset[Dim], tile: int) -> tuple[Step,
     block = even_block(each.dim.size, max(room // min(extent(others, {}), _MIN_ROWS), 1))
     left, blocks = room // block, {}
     for other in reversed(others):
-        blocks[other] = even_block(other.size, max(left, 1))
+        blocks[other] = even_block(other.size, max(min(left, limits.get(other, left)), 1))
         left //= blocks[other]
     sweep = Sweep(1, (*short, *others, each.dim), unrolled, ())
-    return _inside(blocks, Loop(each.dim, block, each.jobs, each.sinks, sweep))
-
-
-def _inside(blocks: Sizes, loop: Loop) -> tuple[Step, ...]:
-    """`loop`, inside one for each dim that `blocks` cut."""
-    steps = hoisted(loop)
-    for dim, block in blocks.items():
-        if block < dim.size:
-            steps = hoisted(Loop(dim, block, steps, loop.sinks))
-    return steps
+    return inside(blocks, Loop(each.dim, block, each.jobs, each.sinks, sweep))
 
 
 def _shared_in(each: Pass, unrolled: frozenset[Dim]) -> tuple[Job, ...]:

@@ -15,6 +15,7 @@ from ..._arrays.exponents import joined
 from ..._arrays.operands import accumulator, is_narrow
 from ..._arrays.reductions import group_for, top_k_by_groups
 from ..._arrays.rounding import cast
+from ..._arrays.sharding import vary_like
 from ..._cpu.tiles import VECTOR
 from ..._jaxpr.primitives import primitive, primitives
 from ..._views.patches import Strides, strides_of
@@ -120,6 +121,8 @@ class Operation:
             self.style.on_mesh and eqn.primitive is _VARY
         ):
             return parts[0]
+        if eqn.primitive is _VARY:
+            return vary_like(parts[0], self.op.results[0].var.aval)
         return self._rounded(eqn.primitive.bind(*parts, **self._params()))
 
     def _params(self) -> dict[str, Any]:

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..._arrays.rounding import cast
+from ..._arrays.sharding import vary_like
 from ..._jaxpr.equations import in_place_of
 from ..ir.jobs import Dim, Job, Tensor
 from ..ir.loops import Nest
@@ -43,6 +44,11 @@ class Tile:
 
     makers: Mapping[Tensor, Job] = field(default_factory=dict)
     """The jobs that a gather may run on what it has picked, and not on the whole tile."""
+    live: Mapping[Dim, tuple[Any, ...]] = field(default_factory=dict)
+    """For a loop that skips tiles: their numbers with the live ones first, how many those are, and
+    how many on average."""
+    varying: Sequence[Any] = ()
+    """In a `shard_map`, each device may skip other tiles. All then varies as these types do."""
 
     def child(self, spans: Spans | None = None) -> Self:
         inner = {**self.spans, **(spans or {})}
@@ -90,7 +96,11 @@ class Tile:
 
     def operation(self, job: Job) -> Operation:
         zero = self.zero if job.results[0].value in self.nest.rounded else None
-        return Operation(job, self.block, self.spans, self.style, zero, self._maker)
+        read = self._varied if self.varying else self.block
+        return Operation(job, read, self.spans, self.style, zero, self._maker)
+
+    def _varied(self, x: Tensor, is_styled: bool) -> Block:
+        return self.block(x, is_styled).map(lambda part: vary_like(part, *self.varying))
 
     def _maker(self, x: Tensor) -> Operation | None:
         return self.operation(self.makers[x]) if x in self.makers else None
