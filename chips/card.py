@@ -28,7 +28,7 @@ def drawn(problem):
     def draw(key, shape, dtype):
         if dtype == jnp.int32:
             return jax.random.randint(key, shape, 0, problem.arguments[1][0][0])
-        scale = 1 if problem.kind == "attention" else shape[-1] ** -0.25
+        scale = 1 if problem.kind in ("attention", "masks") else shape[-1] ** -0.25
         return (scale * jax.random.normal(key, shape)).astype(dtype)
 
     def arguments(key):

@@ -11,6 +11,7 @@ from jax import lax
 from jax.nn import log_softmax, logsumexp
 
 import broadax as bx
+from benchmarks import masks
 from benchmarks.matmuls import both, contrastive, cross_entropy, head
 from benchmarks.pairwise import squared_distances as distances
 
@@ -190,6 +191,23 @@ def of_attention(fn, *shape, derive=partial(jax.value_and_grad, argnums=(0, 1, 2
     return Problem("attention", fn, [(shape, BF16)] * 3, derive, None, (0, 1, 2))
 
 
+def under(mask):
+    def loss(q, k, v):
+        ids = jnp.tile(masks.documents(q.shape[1]), (len(q), 1))
+        return masks.loss_of(masks.ATTENTION[mask])(q, k, v, ids)
+
+    return of_attention(loss, 1, 16_384, 16, 128)._replace(kind="masks")
+
+
+def last_tokens(h, w):
+    return logsumexp((h @ w.T)[:, -1025:-1], -1).mean()
+
+
+def quantiser(x, codebook):
+    codes = jax.nn.one_hot(expanded(x, codebook).argmin(1), len(codebook), dtype=x.dtype)
+    return ((codes @ codebook - x) ** 2).mean()
+
+
 def top_ten(q, keys):
     return lax.top_k(q @ keys.T, 10)
 
@@ -236,6 +254,11 @@ PROBLEMS = {
     "Chamfer, 16 features": of_pairs(chamfer, 32_768, 16),
     "attention": of_attention(attention, 1, 16_384, 16, 128),
     "attention, by einsum": of_attention(attention_by_einsum, 4, 8192, 8, 64),
+    **{f"attention, {mask}": under(mask) for mask in list(masks.ATTENTION)[1:]},
+    "sliced head": Problem(
+        "unread", last_tokens, [((8, 4096, 2048), BF16), ((151_936, 2048), BF16)]
+    ),
+    "quantiser": Problem("unread", quantiser, [((131_072, 256), F32), ((16_384, 256), F32)]),
     "attention, forward": of_attention(attention, 1, 32_768, 8, 128, derive=None),
 }
 

@@ -53,10 +53,14 @@ class Instruction(NamedTuple):
         found = re.search(r'"known_trip_count":\{"n":"(\d+)"', self.attributes)
         return 1 if self.code != "while" else found and int(found[1])
 
+    def scope(self, pattern: str, name: str) -> re.Match[str] | None:
+        """Its innermost one, if that matches. A transform puts its own name around the first."""
+        return re.search(rf'{pattern}\)*/{name}"', self.attributes)
+
     @property
     def steps(self) -> float:
         """`trips`, or else what its scope says, or else NaN."""
-        told = re.search(STEPS.format(r"([\d.]+)") + '/while"', self.attributes)
+        told = self.scope(STEPS.format(r"([\d.]+)"), "while")
         return self.trips if self.trips is not None else float(told[1]) if told else np.nan
 
 
@@ -94,7 +98,7 @@ def executed(
         yield x, times
         if x.code in ("while", "conditional", "call", "async"):
             inner = times * x.steps
-            if x.code == "conditional" and f'{EACH_IN_TURN}/cond"' in x.attributes:
+            if x.code == "conditional" and x.scope(EACH_IN_TURN, "cond"):
                 for callee in x.callees:
                     yield from executed(callee, weigh, inner / len(x.callees))
             elif branches := [list(executed(callee, weigh, inner)) for callee in x.callees]:

@@ -26,7 +26,7 @@ MASKS = {
     "a window and sinks": lambda i, j, ids: (j <= i) & ((i - j < 9) | (j < 3)),
     "a prefix": lambda i, j, ids: (j <= i) | (j < 30),
     "blocks": lambda i, j, ids: i // 25 == j // 25,
-    "dilated blocks": lambda i, j, ids: (i // 16 - j // 16) % 4 == 0,
+    "dilated blocks": lambda i, j, ids: (i // 36 - j // 36) % 4 == 0,
     "not the future": lambda i, j, ids: ~(j - i > 5),
     "documents": lambda i, j, ids: ids[i] == ids[j],
     "causal documents": lambda i, j, ids: (ids[i] == ids[j]) & (j <= i),

@@ -1,13 +1,15 @@
-"""HTML bars: errors on a log scale, and shares on a linear one."""
+"""HTML pictures: bars for errors on a log scale and shares on a linear one, and cells."""
 
 import math
 from collections.abc import Sequence
+
+import numpy as np
 
 from .markup import Html
 
 DECADES = range(-5, 1)
 """The scale runs from 0.001% to 100%, and half a decade on for all that is larger."""
-WIDTH = 264
+WIDTH, CELLS = 264, 32
 ORANGE, BLUE, RED = "rgb(230,140,20)", "rgb(60,140,240)", "rgb(230,60,60)"
 
 _SPAN = DECADES[-1] - DECADES[0] + 0.5
@@ -36,6 +38,18 @@ def share(fraction: float, colour: str) -> Html:
     width = max(fraction * WIDTH, 2 * (fraction > 0))
     bar = f'<div style="height:12px;width:{width:.0f}px;background:{colour}"></div>'
     return Html(f'<div style="width:{WIDTH}px">{bar}</div>')
+
+
+def cells(marked: np.ndarray, colour: str) -> Html:
+    """A table of booleans as a small square. A cell is marked if any that it stands for is."""
+    for axis, size in enumerate(marked.shape):
+        starts = np.unique(np.arange(CELLS) * size // CELLS)
+        marked = np.logical_or.reduceat(marked, starts, axis)
+    path = "".join(f"M{x} {y}h1v1h-1z" for y, x in np.argwhere(marked))
+    box = f'viewBox="0 0 {marked.shape[1]} {len(marked)}" preserveAspectRatio="none"'
+    style = "background:rgba(128,128,128,.2);vertical-align:top"
+    size = f'width="{2 * CELLS}" height="{2 * CELLS}" shape-rendering="crispEdges"'
+    return Html(f'<svg {size} {box} style="{style}"><path d="{path}" fill="{colour}"/></svg>')
 
 
 def scale() -> Html:

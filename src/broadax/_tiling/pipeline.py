@@ -23,10 +23,12 @@ from .rewrites.expansions import einsums, high_level_functions, solvers
 from .rewrites.factors import late_factors, shared_powers
 from .rewrites.labels import rows_as_batches
 from .rewrites.masks import triangles_as_masks
+from .rewrites.one_hots import one_hots_as_indices
 from .rewrites.products import products_as_matmuls
 from .rewrites.rankings import rankings_as_top_k
+from .rewrites.rows import rows_before_matmuls
 from .rewrites.scatters import scatters_as_reductions
-from .rewrites.slices import slices_before_matmuls
+from .rewrites.slices import short_slices_before_matmuls, slices_before_matmuls
 from .rewrites.tidying import calls, dead_code, duplicates, idle_pins
 from .rewrites.triangles import triangles
 from .rewrites.unrolling import short_loops
@@ -34,10 +36,17 @@ from .schedule.candidates import Tiler
 from .schedule.choosing import choose
 from .schedule.search import Schedule, Search
 
-BEFORE_WRAPPING = einsums, triangles, short_loops, crossing_ties, control_flow
+BEFORE_WRAPPING = (
+    einsums,
+    triangles,
+    short_loops,
+    short_slices_before_matmuls,
+    rows_before_matmuls,
+    crossing_ties,
+    control_flow,
+)
 """These come before any derivative is taken, which has to see them. The platform is not known."""
 FOR_TILES = (
-    duplicates,
     triangles_as_masks,
     rankings_as_top_k,
     rows_as_batches,
@@ -70,7 +79,13 @@ def lowered(run: Run, wrap: Callable[[Any, Options], Any]) -> Rule:
     flat = rewritten(flat, [products_as_matmuls], setting, [dead_code])
     if not is_scheduled:
         return untiled(run, flat)
-    tileable, fusible = rewritten(flat, FOR_TILES, setting, TIDY), run.fusible_inputs()
+    single = rewritten(flat, [duplicates], setting, TIDY)
+    if (
+        run.may_tile
+        and (lean := rewritten(single, [one_hots_as_indices], setting, TIDY)) is not single
+    ):
+        run, flat, single = run._replace(jaxpr=lean), lean, lean
+    tileable, fusible = rewritten(single, FOR_TILES, setting, TIDY), run.fusible_inputs()
     drafted = Drafted(run.context, tileable) if is_spread else None
     if drafted and is_draft(run.context):  # which only serves to learn the shardings
         return drafted.lower

@@ -236,12 +236,12 @@ def is_one_per_row(op: Op) -> bool:
     return is_in_rows and [updates.size * table.shape[axis] for axis in indexed] == [table.size]
 
 
-def _starts_neutral(scatter: Op) -> bool:
-    """Whether its table is filled with the number that changes nothing."""
+def starts_neutral(scatter: Op, name: str) -> bool:
+    """Whether its table is filled with the number that changes nothing in the reduction `name`."""
     value = scatter.operands[0]
     while value.made_by in _KEEP_A_NUMBER:
         value = value.made_from[0]
-    return value.is_number(neutral(reducer_name(scatter), scatter.results[0].dtype))
+    return value.is_number(neutral(name, scatter.results[0].dtype))
 
 
 def keeps_its_order(op: Op) -> bool:
@@ -255,7 +255,7 @@ def keeps_its_order(op: Op) -> bool:
 def may_reduce(scatter: Op) -> bool:
     """Whether its table allows its updates to be cut. `scatters.py` sees to that."""
     is_stored = scatter.operands[0].made_by is stored_p
-    return is_stored if keeps_its_order(scatter) else _starts_neutral(scatter)
+    return is_stored if keeps_its_order(scatter) else starts_neutral(scatter, reducer_name(scatter))
 
 
 _KEEP_A_NUMBER = PLACEMENTS | primitives("broadcast_in_dim copy pvary")

@@ -127,6 +127,9 @@ def _entry(decision: Decision, callers: Sequence[locations.Frame]) -> Intermedia
         locations.function_name(libraries[0]) if libraries else None,
         tile,
         reason.removeprefix("is ") if isinstance(reason, str) else None,
+        decision.share,
+        _saving=decision.saving,
+        _live=next((x.live for x in decision.skips if x), None),
     )
 
 

@@ -124,6 +124,12 @@ class Grid:
                 found.update(job.results)
         return found
 
+    @cached_property
+    def _fills(self) -> set[Tensor]:
+        """What a `where` may put in. If that is an unknown number, it is taken to be very low."""
+        selections = (job for job in self.jobs if job.op.primitive is lax.select_n_p)
+        return {x for job in selections for x in job.operands[1:]}
+
     def gates(self, meetings: Collection[Op]) -> list[Gate]:
         """Those that others do not imply. A tie among the `meetings` is never taken for one."""
         if not all(map(self._may_skip, self.jobs)):
@@ -133,13 +139,18 @@ class Grid:
         found: list[Gate] = []
         for mask in sorted((x for x in masks if self.columns in x.dims), key=_last_first):
             for gate in Gate(mask, False), Gate(mask, True):
-                if any(job.op in meetings for job in self.cone([gate])):
+                if any(job.op in meetings or self._is_one_hot(job) for job in self.cone([gate])):
                     continue
                 known, checks = self._closed(gate, self._assumed(TYPICAL), TYPICAL)
                 is_implied = any(x in known and known[x].equals(y).all() for x, y in found)
                 if not is_implied and all(checks):
                     found.append(gate)
         return found
+
+    def _is_one_hot(self, job: Job) -> bool:
+        """Labels come in no order, so each block would have some."""
+        is_equality = job.op.primitive is lax.eq_p and all(x.dims for x in job.operands)
+        return is_equality and sum(x.value.made_by is lax.iota_p for x in job.operands) == 1
 
     def _may_skip(self, job: Job) -> bool:
         """Whether it cares nothing for the places of the columns, or the order of the rows."""
@@ -200,7 +211,8 @@ class Grid:
                 return exactly(known.reshape(()))
             if job and _is_pointwise(job) and most == np.inf:
                 return found.setdefault(x, _pointwise(job, list(map(given, job.operands))))
-            return _within(most, x.value.dtype)
+            is_fill = most < np.inf and not x.dims and is_float(x.value.dtype) and x in self._fills
+            return exactly(anything(x.value.dtype).low) if is_fill else _within(most, x.value.dtype)
 
         return given
 

@@ -189,10 +189,12 @@ def _quotient(xp: Any, op: Op, a: Interval, b: Interval) -> Interval:
 
 
 def _remainder(xp: Any, op: Op, a: Interval, b: Interval) -> Interval | None:
-    if not (a.is_exact and b.is_exact):
+    """It rises with `a` for as long as the quotient stays."""
+    if is_float(dtype := op.results[0].dtype):
         return None
-    dtype = op.results[0].dtype
-    return chosen(b.equals(0), anything(dtype), at_corners(xp.fmod, [a, b], dtype))
+    first, last = _quotient(xp, op, a, b)
+    rises = (first == last) & (b.low == b.high)
+    return chosen(rises, at_corners(xp.fmod, [a, b], dtype), anything(dtype))
 
 
 def _of_positives(xp: Any, op: Op, x: Interval) -> Interval:

@@ -1,6 +1,6 @@
 """Which values are computed again where they are needed, so that they are never passed on."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -18,7 +18,7 @@ from ..analysis.growth import Growth
 from ..analysis.precheck import fits_a_run
 from ..analysis.regions import needed_whole, regions_of
 from ..analysis.rules import depth_of
-from ..analysis.signatures import is_move, signature_of
+from ..analysis.signatures import ELEMENTWISE, is_move, signature_of
 from ..analysis.ties import companions_of, ties_of
 from ..targets.target import Bounds
 
@@ -114,8 +114,22 @@ def rematerialised_in(
     # The scatter of a gradient is cheaper where it can be seen that an index is an `arange`.
     gathers = (op for x in virtual for op in x.reader_ops if op.primitive is lax.gather_p)
     joined = (op.operands[1] for op in gathers if op.operands[1].made_by is lax.concatenate_p)
-    again = flood(virtual, cheap) | found.views | flood((x for x in joined if known(x.op)), indices)
+    again = flood(virtual, cheap)
+    # A mask is known when planning only if its `arange`s and numbers are in the same run.
+    counted = _counted(scope.ops if virtual else (), known)
+    again |= flood(again, lambda x: counted.intersection(x.made_from))
+    again |= found.views | flood((x for x in joined if known(x.op)), indices)
     return Rematerialised(makers_of(again), companions)
+
+
+def _counted(ops: Sequence[Op], known: Callable[[Op], bool]) -> set[Value]:
+    """What follows elementwise from `arange`s and numbers alone."""
+    found: set[Value] = set()
+    for op in filter(known, ops):
+        is_cheap = op.primitive in ELEMENTWISE or is_move(op)
+        if is_cheap and all(x.is_literal or x in found for x in op.operands):
+            found.update(op.results)
+    return found
 
 
 class Recipe(NamedTuple):

@@ -25,6 +25,8 @@ class Intermediate:
         library: The installed function that holds the operation, if it is not on the line itself.
         tile: The shape of its tiles, or `None` if it is left as stock JAX has it.
         reason: Why it is not tiled, or `None` if it is.
+        share: How much of it is computed, from 0 to 1. That is under 1 where a mask hides whole
+            tiles. A mask that depends on data may leave less when the program runs.
     """
 
     shape: tuple[int, ...]
@@ -35,6 +37,10 @@ class Intermediate:
     library: str | None
     tile: tuple[int, ...] | None
     reason: str | None
+    share: float = 1
+    _saving: str = field(default="", kw_only=True, repr=False)
+    _live: np.ndarray | None = field(default=None, kw_only=True, repr=False, compare=False)
+    """For blocks of its rows and columns, whether they may count."""
 
     @property
     def tiled(self) -> bool:
@@ -49,6 +55,7 @@ def _amount(nbytes: int | None, caveat: str) -> str:
 def _row(array: Intermediate) -> tuple[str, ...]:
     line = place(array.filename, array.lineno)
     outcome = f"tiled as {list(array.tile)}" if array.tile is not None else f"stays: {array.reason}"
+    outcome += array._saving
     within = f" (in `{array.library}`)" if array.library else ""
     return memory(array.nbytes), f"{array.dtype}{list(array.shape)}", line, outcome + within
 
@@ -70,6 +77,7 @@ class Plan:
         stock_peak: The same without `fast`.
         flops: The work of the matmuls and convolutions on each device under `fast`, at two for a
             multiply-add, with each loop's steps counted. Of a branch, the costliest side counts.
+            Tiles that only a mask from data hides count too.
             It is `None` if a loop of unknown length has any, or if the program does not compile.
         stock_flops: The same without `fast`.
     """
@@ -148,6 +156,8 @@ class Plan:
             table = [html_row(header, [*styles, ""], "th")]
             for array, row in zip(self.arrays, rows, strict=False):
                 mark = f"border-left:3px solid {bars.BLUE if array.tiled else bars.ORANGE}"
-                table.append(html_row((*row[:-1], row[-1].replace("`", "")), [*styles, mark]))
+                live = [] if array._live is None else [bars.cells(array._live, bars.BLUE)]
+                cells = *row[:-1], row[-1].replace("`", ""), *live
+                table.append(html_row(cells, [*styles, mark, ""][: len(cells)]))
             parts += html_table(table), html_text(more, "padding:0 10px 8px")
         return f"<div>{''.join(parts)}</div>"

@@ -1,9 +1,11 @@
 """Slicing a matmul's operand and not its result, as for the `logits[:, :-1]` of a language model.
 
-A slice needs its axis whole, so no tile could be shorter than a sequence. Its derivative is a pad,
-which moves the other way: past the matmuls of the backward pass.
+What is cut off is then never computed. And a slice needs its axis whole, so no tile could have been
+shorter than a sequence. Its derivative is a pad, which moves the other way: past the matmuls of the
+backward pass.
 """
 
+from collections.abc import Collection
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,6 +14,8 @@ from jax.extend import core
 
 from ..._arrays.rounding import round_p
 from ..._arrays.sharding import explicit_sharding, partitions
+from ..._compat import open_jaxpr
+from ..._jaxpr.equations import dead_in
 from ..._jaxpr.graph import Op, Value, flood
 from ..._jaxpr.inlining import traced_as
 from ..._jaxpr.parameters import Eqn
@@ -19,32 +23,57 @@ from ..._jaxpr.primitives import primitives
 from ..analysis.rules import GROWTH, depth_of
 from ..analysis.signatures import ELEMENTWISE, PLACEMENTS, Labels, Signature, signature_of
 from .driver import Changes, Site, applied, large, rewrite
-from .tidying import dead_code
 
 Range: TypeAlias = tuple[int, int]
 Ranges: TypeAlias = tuple[Range, ...]
 """For each axis, where a part starts and ends."""
 ByLabel: TypeAlias = dict[int | None, Range]
 
-_PASS_SLICES = ELEMENTWISE | primitives("broadcast_in_dim transpose dot_general")
-_LINEAR = primitives("mul div neg convert_element_type transpose dot_general reduce_sum")
-_PASS_ZEROS = _LINEAR | PLACEMENTS | {round_p}
+_PASS_SLICES = ELEMENTWISE | primitives(
+    "broadcast_in_dim transpose dot_general reduce_max reduce_sum"
+)
+LINEAR = (
+    PLACEMENTS
+    | {round_p}
+    | primitives(
+        "mul div neg convert_element_type broadcast_in_dim transpose dot_general reduce_sum"
+    )
+)
+
+
+@rewrite(large(lax.slice_p, at=0), together=True)
+def short_slices_before_matmuls(_: Op, site: Site) -> Changes:
+    """These spare so much work that they are moved before any derivative, tiles or no tiles."""
+    is_short = any(GROWTH * op.results[0].size <= op.operands[0].size for op in site.matches)
+    return _moved(site) if is_short else {}
 
 
 @rewrite(large(lax.slice_p), together=True)
 def slices_before_matmuls(_: Op, site: Site) -> Changes:
-    scope, setting = site.scope, site.setting
-    if not (trims := set(filter(_trims_a_matmul, site.matches))):
+    return _moved(site)
+
+
+def _moved(site: Site) -> Changes:
+    scope = site.scope
+    dense = (op for op in site.matches if set(op.eqn.params["strides"] or [1]) == {1})
+    if not (trims := {op for op in dense if follows_a_matmul(op.operands[0])}):
         return {}
     sizes = (zip(op.operands[0].shape, op.results[0].shape, strict=True) for op in trims)
     trimmed = {n for pairs in sizes for n, kept in pairs if n != kept}
-    if any(trimmed & _sharded_sizes(x) for op in scope.ops for x in op.operands):
+    if any(
+        trimmed & _sharded_sizes(x) for op in filter(signature_of, scope.ops) for x in op.operands
+    ):
         return {}  # on an explicit mesh, such an operand could not be sliced
-    parts = _Parts(trims, setting.least)
-    changes = {op: parts.steps(op) for op in scope.ops}
-    # If something else reads the whole result, it would now be computed twice.
-    new = dead_code(applied(scope, changes), setting)
-    return {} if _matmuls(new) > _matmuls(scope.body.jaxpr) else changes
+    parts = _Parts(trims)
+    return if_less_work({op: parts.steps(op) for op in scope.ops}, site)
+
+
+def if_less_work(changes: Changes, site: Site) -> Changes:
+    """If something else reads the whole result of a matmul, it would now be computed twice."""
+    old, new = (open_jaxpr(applied(site.scope, each)) for each in ({}, changes))
+    unused = {id(new.eqns[i]) for i in dead_in(new)}
+    needed = {op: [eqn for eqn in eqns if id(eqn) not in unused] for op, eqns in changes.items()}
+    return needed if _multiply_adds(new) < _multiply_adds(old) else {}
 
 
 def _sharded_sizes(value: Value) -> set[int]:
@@ -52,20 +81,36 @@ def _sharded_sizes(value: Value) -> set[int]:
     return {n for n, part in zip(value.shape, parts, strict=True) if part}
 
 
-def _matmuls(jaxpr: core.Jaxpr) -> int:
-    return sum(eqn.primitive is lax.dot_general_p for eqn in jaxpr.eqns)
+def _multiply_adds(jaxpr: Any) -> int:
+    dead, matmuls = dead_in(jaxpr), ((i, x) for i, x in enumerate(jaxpr.eqns) if depth_of(x))
+    counts = (depth_of(x) * x.outvars[0].aval.size for i, x in matmuls if i not in dead)
+    return sum(n for n in counts if type(n) is int)
 
 
-def _trims_a_matmul(op: Op) -> bool:
-    """Whether this slice keeps most of an array that follows elementwise from a matmul."""
-    (x,), (part,) = op.operands, op.results
+def follows_a_matmul(x: Value) -> bool:
+    """Elementwise, or in another shape."""
 
     def before(value: Value) -> list[Value]:
-        passes = value.made_by in ELEMENTWISE
-        return [each for each in value.made_from if passes and each.shape == x.shape]
+        passes = value.made_by in ELEMENTWISE or value.made_by in (lax.reshape_p, lax.transpose_p)
+        return [each for each in value.made_from if passes and each.size == x.size]
 
-    keeps_most = GROWTH * part.size > x.size and set(op.eqn.params["strides"] or [1]) == {1}
-    return keeps_most and any(each.made_by is lax.dot_general_p for each in flood([x], before))
+    return any(each.made_by is lax.dot_general_p for each in flood([x], before))
+
+
+def chain_around(values: Collection[Value]) -> set[Value]:
+    """The matmuls' results that `values` follow from, and all that follows up to the next matmul.
+
+    A part of one of these is made from parts, as are the sums of a softmax on the way.
+    """
+    least = min(x.size for x in values)
+
+    def before(x: Value) -> list[Value]:
+        return [y for y in x.made_from if not depth_of(x.op) and y.size >= least]
+
+    def after(x: Value) -> list[Value]:
+        return [y for op in x.reader_ops if not depth_of(op) for y in op.results]
+
+    return flood((x for x in flood(values, before) if x.maker), after)
 
 
 def _whole(value: Value) -> Ranges:
@@ -83,8 +128,8 @@ def _ranges(value: Value, labels: Labels, parts: ByLabel) -> Ranges:
 class _Parts:
     """Makes the equations for parts of values. Those that nothing needs are dropped afterwards."""
 
-    def __init__(self, trims: set[Op], least: int) -> None:
-        self._trims, self._least = trims, least
+    def __init__(self, trims: set[Op]) -> None:
+        self._trims, self._chain = trims, chain_around([op.operands[0] for op in trims])
         self._shapes = {op.operands[0].shape for op in trims}
         self._variables: dict[tuple[Value, Ranges], Any] = {}
         self._padded: dict[Value, Ranges] = {}
@@ -112,7 +157,7 @@ class _Parts:
     def _compute(self, value: Value, ranges: Ranges, var: Any, only_slice: bool = False) -> None:
         """From the parts of its operands, or else by a slice."""
         self._variables[value, ranges], op = var, value.maker
-        may_pass = not only_slice and value.footprint > self._least
+        may_pass = not only_slice and value in self._chain
         if may_pass and isinstance(op, Op) and op.primitive in _PASS_SLICES:
             signature = signature_of(op)
             if signature and None not in (parts := _by_label(value, signature.results[0], ranges)):
@@ -144,7 +189,7 @@ class _Parts:
         places = [i for i, x in enumerate(op.operands) if x in self._padded]
         adds = op.primitive in primitives("add add_any") and len(places) == 2
         is_divisor = op.primitive is lax.div_p and places != [0]
-        scales = op.primitive in _PASS_ZEROS and places and not is_divisor
+        scales = op.primitive in LINEAR and places and not is_divisor
         signature = signature_of(op) if adds or scales else None
         if not signature or len({self._padded[op.operands[i]] for i in places}) > 1:
             return False
@@ -156,7 +201,7 @@ class _Parts:
         edges = [(low, n - high, 0) for (low, high), n in zip(ranges, result.shape, strict=True)]
         zero = np.zeros((), result.dtype)
         self._eqns += traced_as(op.eqn, lambda part: lax.pad(part, zero, edges), [inner])
-        if ranges != _whole(result) and result.size == x.size:
+        if ranges != _whole(result) and not depth_of(op):
             self._padded[result] = ranges
         return True
 

@@ -60,6 +60,7 @@ CPU = Target(
     has_kernel_library=True,
     sorts_whole_rows=True,
     scatters_in_order=True,
+    least_one_hot=128,
     has_sweeps=True,
     has_lanes=True,
     has_cheap_branches=True,

@@ -99,6 +99,9 @@ class Target(NamedTuple):
     scatters_in_order: bool = False
     """Whether a scatter adds its updates in the same order on each run."""
 
+    least_one_hot: float = inf
+    """From so many classes on, it looks a row up faster than it multiplies by a one-hot one."""
+
     # Which loops suit it.
     has_sweeps: bool = False
     """Whether a region may run in sweeps, as well as in tiles."""
