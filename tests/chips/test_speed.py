@@ -38,6 +38,10 @@ MOST = {
     "Chamfer": (1, 0.6),
     "Chamfer, 16 features": (1, 1),
     "attention": (7 / 6, 1.5),
+    "attention, causal": (0.7, 0.9),
+    "attention, window": (0.12, 0.25),
+    "sliced head": (0.25, 0.3),
+    "quantiser": (0.5, 0.75),
 }
 """The matmul work and the floor, over stock JAX's."""
 
@@ -60,7 +64,9 @@ def test_on_one_device(name):
 
 
 @needs_the_compiler
-@pytest.mark.parametrize("name", ["head, 256k words", "argsort", "forces", "attention"])
+@pytest.mark.parametrize(
+    "name", ["head, 256k words", "argsort", "forces", "attention", "attention, window"]
+)
 def test_on_each_of_four(name):
     check(name, 4)
 

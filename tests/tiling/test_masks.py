@@ -1,6 +1,7 @@
 """Tiles that a mask hides are not computed, and the values are still stock JAX's."""
 
 import random
+import re
 from functools import partial
 
 import jax
@@ -12,6 +13,7 @@ from jax import lax
 from jax.nn import dot_product_attention, logsumexp, softmax
 
 import broadax as bx
+from benchmarks import masks
 from benchmarks.masks import documents
 from broadax._tiling.schedule import skips
 from tests.oracles import AUTO, BF16, EXPLICIT, normal, put, quick_jit
@@ -239,3 +241,85 @@ def test_pairs_of_points(name, loops, logged, skipped):
     args = [normal((301, 3), seed=seed).sort(0) for seed in (1, 2)]
     assert_as_stock(PAIRS[name], args, loops, 2**16, count=2)
     assert any("computing" in x for x in logged("tiled"))
+
+
+TERMS = (
+    lambda x, y: distances(x, y),
+    lambda x, y: jnp.tile(x, 6) @ jnp.tile(y, 6).T / 9,
+    lambda x, y: jnp.tanh(x[:, :1] * y[:, 1]) - y[:, 0],
+)
+REDUCTIONS = (
+    lambda d, keep, axis, _: jnp.where(keep, jnp.sin(d), 0).sum(axis) / 9,
+    lambda d, keep, axis, _: (jnp.exp(-d) * keep).mean(axis) + keep.sum(axis),
+    lambda d, keep, axis, _: jnp.where(keep, 1 + d / 999, 1).prod(axis),
+    lambda d, keep, axis, _: (d * keep).max(axis),
+    lambda d, keep, axis, _: (keep & (d > 3)).any(axis) * 1.0,
+    lambda d, keep, axis, _: d.min(axis, where=keep, initial=99),
+    lambda d, keep, axis, _: d.std(axis, where=keep),
+    lambda d, keep, axis, low: jnp.where(keep, d, low).argmax(axis) * 1.0,
+    lambda d, keep, axis, low: jnp.maximum(jnp.where(keep, d, low).max(axis), -9),
+    lambda d, keep, axis, low: jnp.maximum(logsumexp(d + jnp.where(keep, 0, low), axis), -9),
+    lambda d, keep, axis, low: (softmax(jnp.where(keep, d, low), axis) * d).sum(axis),
+    lambda d, keep, axis, low: (softmax(jnp.where(keep, d, low), axis) ** 2).sum(0),
+)
+
+
+@pytest.mark.parametrize("loops", LOOPS)
+@pytest.mark.parametrize("seed", range(30))
+def test_random_programs_with_masks(seed, loops, skipped):
+    pick = random.Random(seed).choice
+    term, mask, axis = pick(TERMS), pick([*MASKS.values()]), pick([0, 1, 1, None])
+    reductions, low = [pick(REDUCTIONS) for _ in range(pick([1, 1, 2]))], pick([-1e30, -999, -3])
+
+    def fn(x, y, ids):
+        keep = mask(jnp.arange(len(x))[:, None], jnp.arange(len(y)), ids)
+        return [reduce(term(x, y), keep, axis, low) for reduce in reductions]
+
+    with jax.enable_x64():
+        x, y = (normal((pick([83, 256, 301]), 3), np.float64, seed + i) for i in range(2))
+        args = x, y, jnp.asarray(documents(301, 6))
+        assert_as_stock(fn, args, loops, pick([2**14, 2**16]), tolerance=1e-7, count=2)
+
+
+def planned(mask, tokens=16_384, outside=False):
+    x, ids = (
+        jax.ShapeDtypeStruct((1, tokens, *rest), dtype)
+        for rest, dtype in (((2, 64), "f"), ((), "i"))
+    )
+    loss, derive = masks.loss_of(masks.ATTENTION[mask]), partial(jax.grad, argnums=(0, 1, 2))
+    return jax.jit(derive(bx.fast(loss)) if outside else bx.fast(derive(loss))), x, x, x, ids
+
+
+@pytest.mark.parametrize("outside", [False, True])
+@pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
+@pytest.mark.parametrize(
+    ("mask", "most"), [("window", 16), ("window and sinks", 16), ("causal", 64)]
+)
+def test_a_mask_of_indices_is_known_when_planning(mask, most, platform, outside, logged):
+    fn, *args = planned(mask, 16_001 if outside else 20_000, outside)
+    fn.trace(*args).lower(lowering_platforms=(platform,))
+    shares = [re.search(r"computing (\d+)% of it", line) for line in logged("tiled")]
+    assert shares
+    assert all(x and int(x[1]) <= most for x in shares)
+
+
+def test_the_program_does_not_grow_with_the_number_of_tiles():
+    small, large = (
+        fn.lower(*args).as_text() for fn, *args in map(partial(planned, "window"), (8192, 65_536))
+    )
+    assert large.count("\n") <= 1.1 * small.count("\n")
+
+
+@pytest.mark.parametrize("outside", [False, True])
+def test_a_plan_says_what_is_computed_and_draws_it(outside):
+    plan = bx.plan(*planned("window", outside=outside))
+    assert 1 / 16 < plan.arrays[0].share < 1 / 8
+    assert plan.flops < plan.stock_flops / 6
+    assert re.search(r"tiled as .*, computing \d+% of it", str(plan))
+    assert 32 < plan._repr_html_().split("<svg")[1].count("h1v1") <= 4 * 32
+
+
+def test_a_plan_cannot_know_what_data_hides():
+    plan = bx.plan(*planned("documents"))
+    assert (plan.arrays[0].share, round(plan.flops / plan.stock_flops, 1)) == (1, 1.2)
+    assert "computing what the masks leave" in str(plan)

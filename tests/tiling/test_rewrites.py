@@ -170,7 +170,7 @@ def test_each_rewrite_of_the_pipeline_has_a_case():
     found = {
         k for k, v in vars(pipeline).items() if getattr(v, "__module__", "").startswith(stages)
     }
-    assert found - {"rewritten"} == set(CASES)
+    assert found - {"rewritten", "ranges_as_iotas"} == set(CASES)  # see test_masks.py for that
 
 
 @pytest.mark.parametrize("kind", ["ties and zeros", "rows from 1e-20 to 10"])

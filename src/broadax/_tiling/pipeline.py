@@ -25,6 +25,7 @@ from .rewrites.labels import rows_as_batches
 from .rewrites.masks import triangles_as_masks
 from .rewrites.one_hots import one_hots_as_indices
 from .rewrites.products import products_as_matmuls
+from .rewrites.ranges import ranges_as_iotas
 from .rewrites.rankings import rankings_as_top_k
 from .rewrites.rows import rows_before_matmuls
 from .rewrites.scatters import scatters_as_reductions
@@ -38,6 +39,7 @@ from .schedule.search import Schedule, Search
 
 BEFORE_WRAPPING = (
     einsums,
+    ranges_as_iotas,
     triangles,
     short_loops,
     short_slices_before_matmuls,

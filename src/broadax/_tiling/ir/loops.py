@@ -189,6 +189,14 @@ class Nest(NamedTuple):
         return loop.sinks
 
     @property
+    def skips(self) -> Skips | None:
+        return next((loop.skips for loop in loops_in(self.steps) if loop.skips), None)
+
+    @property
+    def share(self) -> float:
+        return self.skips.share if self.skips else 1
+
+    @property
     def sweep(self) -> Sweep | None:
         return next((loop.sweep for loop in loops_in(self.steps) if loop.sweep), None)
 

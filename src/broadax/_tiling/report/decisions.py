@@ -66,8 +66,7 @@ def tiled(value: Value, axes: Axes, nests: Collection[Nest]) -> Decision:
     blocks = making or [sizes for _, sizes in places]
     tiles = (tuple(extent(axis, sizes) for axis in axes) for sizes in blocks)
     ops = list(dict.fromkeys(job.op for job, _ in places))
-    skips = [next((x.skips for x in loops_in(nest.steps) if x.skips), None) for nest in nests]
-    return Decision(value, ops, None, min(tiles, key=prod), len(nests), skips)
+    return Decision(value, ops, None, min(tiles, key=prod), len(nests), [x.skips for x in nests])
 
 
 def named(array: Any) -> str:

@@ -199,6 +199,8 @@ class Tiler:
             cheapest(list(candidates.values()), self.target.prices),
             next(self._sizings()),
         )
+        if self._bounds.taller and self._written is not None:
+            sizing = sizing._replace(written=self._written)
         price = partial(self._judged, choice, rules=rules, sizing=sizing)
         return self._skipping(best, partial(skips.in_tiles, sizing=sizing), price)
 
@@ -255,7 +257,8 @@ class Tiler:
             work = kernels_left_alone(self.graph, target)
             if bounds.are_defaults and region.written():
                 held = share * max(x.footprint for x in region.written())
-            if is_deep_product(region.largest) and region.largest.nbytes <= bounds.residuals:
+            is_kept = is_deep_product(region.largest) and region.largest.nbytes <= bounds.residuals
+            if is_kept and min((x.share for x in candidate.nests.values()), default=1) > 1 / 2:
                 # Tiles would cost another matmul, which only the memory can justify.
                 return FASTER if share * bounds.residuals <= bounds.together < inf else None
         stock = self._told(Candidate(None, {}, Flaws(excess=max(held - most, 0)), {}), work, share)

@@ -33,7 +33,7 @@ ENOUGH = 0.25
 """If no more is left by what is known when planning, the data is not looked at."""
 MAX_WIDTHS = 6
 """Each is compiled."""
-_DATA_WIDTHS = 1 / 16, 1 / 8, 1 / 4, 1 / 2, 3 / 4, 1
+_DATA_WIDTHS = 1 / 8, 1 / 4, 1 / 2, 1
 
 
 class Masked(NamedTuple):
@@ -81,7 +81,7 @@ def _skips(found: Masked, blocks: tuple[int, int], widths: int) -> Skips | None:
         skips = replace(stretched if is_gapless else skips, widths=(count,))
         needs = np.maximum(skips.needs(live), 1)
         if reads_data:
-            shares = _DATA_WIDTHS if widths > 3 else _DATA_WIDTHS[1::2]
+            shares = _DATA_WIDTHS[:: 1 if widths > 3 else -2]
             chosen = {int(np.ceil(share * needs.max())) for share in shares}
         else:
             chosen = _widths(needs, widths)
