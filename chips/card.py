@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 
 import broadax as bx
+from benchmarks.masks import WINDOW, loss_of
 from benchmarks.timing import race
 
 from .__main__ import row
@@ -20,6 +21,20 @@ from .problems import PROBLEMS, chosen, ways_of
 
 TOLERANCE = 0.03
 """Of the relative L2 difference. Stock JAX adds some of these gradients up in bfloat16."""
+BY_CUDNN = {
+    "attention": {},
+    "attention, causal": {"is_causal": True},
+    "attention, window": {"is_causal": True, "local_window_size": (WINDOW - 1, 0)},
+}
+"""For these, cuDNN's kernel takes the place of a loop by hand."""
+
+
+def ways_for(name):
+    *ways, by_hand = ways_of(problem := PROBLEMS[name])
+    if name in BY_CUDNN:
+        kernel = partial(jax.nn.dot_product_attention, implementation="cudnn", **BY_CUDNN[name])
+        by_hand = problem.derive(loss_of(kernel))
+    return *ways, by_hand
 
 
 def drawn(problem):
@@ -74,13 +89,13 @@ def measured(ways, args):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="*", help="the names of some problems, or their kinds")
-    names, columns = chosen(parser.parse_args().only), ["Derivative outside", "By hand"]
+    names, columns = chosen(parser.parse_args().only), ["Derivative outside", "By hand, or cuDNN"]
     print(f"broadax {bx.__version__} and jax {jax.__version__} on {jax.devices()[0].device_kind}\n")
     row(["Milliseconds (GiB of scratch)", "Stock JAX", "`fast`", *columns, "Difference"])
     row(["---"] * 6)
     worst = []
     for name in names:
-        ways = dict(enumerate(ways_of(PROBLEMS[name])))
+        ways = dict(enumerate(ways_for(name)))
         runs = measured(ways, drawn(PROBLEMS[name]))
         cells = {i: "out of memory" if fn else "" for i, fn in ways.items()}
         cells |= {i: f"{1e3 * t:.1f} ({scratch(x) / 2**30:.1f})" for i, (t, x, _) in runs.items()}

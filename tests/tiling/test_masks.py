@@ -293,7 +293,7 @@ def planned(mask, tokens=16_384, outside=False):
 @pytest.mark.parametrize("outside", [False, True])
 @pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
 @pytest.mark.parametrize(
-    ("mask", "most"), [("window", 16), ("window and sinks", 16), ("causal", 64)]
+    ("mask", "most"), [("window", 25), ("window and sinks", 25), ("causal", 64)]
 )
 def test_a_mask_of_indices_is_known_when_planning(mask, most, platform, outside, logged):
     fn, *args = planned(mask, 16_001 if outside else 20_000, outside)

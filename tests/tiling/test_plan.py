@@ -313,5 +313,5 @@ def test_the_peak_has_arguments_and_results_but_not_what_is_donated():
 def test_a_loop_of_one_step_counts_once():
     q, keys = (jax.ShapeDtypeStruct((n, 64), jnp.float32) for n in (100, 400_000))
     fn = bx.fast(lambda q, keys: jnp.sort(q @ keys.T, 1)[:, 200_000], max_bytes=2**27)
-    assert "broadax_one_step" in jax.jit(fn).lower(q, keys).as_text(debug_info=True)
+    assert "broadax_steps_1" in jax.jit(fn).lower(q, keys).as_text(debug_info=True)
     assert bx.plan(fn, q, keys).flops == 2 * 100 * 64 * 400_000

@@ -14,7 +14,6 @@ import jax.numpy as jnp
 from jax import lax
 
 from ..._arrays.operands import accumulator
-from ..._arrays.sharding import explicit_sharding
 from ..._jaxpr.graph import Op, Value
 from ..._jaxpr.inlining import traced_as
 from ..analysis.signatures import IDENTITIES, Signature, signature_of
@@ -70,7 +69,9 @@ def _factors(x: Value, axes: Axes) -> list[_Factor]:
 
 
 def _reads_a_large_array(eqn: Any, setting: Any) -> bool:
-    return any(large(lax.dot_general_p, lax.reduce_sum_p, at=i)(eqn, setting) for i in range(2))
+    """Not on a mesh, where people write the matmul because XLA shards a gather badly."""
+    kinds = () if setting.devices else (lax.dot_general_p, lax.reduce_sum_p)
+    return any(large(*kinds, at=i)(eqn, setting) for i in range(2))
 
 
 def _readings(op: Op, signature: Signature) -> Iterator[tuple[list[_Factor], _Factor]]:
@@ -81,16 +82,24 @@ def _readings(op: Op, signature: Signature) -> Iterator[tuple[list[_Factor], _Fa
         return
     # The gradient of a weight is such a sum, with a matmul among its factors.
     factors = _factors(sides[0].value, sides[0].axes)
-    for product in (x for x in factors if x.hot is None and x.value.made_by is lax.dot_general_p):
+    products = (x for x in factors if x.hot is None and x.value.made_by is lax.dot_general_p)
+    for product in (x for x in products if _only_for(op, x.value)):
         inner = [_Factor(*each) for each in _operands(product.value, product.axes)]
         others = [x for x in factors if x is not product]
         yield from (([*others, a], b) for a, b in (inner, inner[::-1]))
 
 
+def _only_for(total: Op, x: Value) -> bool:
+    """Whether nothing else needs it. Logits are read by their `logsumexp` too."""
+    while len(x.readers) == len(x.reader_ops) == 1 and x.reader_ops[0] is not total:
+        x = x.reader_ops[0].results[0]
+    return x.readers == [total]
+
+
 @rewrite(_reads_a_large_array)
 def one_hots_as_indices(op: Op, site: Site) -> Changes:
     signature, result = signature_of(op), op.results[0]
-    if not signature or any(explicit_sharding(x.var.aval) for x in (*op.operands, result)):
+    if not signature:
         return {}
     for factors, table in _readings(op, signature):
         every = *map(_Factor, op.operands, signature.operands), *factors, table
