@@ -164,6 +164,12 @@ SPELLINGS = {
         q, k, v, query_seq_lengths=(ids < 4).sum(1), key_value_seq_lengths=(ids < 2).sum(1)
     ),
     "tril": lambda q, k, v, _: dot_product_attention(q, k, v, mask=jnp.tri(288, dtype=bool)),
+    "cut from a longer one": lambda q, k, v, _: dot_product_attention(
+        q, k, v, mask=nn.make_causal_mask(jnp.ones((1, 500)), dtype=bool)[..., :288, :288]
+    ),
+    "triu_indices": lambda q, k, v, _: dot_product_attention(
+        q, k, v, jnp.zeros((288, 288)).at[jnp.triu_indices(288, 1)].set(-jnp.inf)
+    ),
     "by NumPy": lambda q, k, v, _: dot_product_attention(q, k, v, mask=np.tri(288, dtype=bool)),
     "Flax": by_flax,
     "under vmap": jax.vmap(lambda q, k, v, _: dot_product_attention(q, k, v, is_causal=True)),

@@ -40,6 +40,11 @@ def each_pair_once(x, y):
     return jnp.tanh(distances(x, x)[jnp.triu_indices(len(x), 1)] - y[0, 0]).sum()
 
 
+def filled(x, y):
+    i, j = jnp.tril_indices(len(x), -2, len(y))
+    return (x @ y.T).at[i, j].set(y[0, 0]), (y[:, None] * x).at[j, i].set(3)
+
+
 def across_a_branch(x, y):
     d = x @ y.T
     least = lax.cond(x[0, 0] > 0, lambda m: m, lambda m: m * 1, d.min(1, keepdims=True))
@@ -94,6 +99,10 @@ def wide(x):
 CASES = {
     "einsums": Case(lambda x, y: jnp.einsum("ik,jk,jl->il", x, y, y), []),
     "triangles": Case(each_pair_once, []),
+    "filled_triangles": Case(filled, [pipeline.triangles]),
+    "slices_of_masks": Case(
+        lambda x, y: (x @ y.T) * jnp.tri(99, 88, 2)[7 : 7 + len(x), 3 : 3 + len(y)]
+    ),
     "short_loops": Case(horner),
     "crossing_ties": Case(across_a_branch),
     "control_flow": Case(in_a_loop),

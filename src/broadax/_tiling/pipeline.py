@@ -22,14 +22,14 @@ from .rewrites.driver import rewritten
 from .rewrites.expansions import einsums, high_level_functions, solvers
 from .rewrites.factors import late_factors, shared_powers
 from .rewrites.labels import rows_as_batches
-from .rewrites.masks import triangles_as_masks
+from .rewrites.masks import filled_triangles, triangles_as_masks
 from .rewrites.one_hots import one_hots_as_indices
 from .rewrites.products import products_as_matmuls
 from .rewrites.ranges import ranges_as_iotas
 from .rewrites.rankings import rankings_as_top_k
 from .rewrites.rows import rows_before_matmuls
 from .rewrites.scatters import scatters_as_reductions
-from .rewrites.slices import short_slices_before_matmuls, slices_before_matmuls
+from .rewrites.slices import short_slices_before_matmuls, slices_before_matmuls, slices_of_masks
 from .rewrites.tidying import calls, dead_code, duplicates, idle_pins
 from .rewrites.triangles import triangles
 from .rewrites.unrolling import short_loops
@@ -41,6 +41,8 @@ BEFORE_WRAPPING = (
     einsums,
     ranges_as_iotas,
     triangles,
+    filled_triangles,
+    slices_of_masks,
     short_loops,
     short_slices_before_matmuls,
     rows_before_matmuls,

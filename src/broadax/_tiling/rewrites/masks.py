@@ -17,7 +17,7 @@ from jax import lax
 from jax.extend import core
 
 from ..._arrays.sharding import explicit_sharding
-from ..._jaxpr.graph import Op, Value
+from ..._jaxpr.graph import Op, Value, flood
 from ..._jaxpr.inlining import traced_as
 from ..._jaxpr.parameters import Eqn
 from ..._jaxpr.primitives import primitives
@@ -51,6 +51,30 @@ def triangles_as_masks(triangle: Op, site: Site) -> Changes:
         return {}
     square = _Square(count, triangle)
     return {op: square.steps(op) for op in ops}
+
+
+@rewrite(large(lax.scatter_p))
+def filled_triangles(op: Op, _: Site) -> Changes:
+    """`x.at[triu_indices(n)].set(number)` is a `where`, and so is its derivative."""
+    (table, indices, updates), coordinates = op.operands, _coordinates(op.operands[1])
+    number, _ = signatures.unstretched(updates)
+    if not coordinates or number.size != 1 or not signatures.signature_of(op):
+        return {}
+    behind = flood([indices], lambda x: x.made_from)
+    triangle, *others = (x.op for x in behind if x.made_by is triangle_p)
+    square = _Square(triangle.results[0].size, triangle)
+    if any(x.eqn.params != triangle.eqn.params for x in others) or not (axes := square.axes(op)):
+        return {}
+    place = signatures.indexing_of(op).places[0]
+
+    def filled(x: jax.Array, fill: jax.Array) -> jax.Array:
+        rows, columns = (
+            lax.broadcasted_iota(np.int32, x.shape, axes.index(place + i)) for i in (0, 1)
+        )
+        return jnp.where(square.has(rows, columns), fill.reshape(()), x)
+
+    is_plain = len(coordinates) == 2 and not explicit_sharding(table.var.aval)
+    return {op: traced_as(op.eqn, filled, [table.var, number.var])} if is_plain else {}
 
 
 def _takes_any_pairs(op: Op, count: int) -> bool:
@@ -118,9 +142,11 @@ class _Square:
     def _indices(self, dtype: np.dtype) -> list[jax.Array]:
         return [lax.broadcasted_iota(dtype, self.shape, axis).ravel() for axis in (0, 1)]
 
+    def has(self, rows: jax.Array, columns: jax.Array) -> jax.Array:
+        return (lax.ge if self.params["upper"] else lax.le)(columns, rows + self.params["offset"])
+
     def _masked(self, x: jax.Array, axis: int, name: str) -> jax.Array:
-        rows, columns = self._indices(np.dtype(np.int32))
-        inside = (lax.ge if self.params["upper"] else lax.le)(columns, rows + self.params["offset"])
+        inside = self.has(*self._indices(np.dtype(np.int32)))
         return jnp.where(
             lax.broadcast_in_dim(inside, x.shape, [axis]), x, signatures.neutral(name, x.dtype)
         )
@@ -139,7 +165,7 @@ class _Square:
         if op.primitive is triangle_p:
             return traced_as(eqn, lambda: self._indices(op.results[0].dtype), [])
         eqn = eqn.replace(params=self._parameters(op))
-        if op.primitive in (lax.gather_p, lax.scatter_add_p) and (axes := self._table_axes(op)):
+        if op.primitive in (lax.gather_p, lax.scatter_add_p) and (axes := self.axes(op)):
             return self._without_indices(op, eqn, axes)
         if self.count in op.results[0].shape:
             return [eqn]
@@ -154,7 +180,7 @@ class _Square:
                 operands[i] = new
         return [*before, eqn.replace(invars=operands)]
 
-    def _table_axes(self, op: Op) -> Sequence[int] | None:
+    def axes(self, op: Op) -> Sequence[int] | None:
         """Where each axis of the table lies in what is picked, whose pairs count as two axes.
 
         `None` unless the indices are the triangle's own, and span the table.

@@ -8,6 +8,7 @@ backward pass.
 from collections.abc import Collection
 from typing import Any, TypeAlias
 
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import core
@@ -21,7 +22,7 @@ from ..._jaxpr.inlining import traced_as
 from ..._jaxpr.parameters import Eqn
 from ..._jaxpr.primitives import primitives
 from ..analysis.rules import GROWTH, depth_of
-from ..analysis.signatures import ELEMENTWISE, PLACEMENTS, Labels, Signature, signature_of
+from ..analysis.signatures import ELEMENTWISE, PLACEMENTS, Labels, Signature, is_move, signature_of
 from .driver import Changes, Site, applied, large, rewrite
 
 Range: TypeAlias = tuple[int, int]
@@ -30,8 +31,9 @@ Ranges: TypeAlias = tuple[Range, ...]
 ByLabel: TypeAlias = dict[int | None, Range]
 
 _PASS_SLICES = ELEMENTWISE | primitives(
-    "broadcast_in_dim transpose dot_general reduce_max reduce_sum"
+    "broadcast_in_dim transpose dot_general iota reduce_max reduce_sum"
 )
+_EXACT = primitives("convert_element_type select_n")
 LINEAR = (
     PLACEMENTS
     | {round_p}
@@ -53,9 +55,33 @@ def slices_before_matmuls(_: Op, site: Site) -> Changes:
     return _moved(site)
 
 
+@rewrite(large(lax.slice_p, at=0))
+def slices_of_masks(op: Op, _: Site) -> Changes:
+    """A model may build its mask for the longest sequence. Only the part that it takes is made."""
+    (x,) = op.operands
+
+    def is_large(y: Value) -> bool:
+        return GROWTH * y.size > x.size
+
+    chain = flood([x], lambda y: filter(is_large, y.made_from))
+    is_exact = all(
+        y.made_by in _PASS_SLICES - {lax.dot_general_p} and not _sharded_sizes(y) for y in chain
+    ) and not any(map(_may_round, chain))
+    return {op: _Parts({op}, chain).steps(op)} if is_exact and _is_dense(op) else {}
+
+
+def _may_round(x: Value) -> bool:
+    """If so, its part could differ from the whole, which something else may read."""
+    is_exact = x.made_by in _EXACT or (is_move(x.op) and x.made_by is not lax.iota_p)
+    return jnp.issubdtype(x.dtype, jnp.inexact) and not is_exact
+
+
+def _is_dense(op: Op) -> bool:
+    return set(op.eqn.params["strides"] or [1]) == {1}
+
+
 def _moved(site: Site) -> Changes:
-    scope = site.scope
-    dense = (op for op in site.matches if set(op.eqn.params["strides"] or [1]) == {1})
+    scope, dense = site.scope, filter(_is_dense, site.matches)
     if not (trims := {op for op in dense if follows_a_matmul(op.operands[0])}):
         return {}
     sizes = (zip(op.operands[0].shape, op.results[0].shape, strict=True) for op in trims)
@@ -64,7 +90,7 @@ def _moved(site: Site) -> Changes:
         trimmed & _sharded_sizes(x) for op in filter(signature_of, scope.ops) for x in op.operands
     ):
         return {}  # on an explicit mesh, such an operand could not be sliced
-    parts = _Parts(trims)
+    parts = _Parts(trims, chain_around([op.operands[0] for op in trims]))
     return if_less_work({op: parts.steps(op) for op in scope.ops}, site)
 
 
@@ -128,8 +154,9 @@ def _ranges(value: Value, labels: Labels, parts: ByLabel) -> Ranges:
 class _Parts:
     """Makes the equations for parts of values. Those that nothing needs are dropped afterwards."""
 
-    def __init__(self, trims: set[Op]) -> None:
-        self._trims, self._chain = trims, chain_around([op.operands[0] for op in trims])
+    def __init__(self, trims: set[Op], chain: Collection[Value]) -> None:
+        """A part of a value in the `chain` is made from parts."""
+        self._trims, self._chain = trims, chain
         self._shapes = {op.operands[0].shape for op in trims}
         self._variables: dict[tuple[Value, Ranges], Any] = {}
         self._padded: dict[Value, Ranges] = {}
@@ -158,6 +185,7 @@ class _Parts:
         """From the parts of its operands, or else by a slice."""
         self._variables[value, ranges], op = var, value.maker
         may_pass = not only_slice and value in self._chain
+        may_pass &= value.made_by is not lax.iota_p or value.dtype.kind in "iu"
         if may_pass and isinstance(op, Op) and op.primitive in _PASS_SLICES:
             signature = signature_of(op)
             if signature and None not in (parts := _by_label(value, signature.results[0], ranges)):
@@ -174,7 +202,12 @@ class _Parts:
             for x, labels in zip(op.operands, signature.operands, strict=True)
         ]
         params = op.eqn.params | dict.fromkeys(op.eqn.params.keys() & {"shape"}, var.aval.shape)
-        self._eqns.append(op.eqn.replace(invars=operands, outvars=[var], params=params))
+        new = op.eqn.replace(invars=operands, outvars=[var], params=params)
+        if op.primitive is lax.iota_p and (start := parts.get(params["dimension"], [0])[0]):
+            offset = np.array(start, params["dtype"])
+            self._eqns += traced_as(new, lambda: lax.iota_p.bind(**params) + offset, [])
+        else:
+            self._eqns.append(new)
 
     def _note_zeros(self, pad: Op) -> None:
         (inner, filler), edges = pad.operands, pad.eqn.params["padding_config"]
