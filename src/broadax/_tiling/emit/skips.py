@@ -109,8 +109,12 @@ class Skipping:
             return skips.live
         for job in (job for job in grid.cone(skips.gates) if grid.is_leaf(job.results[0])):
             whole.keep(job.results, whole.made(job))
-        blocks = self._loop.block, skips.block
-        return grid.live(skips.gates, blocks, partial(self._array, whole)) & skips.live
+
+        def leaf(x: Tensor) -> Any:
+            """XLA would take many seconds to fold the bounds of a large constant."""
+            return lax.optimization_barrier(self._array(whole, x))
+
+        return grid.live(skips.gates, (self._loop.block, skips.block), leaf) & skips.live
 
     def _starts(self, live: Any, width: int) -> Any:
         """For each tile, those of its `Columns`."""
