@@ -15,6 +15,8 @@ from benchmarks import masks
 from benchmarks.matmuls import both, contrastive, cross_entropy, head
 from benchmarks.pairwise import squared_distances as distances
 
+from . import chains
+
 BF16, F32, INT = jnp.bfloat16, jnp.float32, jnp.int32
 
 
@@ -208,11 +210,19 @@ def quantiser(x, codebook):
     return ((codes @ codebook - x) ** 2).mean()
 
 
+def of_chain(fn, dtype, *shapes, derived=True):
+    derive = partial(jax.value_and_grad, argnums=range(len(shapes))) if derived else None
+    return Problem("chains", fn, [(shape, dtype) for shape in shapes], derive)
+
+
 def top_ten(q, keys):
     return lax.top_k(q @ keys.T, 10)
 
 
 _TEACHER = ((16_384, 4096), BF16), ((128_256, 4096), BF16)
+_UP, _DOWN = (4096, 16_384), (16_384, 4096)
+_LAYERS = (1024, 4096), (4096, 1024)
+_STATES = *[(2048, 8, 3072)] * 2, (3072, 16), *[(2048, 8, 16)] * 2
 _OTHER = ((4, 2048, 2048), BF16), ((4, 2048), INT)
 PROBLEMS = {
     "head, 256k words": of_head(head, (8192,), 2304, 256_000),
@@ -260,6 +270,27 @@ PROBLEMS = {
     ),
     "quantiser": Problem("unread", quantiser, [((131_072, 256), F32), ((16_384, 256), F32)]),
     "attention, forward": of_attention(attention, 1, 32_768, 8, 128, derive=None),
+    "feed-forward": of_chain(chains.feed_forward, BF16, (262_144, 4096), _UP, _DOWN),
+    "gated": of_chain(chains.gated, BF16, (131_072, 4096), _UP, _UP, _DOWN),
+    "experts": of_chain(
+        chains.experts, BF16, (65_536, 1024), (8, 1024, 4096), (8, 4096, 1024), (1024, 8)
+    ),
+    "a network on pairs": of_chain(chains.on_pairs, F32, (3072, 128), (256, 256), (256, 1)),
+    "clipped": of_chain(chains.clipped, F32, (512, 128, 1024), *_LAYERS, derived=False),
+    "state space": of_chain(partial(chains.state_space, chains.by_scan), F32, *_STATES),
+    "state space, associative": of_chain(
+        partial(chains.state_space, chains.by_associative_scan), F32, *_STATES
+    ),
+    "sampled": of_chain(chains.sampled, BF16, (16_384, 2048), (2048, 151_936), derived=False),
+    "dropout": of_chain(chains.with_dropout, BF16, *[(16, 8192, 64)] * 3),
+    "convolved": of_chain(
+        chains.convolved, F32, (1024, 128, 128, 3), (3, 3, 3, 128), (3, 3, 128, 128)
+    ),
+    "factorised": of_chain(chains.factorised, F32, (8192, 256, 3), (8192, 256)),
+    "solved": of_chain(chains.solved, F32, (8192, 256, 3), (8192, 256)),
+    "variances": of_chain(
+        chains.variances, F32, (2048, 2048), (2048, 3), (10**6, 3), derived=False
+    ),
 }
 
 

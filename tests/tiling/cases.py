@@ -81,8 +81,11 @@ def most_scratch(fn, *args):
 
 def largest_array(fn, *args):
     """The most elements of any array in its gradients as they are lowered. Nothing is compiled."""
-    texts = (jax.jit(gradient).lower(*args).as_text() for gradient in gradients_of(fn, len(args)))
-    shapes = {shape for text in texts for shape in re.findall(r"tensor<([\dx]+)x\D", text)}
+    return max(largest_in(gradient, *args) for gradient in gradients_of(fn, len(args)))
+
+
+def largest_in(fn, *args):
+    shapes = set(re.findall(r"tensor<([\dx]+)x\D", jax.jit(fn).lower(*args).as_text()))
     return max(prod(map(int, shape.split("x"))) for shape in shapes)
 
 

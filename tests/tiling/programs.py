@@ -196,13 +196,88 @@ ALONG_AN_AXIS = [
 ]
 
 
+def _recurrent(x):
+    def step(carry, row):
+        count, state = carry
+        return (count + 1, state := 0.5 * jnp.tanh(state) + row / (count + 1)), state
+
+    return lax.scan(step, (0, jnp.zeros_like(x[0])), x, reverse=bool(x.size % 2))[1]
+
+
+def _mixing(x):
+    """Its steps mix the elements along the last axis, and count along the first."""
+
+    def step(state, row):
+        ramp = lax.broadcasted_iota(x.dtype, row.shape, 0) / 9 if row.ndim > 1 else 0
+        return (
+            new := jnp.sin(row + ramp) + jnp.mean(state, -1 if row.ndim else None)[..., None]
+        ), new
+
+    return lax.scan(step, x[0], x)[1] if x.ndim > 1 else x
+
+
+def _halved(x):
+    """Each column takes its own number of steps."""
+
+    def own(column):
+        return lax.while_loop(lambda y: abs(y).max().round(6) > 0.7, lambda y: y / 2, column)
+
+    return x + jax.vmap(own, 1, 1)(lax.stop_gradient(x).reshape(len(x), -1)).reshape(x.shape)
+
+
+def _convolved(x):
+    rows = jnp.moveaxis(x, 0, -1)
+    kernel = jnp.sin(TABLE[:3] + x.mean()).reshape(1, 1, 3)
+    mixed = lax.conv(rows.reshape(-1, 1, len(x)), kernel, (1,), "SAME")
+    return jnp.moveaxis(mixed.reshape(rows.shape), -1, 0)
+
+
+def _pooled(x, start, join):
+    return lax.reduce_window(x, start, join, (3, *[1] * (x.ndim - 1)), [1] * x.ndim, "SAME")
+
+
+def _by_a_matrix(fn):
+    def along(x):
+        rows = jnp.tanh(jnp.moveaxis(x, 0, -1))
+        matrix = rows[..., None] * rows[..., None, :] / len(x) + jnp.diag(jnp.arange(len(x)) + 2.0)
+        return jnp.moveaxis(fn(matrix, rows), -1, 0)
+
+    return along
+
+
+def _noise(draw):
+    return lambda x: x * draw(jax.random.key(x.size), shape=x.shape)
+
+
+ON_SLICES = [
+    _recurrent,
+    _recurrent,
+    _mixing,
+    _halved,
+    _convolved,
+    lambda x: lax.fori_loop(0, 900, lambda _, y: y + (jnp.sin(x) - y) / 900, x),
+    lambda x: lax.associative_scan(jnp.add, x) / 3,
+    lambda x: _pooled(x, -np.inf, lax.max),
+    lambda x: _pooled(x, 0.0, lax.add) / 3,
+    lambda x: jnp.where(x == _pooled(x, np.inf, lax.min), 1, x),
+    _by_a_matrix(lambda a, _: jnp.linalg.cholesky(a).sum(-1)),
+    _by_a_matrix(lambda a, b: jnp.linalg.solve(a, b[..., None])[..., 0]),
+    _by_a_matrix(lambda a, _: jnp.sin(jnp.linalg.eigvalsh(a))),
+    _by_a_matrix(lambda a, b: b * jnp.linalg.slogdet(a)[1][..., None] / 9),
+    _noise(jax.random.normal),
+    _noise(jax.random.bernoulli),
+    lambda x: jnp.tile(x, (2, *[1] * (x.ndim - 1)))[1 : len(x) + 1],
+]
+"""Each works along the first axis."""
+
+
 def _aligned(x, axes, wanted):
     x = x.transpose([axes.index(a) for a in wanted if a in axes])
     return jnp.expand_dims(x, [i for i, a in enumerate(wanted) if a not in axes])
 
 
-def program(seed, rounding=lambda x: x):
-    """`rounding` is applied wherever two arrays are combined."""
+def program(seed, rounding=lambda x: x, on_slices=False):
+    """`rounding` is applied wherever two arrays are combined. It may draw from `ON_SLICES` too."""
 
     def fn(*args):
         rng = random.Random(seed)
@@ -223,7 +298,10 @@ def program(seed, rounding=lambda x: x):
         pool.append(combined(pool[0], pool[rng.choice([1, 3, 4])]))
         for _ in range(rng.randint(2, 9)):
             (x, axes), other = rng.choice(pool[-3:]), rng.choice(pool)
-            match rng.choice(["unary", "binary", "binary", "reduce", "along", "dot", "mask"]):
+            kinds = ["unary", "binary", "binary", "reduce", "along", "dot", "mask"]
+            match rng.choice(kinds + ["slices"] * 5 * on_slices):
+                case "slices" if axes:
+                    new = _leading(rng.choice(ON_SLICES))(x, rng.randrange(len(axes))), axes
                 case "binary":
                     new = combined((x, axes), other)
                 case "reduce" if axes:

@@ -70,3 +70,7 @@ CUSTOM_CALLS = primitives("custom_jvp_call custom_vjp_call")
 run_p = core.Primitive("broadax_fast")
 """Calls `jaxpr`, which has no effects, with the `options` of `fast`. `_tiling` has its rules."""
 run_p.multiple_results = True
+
+piece_p = core.Primitive("broadax_piece")
+"""Calls `jaxpr`, a loop that a tile may run on its slice. It exists only while lowering."""
+piece_p.multiple_results = True

@@ -11,7 +11,7 @@ from .._compat import open_jaxpr, scan_counts
 from .._integers.arguments import Size
 from .._internals import HIGH_LEVEL
 from .parameters import Eqn, Path, jaxprs_in, name_of, primitive_of
-from .primitives import primitive, primitives, run_p
+from .primitives import piece_p, primitive, primitives, run_p
 
 
 class Body(NamedTuple):
@@ -94,6 +94,7 @@ WIRINGS: dict[Any, Callable[[Eqn], Wiring]] = {
     primitive("Scan3"): lambda eqn: _call(eqn)._replace(steps=eqn.params[HIGH_LEVEL].length),
     **_rows(partial(_call, retypes=True), "jit remat2 shard_map call closed_call eval_jaxpr"),
     run_p: partial(_call, retypes=True),
+    piece_p: _call,
     # These have rules, or a placement, that were written for the dtypes as they are.
     **_rows(_call, "custom_jvp_call custom_vjp_call custom_vmap_call linear_call remat_opt"),
     **_rows(_call, "compute_on xla_metadata_call custom_partitioning"),

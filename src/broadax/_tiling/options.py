@@ -30,6 +30,8 @@ class Options(NamedTuple):
     residuals: int = 0
     """If a derivative has split it into a forward and a backward run: the bytes of large matmuls
     that stock JAX would hold between the two. Both see this, and so agree on whether to tile."""
+    is_checkpointed: bool = False
+    """Whether a `checkpoint` that saves nothing is around it. Its backward pass then repeats it."""
 
     def __repr__(self) -> str:
         return f"max_bytes={self.max_bytes}"

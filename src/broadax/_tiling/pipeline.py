@@ -24,7 +24,9 @@ from .rewrites.factors import late_factors, shared_powers
 from .rewrites.labels import rows_as_batches
 from .rewrites.masks import filled_triangles, triangles_as_masks
 from .rewrites.one_hots import one_hots_as_indices
+from .rewrites.pieces import loops_as_pieces, results_apart
 from .rewrites.products import products_as_matmuls
+from .rewrites.random_bits import bits_as_hashes
 from .rewrites.ranges import ranges_as_iotas
 from .rewrites.rankings import rankings_as_top_k
 from .rewrites.rows import rows_before_matmuls
@@ -51,6 +53,8 @@ BEFORE_WRAPPING = (
 )
 """These come before any derivative is taken, which has to see them. The platform is not known."""
 FOR_TILES = (
+    bits_as_hashes,
+    results_apart,
     triangles_as_masks,
     rankings_as_top_k,
     rows_as_batches,
@@ -78,6 +82,7 @@ def lowered(run: Run, wrap: Callable[[Any, Options], Any]) -> Rule:
     flat = rewritten(run.jaxpr, [calls], setting)
     flat = rewritten(flat, [idle_pins], setting, [dead_code])
     has_solvers = run.may_tile and precheck(run.jaxpr).has_solvers
+    flat = rewritten(flat, [loops_as_pieces] if run.may_tile else [], setting, [dead_code])
     if has_solvers and (opened := rewritten(flat, [solvers], setting)) is not flat:
         return evaluating(wrap(opened, setting.options))
     flat = rewritten(flat, [products_as_matmuls], setting, [dead_code])

@@ -5,6 +5,7 @@ from jax import lax
 from ..._jaxpr.graph import Op, Value
 from ..._jaxpr.primitives import primitives
 from ..markers import pin_p
+from .random_bits import hash_p
 from .rules import depth_of
 from .signatures import ELEMENTWISE, PLACEMENTS, REDUCERS, RESHAPES, is_move, is_one_per_row
 
@@ -26,6 +27,7 @@ _KINDS = {
     **dict.fromkeys(primitives("argmin argmax"), "argmin"),
     **dict.fromkeys(primitives("top_k sort"), "ranking"),
     lax.gather_p: "copy",
+    hash_p: "function",
 }
 FUSED = (
     ELEMENTWISE
@@ -34,7 +36,7 @@ FUSED = (
     | primitives(
         "bitcast_convert_type broadcast_in_dim concatenate dynamic_slice dynamic_update_slice pad "
         "reduce reduce_window reduce_window_max reduce_window_min reduce_window_sum reduce_xor rev "
-        "slice split stack tile transpose unstack"
+        "slice split stack threefry2x32 tile transpose unstack"
     )
 )
 """XLA can compute the operands of these as it goes, and need not store them."""

@@ -17,7 +17,7 @@ from ..._views.primitives import read_p
 from ..targets.target import MINOR, Bounds
 from . import rules
 from .rules import BROADCASTS, GROWTH, JOINS_ARRAYS, KEEP_VIEWS, RANKINGS, depth_of
-from .signatures import ACCUMULATIONS, ELEMENTWISE, REDUCERS, RESHAPES, is_move
+from .signatures import ACCUMULATIONS, ELEMENTWISE, REDUCERS, RESHAPES, SIGNATURES, is_move
 
 _PAIRINGS = ELEMENTWISE | JOINS_ARRAYS
 """If such an operation grows, each of its elements or rows is for one pair."""
@@ -128,13 +128,16 @@ class Growth:
         pairs = not self._pairs.isdisjoint(arrays) or (op.primitive in _PAIRINGS and of_views)
         layer = not pairs and rules.is_layer(depth_of(op), size, source)
         layer = layer and self._ranked.isdisjoint(op.results)
+        is_bulk = op.primitive not in SIGNATURES and rules.is_costly(op)
         if any(map(self._stored, op.results)):
             self.kept += op.results
-        elif not layer or (self._with_layers and nbytes > self._bounds.layer):
+        elif not (layer or is_bulk) or (
+            self._with_layers and (is_bulk or nbytes > self._bounds.layer)
+        ):
             self._sources.update(dict.fromkeys(op.results, source))
             self.virtual.update(op.results)
             self.grown.update(op.results if grows else ())
-            self.layers.update(op.results if layer else ())
+            self.layers.update(op.results if layer or is_bulk else ())
             self._pairs.update(op.results if pairs else ())
             self._repeats.update(op.results if of_views and is_move(op) else ())
 

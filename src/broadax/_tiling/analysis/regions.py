@@ -108,21 +108,24 @@ def regions_of(found: Growth, least: int) -> list[Region]:
         near = (x for op in (value.op, *value.reader_ops) for x in (*op.operands, *op.results))
         return found.virtual.intersection(near)
 
-    def rank(value: Value) -> tuple[int, ...]:
-        return value.footprint, is_deep_product(value), -_row_of(value), -value.op.number
-
     regions, left = [], set(found.virtual)
     while left:
         values = flood([left.pop()], neighbours)
         left -= values
-        largest = max(values & found.grown, key=rank)
-        if largest.footprint > least:
-            touching = {op for x in values for op in (x.op, *x.reader_ops)}
-            ops = sorted(touching, key=lambda op: op.number)
-            sinks = frozenset(op for op in ops if values.isdisjoint(op.results))
-            rival = next(_rivals(ops, largest, found), None)
-            regions.append(Region(frozenset(values), tuple(ops), sinks, largest, rival))
+        if any(x.footprint > least for x in values & found.grown):
+            regions.append(region_of(values, found))
     return sorted(regions, key=lambda region: region.ops[0].number)
+
+
+def region_of(values: set[Value], found: Growth) -> Region:
+    def rank(value: Value) -> tuple[int, ...]:
+        return value.footprint, is_deep_product(value), -_row_of(value), -value.op.number
+
+    largest = max(values & found.grown, key=rank)
+    ops = sorted({op for x in values for op in (x.op, *x.reader_ops)}, key=lambda op: op.number)
+    sinks = frozenset(op for op in ops if values.isdisjoint(op.results))
+    rival = next(_rivals(ops, largest, found), None)
+    return Region(frozenset(values), tuple(ops), sinks, largest, rival)
 
 
 def _rivals(ops: Sequence[Op], largest: Value, found: Growth) -> Iterator[Value]:

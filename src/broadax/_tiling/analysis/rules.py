@@ -13,7 +13,7 @@ from ..._jaxpr.parameters import Eqn
 from ..._jaxpr.primitives import primitives
 from ..._jaxpr.wiring import bodies_of
 from ..targets.target import Bounds
-from .signatures import ELEMENTWISE
+from .signatures import ELEMENTWISE, FACTORISATIONS
 
 GROWTH = 2
 """How many times larger than its sources a value has grown."""
@@ -21,7 +21,8 @@ LAYER_WIDTH = 16
 """A *layer* is a matmul as in a feed-forward block: it sums over so many features or more, and
 makes at most so many times as many. It is too costly for what it saves to be computed twice."""
 SELECTIONS = primitives(
-    "reduce_max reduce_min cummax cummin top_k approx_top_k sort scatter-max scatter-min"
+    "reduce_max reduce_min cummax cummin top_k approx_top_k sort scatter-max scatter-min "
+    "reduce_window_max reduce_window_min"
 )
 RANKINGS = SELECTIONS | {lax.argmax_p, lax.argmin_p}
 BROADCASTS = frozenset({lax.broadcast_in_dim_p, broadcast_p, lax.iota_p})
@@ -75,6 +76,22 @@ def depth_of(op: Op | Eqn) -> int:
     eqn: Any = op.eqn if isinstance(op, Op) else op
     (summed, _), _ = eqn.params["dimension_numbers"]
     return prod(eqn.invars[0].aval.shape[axis] for axis in summed)
+
+
+def products_in(op: Op) -> int:
+    """The multiply-adds of a matmul or a convolution."""
+    if op.primitive is not lax.conv_general_dilated_p:
+        return depth_of(op) * op.results[0].size if op.results else 0
+    kernel, made = op.operands[1], op.eqn.params["dimension_numbers"].rhs_spec[0]
+    return op.results[0].size * kernel.size // max(kernel.shape[made], 1)
+
+
+def is_costly(op: Op) -> bool:
+    """Whether it is a bulk operation whose result counts as a layer's."""
+    inner = (x for body in bodies_of(op.eqn) for x in top_of(body.jaxpr).ops)
+    is_own = op.primitive in FACTORISATIONS or op.primitive is lax.conv_general_dilated_p
+    is_solver = op.primitive in (lax.while_p, lax.linear_solve_p)
+    return is_own or is_solver or any(is_costly(x) or depth_of(x) >= LAYER_WIDTH for x in inner)
 
 
 def is_or_holds(op: Op, kinds: Collection[object]) -> bool:

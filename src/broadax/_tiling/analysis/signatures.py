@@ -17,10 +17,11 @@ from jax import lax
 from ..._arrays.primitives import broadcast_p, sum_p
 from ..._arrays.rounding import round_p
 from ..._jaxpr.graph import Op, Value
-from ..._jaxpr.primitives import primitive, primitives
+from ..._jaxpr.primitives import piece_p, primitive, primitives
 from ..._views.patches import strides_of
 from ..._views.primitives import add_p, read_p
 from ..markers import pin_p, stored_p
+from .random_bits import hash_p
 
 Labels: TypeAlias = tuple[int | None, ...]
 """One for each axis. `None` marks an axis that cannot be cut, or that has one element."""
@@ -30,7 +31,7 @@ abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh
 bessel_i1e cbrt ceil clamp clz complex conj convert_element_type copy cos cosh cospi
 digamma div eq eq_to erf erf_inv erfc exp exp2 exp2m1 expm1 floor fma fmuladd ge gt igamma
 igamma_grad_a igammac imag integer_pow is_finite le le_to lgamma log log1p log2 log2p1 logistic lt
-lt_to max min mul name ne neg nextafter not one_minus_square or polygamma polynomial
+lt_to max min mul mulhi name ne neg nextafter not one_minus_square or polygamma polynomial
 population_count pow pvary real reduce_precision regularized_incomplete_beta rem round rsqrt
 select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt square
 stop_gradient sub tan tanh tanpi xor zeta
@@ -71,13 +72,30 @@ ACCUMULATIONS = SCATTERS | {add_p: "sum"}
 INDEXINGS = primitives("gather scatter").union(SCATTERS)
 MAX_PLACES = 2**22
 """Each tile of a table looks at all the indices into it, so these should be no more than a tile."""
+POOLINGS = primitives(
+    "reduce_window reduce_window_max reduce_window_min reduce_window_sum select_and_gather_add "
+    "select_and_scatter_add"
+)
+FACTORISATIONS = primitives(
+    "cholesky eig eigh hessenberg householder_product lu lu_pivots_to_permutation qr schur svd "
+    "tridiagonal tridiagonal_solve"
+)
+BULK = POOLINGS | FACTORISATIONS | {lax.conv_general_dilated_p, piece_p}
+"""These are not in the table, and are cut only if they are very large. See `bulk.py`."""
 RESHAPES = primitives("reshape squeeze")
 """These label no axis. Which axes match follows from their sizes."""
 
 
+_ALL_REDUCERS = REDUCERS | ACCUMULATIONS | {lax.conv_general_dilated_p: "sum"}
+
+
+def reduces(op: Op) -> bool:
+    return op.primitive in _ALL_REDUCERS
+
+
 def reducer_name(op: Op) -> str:
     """The name of its reducer. A sum of booleans, as in their matmul, is an "or"."""
-    name = ACCUMULATIONS.get(op.primitive) or REDUCERS[op.primitive]
+    name = _ALL_REDUCERS[op.primitive]
     return {"sum": "or", "prod": "and"}.get(name, name) if op.results[0].dtype == bool else name
 
 
@@ -354,6 +372,7 @@ SIGNATURES: dict[Any, Callable[[Op], Signature | None]] = {
     lax.dot_general_p: _dot,
     lax.fft_p: _fft,
     lax.iota_p: _elementwise,
+    hash_p: lambda op: _except(op, ()),
     lax.pad_p: _pad,
     lax.rev_p: lambda op: _except(op, op.eqn.params["dimensions"]),
     lax.split_p: _split,
@@ -364,7 +383,7 @@ SIGNATURES: dict[Any, Callable[[Op], Signature | None]] = {
 }
 
 
-def _holds_numbers(value: Value) -> bool:
+def holds_numbers(value: Value) -> bool:
     dtype: Any = value.dtype
     numeric = dtype is not None and (dtype == jnp.bool_ or jnp.issubdtype(dtype, jnp.number))
     return numeric and all(type(n) is int and n > 0 for n in value.shape)
@@ -382,8 +401,8 @@ def _signature(op: Op) -> Signature | None:
     ordered = op.eqn.params.get("reduction_order") is not None
     if op.primitive not in SIGNATURES or ordered or op.eqn.effects:
         return None
-    holds_numbers = all(map(_holds_numbers, (*op.operands, *op.results)))
-    return SIGNATURES[op.primitive](op) if holds_numbers else None
+    is_numeric = all(map(holds_numbers, (*op.operands, *op.results)))
+    return SIGNATURES[op.primitive](op) if is_numeric else None
 
 
 def is_move(op: Op) -> bool:

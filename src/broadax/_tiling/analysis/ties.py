@@ -28,13 +28,15 @@ from .growth import Growth
 from .regions import Region
 from .repeatable import products_behind, unordered_behind, unrepeatable_behind
 from .rules import SELECTIONS, is_or_holds
-from .signatures import ELEMENTWISE, REDUCERS, SIGNATURES, is_move
+from .signatures import ELEMENTWISE, FACTORISATIONS, POOLINGS, REDUCERS, SIGNATURES, is_move
 
 _INDEXINGS = primitives("slice dynamic_slice gather")
 _COMPARISONS = primitives("eq ne lt le gt ge eq_to le_to lt_to")
 _SHIFTS = _COMPARISONS | primitives("add sub")
 _CANCELLING = _SHIFTS | primitives("div rem") | {pin_p}
 _MOVES = primitives("broadcast_in_dim reshape squeeze transpose")
+_CONVOLUTION = primitives("conv_general_dilated")
+_PLAIN_BULK = _CONVOLUTION | POOLINGS | FACTORISATIONS
 _CHEAP = ELEMENTWISE | _MOVES
 _KEEP_ELEMENTS = (
     _MOVES | _INDEXINGS | SELECTIONS | primitives("convert_element_type neg select_n stop_gradient")
@@ -115,7 +117,7 @@ def tie_of(pick: Op, value: Value, whole: Collection[Value], passes: Callable[[N
             meets = any(x in whole and x is not element for x in node.operands)
             if isinstance(node, Op) and _may_cancel(node, meets):
                 meetings.setdefault(node, []).append(element)
-            elif REDUCERS.get(node.primitive) != "sum":
+            elif REDUCERS.get(node.primitive) != "sum" and node.primitive not in _CONVOLUTION:
                 yield from node.results
 
     picked = flood(pick.results, onward)
@@ -125,7 +127,7 @@ def tie_of(pick: Op, value: Value, whole: Collection[Value], passes: Callable[[N
 
 def _may_cancel(op: Op, reads_the_whole: bool) -> bool:
     """The backward rule of a `custom_vjp` is not traced yet, and may compute the whole itself."""
-    hides_more = op.primitive not in SIGNATURES
+    hides_more = op.primitive not in SIGNATURES and op.primitive not in _PLAIN_BULK
     cancels = reads_the_whole and (op.primitive in _CANCELLING or hides_more)
     return cancels or op.primitive is primitive("custom_lin")
 

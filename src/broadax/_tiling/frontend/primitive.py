@@ -20,6 +20,7 @@ from ..._jaxpr.fingerprints import first_alike
 from ..._jaxpr.inlining import inlined, is_plain_call
 from ..._jaxpr.parameters import Eqn
 from ..._jaxpr.primitives import primitive, run_p
+from ..analysis.bulk import LOOPS
 from ..analysis.precheck import precheck
 from ..options import Options
 from . import policies
@@ -82,6 +83,9 @@ def _jvp(primals: Any, tangents: Any, *, jaxpr: core.Jaxpr, options: Options) ->
         def fn(*these: Any) -> Any:
             return jax.core.eval_jaxpr(jaxpr, (), *_merged(moving, these, flat[:count]))
 
+        if any(eqn.primitive in LOOPS for eqn in jaxpr.eqns):  # which `jvp` would not split in two
+            values, linear = jax.linearize(fn, *compress(flat, moving))
+            return [*values, *linear(*flat[count:])]
         values, slopes = jax.jvp(fn, tuple(compress(flat, moving)), tuple(flat[count:]))
         return [*values, *slopes]
 

@@ -23,9 +23,10 @@ from ..._jaxpr.inlining import inlined
 from ..._jaxpr.parameters import Eqn, replaced
 from ..._jaxpr.primitives import primitives, run_p
 from ..._jaxpr.wiring import bodies_of
+from ..analysis.bulk import bulk_signature, is_worth_cutting
 from ..analysis.precheck import fits_a_run, is_large, obstacle, precheck
 from ..analysis.rules import depth_of, is_deep
-from ..analysis.signatures import REDUCERS, is_move
+from ..analysis.signatures import BULK, REDUCERS, is_move
 from ..options import Options, Setting, early_setting, exits_for
 from ..pipeline import prepared
 from ..remat.inputs import fixed_in, repeats_of
@@ -38,14 +39,21 @@ _MATMULS = primitives("dot_general conv_general_dilated")
 
 
 def _rematerialised(
-    scope: Scope, setting: Setting, dead: Collection[int], after: Collection[core.Var]
+    scope: Scope,
+    setting: Setting,
+    dead: Collection[int],
+    after: Collection[core.Var],
+    loops: Collection[Op],
 ) -> Rematerialised:
-    """`after` has the variables that follow from a late input."""
-    bounds, ops = setting.target.bounds, scope.ops
+    """`after` has the variables that follow from a late input. The `loops` go inside runs."""
+    bounds, ops, options = setting.target.bounds, scope.ops, setting.options
+    cut = {*loops, *(op for op in ops if op.primitive in BULK and bulk_signature(op, bounds))}
     late = {op for op in ops if any(x.var in after for x in op.results)}
     spared = {(x, ops[number]) for number in dead for x in ops[number].operands}
     spared |= {(x, op) for op in ops for x in to_expand_for(op, bounds)}
-    return rematerialised_in(scope, bounds, spared, fixed=setting.options.fixed, late=late)
+    return rematerialised_in(
+        scope, bounds, spared, cut, options.fixed, late, options.is_checkpointed
+    )
 
 
 def _residuals(remat: Rematerialised, after: Collection[core.Var]) -> int:
@@ -93,7 +101,9 @@ def wrapped(
     jaxpr = open_jaxpr(maybe_closed)
     eqns, after, dead = jaxpr.eqns, depending_on(jaxpr, late), dead_in(jaxpr)
     scope = top_of(maybe_closed) if may_tile else None
-    remat = _rematerialised(scope, setting, dead, after) if scope else Rematerialised({}, [])
+    loops = [op for op in scope.ops if is_worth_cutting(op, bounds, after)] if scope else []
+    inside = {id(op.eqn) for op in loops}
+    remat = _rematerialised(scope, setting, dead, after, loops) if scope else Rematerialised({}, [])
     again = {x.var for x in remat.again}
     is_fixed = fixed_in(jaxpr, options.fixed)
     residuals = max(options.residuals, options.steps * _residuals(remat, after) if after else 0)
@@ -103,7 +113,7 @@ def wrapped(
             arrays = variables_in((*eqn.invars, *eqn.outvars))
             if again.isdisjoint(x for x in arrays if is_large(x, bounds.least)):
                 return True
-        return not fits_a_run(eqn)
+        return not (fits_a_run(eqn) or id(eqn) in inside)
 
     halves: tuple[list[Any], list[Any]] = [[]], [[]]
     for number, eqn in enumerate(eqns):
@@ -132,7 +142,8 @@ def wrapped(
         params = eqn.params
         for body in bodies:
             steps, fixed = repeats_of(eqn, body, is_fixed)
-            inner = Options(options.max_bytes, (), options.steps * steps, fixed, residuals)
+            steps, is_checkpointed = options.steps * steps, _saves_nothing(eqn)
+            inner = Options(options.max_bytes, (), steps, fixed, residuals, is_checkpointed)
             params = replaced(params, body.path, wrapped(body.jaxpr, inner, owner=eqn))
         return eqn.replace(params=params)
 
@@ -160,6 +171,12 @@ def wrapped(
             own = options._replace(exits=exits, fixed=fixed, residuals=residuals)
             steps.append(_run(body, own))
     return with_equations(maybe_closed, steps[::-1])
+
+
+def _saves_nothing(eqn: Eqn) -> bool:
+    policy = eqn.params.get("policy")
+    is_bare = policy is None or policy is jax.checkpoint_policies.nothing_saveable
+    return eqn.primitive in primitives("remat2") and is_bare
 
 
 def _needed(

@@ -12,10 +12,10 @@ from typing import NamedTuple
 from jax import lax
 
 from ..._jaxpr.graph import Op, Value
+from ..analysis.bridges import bridge_of, nearby_in
 from ..analysis.growth import Growth
 from ..analysis.regions import Region
 from ..analysis.signatures import (
-    ACCUMULATIONS,
     ELEMENTWISE,
     REDUCERS,
     RESHAPES,
@@ -23,12 +23,10 @@ from ..analysis.signatures import (
     keeps_its_order,
     order_of,
     reducer_name,
+    reduces,
 )
 from ..analysis.ties import Ties
 from .jobs import Axes, Dim, Job, Tensor, flat
-
-NEARBY = 64
-"""A tile may compute what follows from its sinks within so many operations."""
 
 
 @dataclass(eq=False)
@@ -80,12 +78,15 @@ class Names:
     They are only a preference: in `k * k.T`, one of the two readings needs `k` with others.
     """
 
-    def __init__(self, region: Region, signatures: Mapping[Op, Signature]) -> None:
+    def __init__(
+        self, region: Region, signatures: Mapping[Op, Signature], bridge: Collection[Value]
+    ) -> None:
         self._axes: dict[Hashable, _Axis] = {}
         self.masks = masks = set[Value]()
         """The results that follow from `arange`s and numbers alone."""
         later: list[tuple[_Axis, _Axis]] = []
-        for op in region.ops:
+        across = {x.op for x in bridge if x.op in signatures}.difference(region.ops)
+        for op in *region.ops, *sorted(across, key=lambda op: op.number):
             signature = signatures[op]
             if all(x in masks or _counts(x) for x in op.operands):
                 masks.update(op.results)
@@ -97,6 +98,9 @@ class Names:
                     [*owners, *op.results], [*op.operands, *op.results], strict=True
                 )
             ]
+            for value, axes in zip(op.operands, arrays, strict=False):
+                if value in bridge:
+                    later += ((y, self._axis(value, i, y.dim.size)) for i, y in enumerate(axes))
             if op.primitive in RESHAPES:
                 sides = [arrays[0][i] for i in order_of(op)], arrays[1]
                 before, after = ([x for x in axes if x.dim.size > 1] for axes in sides)
@@ -109,6 +113,7 @@ class Names:
                     elif label is not None:
                         _unify([self._axis(op, label, axis.dim.size)], [axis])
         # A mask of `arange`s comes last: if `s` and `s.T` share one, it is the one to be renamed.
+        # So does a bridge.
         for own, axis in later:
             _unify([own], [axis])
 
@@ -123,29 +128,11 @@ class Names:
         return tuple(axis.dim for axis in factors if size > 1)
 
 
-def _nearby(ops: Sequence[Op], regions: Collection[Region]) -> dict[Region, set[Value]]:
-    """For each region, the values within `NEARBY` of its sinks. A tile repeats no matmul."""
-    starts = {op: {region: 0} for region in regions for op in region.sinks}
-    virtual = {x for region in regions for x in region.values}
-    distances: dict[Value, dict[Region, int]] = {}
-    nearby = defaultdict[Region, set[Value]](set)
-    for op in ops:
-        near = starts.get(op, {})
-        if not near and op.primitive is not lax.dot_general_p and virtual.isdisjoint(op.results):
-            for region, far in (item for x in op.operands for item in distances.get(x, {}).items()):
-                if far < near.get(region, NEARBY):
-                    near[region] = far + 1
-        distances.update(dict.fromkeys(op.results if near else (), near))
-        for region in near:
-            nearby[region].update(op.results)
-    return nearby
-
-
 def graphs_of(
     found: Growth, ties: Mapping[Region, Ties], signatures: Mapping[Op, Signature]
 ) -> list[Graph]:
     computed = found.views.union(found.lazy, *(region.values for region in ties))
-    sinks, nearby = {op for x in ties for op in x.sinks}, _nearby(found.ops if ties else (), ties)
+    sinks, nearby = {op for x in ties for op in x.sinks}, nearby_in(found, ties)
     graphs = []
     for region, own in ties.items():
         local = {x for _, x in own.local if own.unrepeatable}
@@ -189,7 +176,8 @@ class Graph:
         local: Collection[Value] = (),
     ) -> None:
         self.region, self._signatures, self._computed = region, signatures, computed
-        self._names, self._nearby, self._all_sinks = Names(region, signatures), nearby, all_sinks
+        self._names = Names(region, signatures, bridge_of(region, nearby))
+        self._nearby, self._all_sinks = nearby, all_sinks
         self._local = {*local, *(x for x in self._names.masks if local and x.op in region.sinks)}
         self._twins: dict[Dim, Dim] = {}
         self._tensors: dict[tuple[Value, Axes], Tensor] = {}
@@ -317,6 +305,5 @@ class Graph:
             for x, axes in zip(op.results, results, strict=True)
         )
         self._tensors.update(((x.value, x.axes), x) for x in made)
-        reduces = op.primitive in REDUCERS or op.primitive in ACCUMULATIONS
-        reducer = reducer_name(op) if reduces else None
+        reducer = reducer_name(op) if reduces(op) else None
         return Job(op, self.region, operands, seen, made, dims, whole, moves, reducer)

@@ -20,6 +20,7 @@ import numpy as np
 from jax import lax
 
 from ..._jaxpr.graph import Op, Value
+from ..analysis.random_bits import hash_p
 from ..analysis.signatures import ELEMENTWISE, JOINS, REDUCERS, neutral
 from ..ir.jobs import Dim, Job, Tensor, behind, flat, makers_in
 from ..ir.loops import Gate
@@ -41,11 +42,13 @@ TYPICAL = 10
 NEAR_OVERFLOW = 1e37
 """To do without a guard, the results of matmuls may be taken to be smaller than this."""
 
+_POINTWISE = ELEMENTWISE | {lax.iota_p, lax.bitcast_convert_type_p, hash_p}
+
 Given: TypeAlias = Callable[[Tensor], Interval]
 
 
 def _is_pointwise(job: Job) -> bool:
-    return job.moves or job.op.primitive in ELEMENTWISE or job.op.primitive is lax.iota_p
+    return job.moves or job.op.primitive in _POINTWISE
 
 
 class Grid:
@@ -117,10 +120,10 @@ class Grid:
 
     @cached_property
     def _masks(self) -> set[Tensor]:
-        """What follows elementwise from stored arrays."""
+        """What follows elementwise from stored arrays. Random bits would close no block."""
         found = {x for job in self.jobs for x in job.operands if x not in self.makers}
         for job in self.jobs:
-            if _is_pointwise(job) and found.issuperset(job.operands):
+            if _is_pointwise(job) and job.op.primitive is not hash_p and found >= {*job.operands}:
                 found.update(job.results)
         return found
 
@@ -249,7 +252,7 @@ class Grid:
                 widest = Interval(low, np.True_) if is_ne else Interval(np.False_, high)
                 known[x] = widest if may_be_nan else Interval(low, high)
             else:
-                known[x] = _pointwise(job, operands)
+                known |= dict.fromkeys(job.results, _pointwise(job, operands))
         return known, checks
 
     def _changes_nothing(self, job: Job, terms: Interval, given: Given) -> Any:

@@ -1,6 +1,7 @@
 """Which values are computed again where they are needed, so that they are never passed on."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -16,8 +17,9 @@ from ..._jaxpr.wiring import bodies_of
 from ..analysis.crowding import uncrowded
 from ..analysis.growth import Growth
 from ..analysis.precheck import fits_a_run
-from ..analysis.regions import needed_whole, regions_of
-from ..analysis.rules import depth_of
+from ..analysis.random_bits import is_counted
+from ..analysis.regions import Region, needed_whole, regions_of
+from ..analysis.rules import GROWTH, depth_of
 from ..analysis.signatures import ELEMENTWISE, is_move, signature_of
 from ..analysis.ties import companions_of, ties_of
 from ..targets.target import Bounds
@@ -35,7 +37,8 @@ def _may_repeat(op: Op) -> bool:
     if is_call or op.primitive in (*CUSTOM_CALLS, run_p):
         return not op.eqn.effects and all(map(_may_repeat, top_of(bodies_of(op.eqn)[-1].jaxpr).ops))
     is_constant = not (op.operands or op.eqn.effects)
-    return is_constant or op.primitive is _BACKWARD_RULE or signature_of(op) is not None
+    is_known = signature_of(op) is not None or is_counted(op)
+    return is_constant or is_known or op.primitive is _BACKWARD_RULE
 
 
 def may_repeat(op: Op) -> bool:
@@ -73,24 +76,32 @@ def rematerialised_in(
     scope: Scope,
     bounds: Bounds,
     spared: Collection[tuple[Value, Node]] = (),
-    unrolled: Collection[Op] = (),
+    cut: Collection[Op] = (),
     fixed: Collection[int] = (),
     late: Collection[Op] = (),
+    is_checkpointed: bool = False,
 ) -> Rematerialised:
     """The values to compute again. The readers in `spared` can do so too.
 
-    The loops in `unrolled` count as elementwise operations. `fixed` is as in `Options`. The `late`
-    operations are those of a derivative, which run after all others.
+    The operations in `cut` can run on a tile too. The `late` ones are those of a derivative, which
+    run after all others. `fixed` and `is_checkpointed` are as in `Options`.
     """
-    known = {op for op in scope.ops if may_repeat(op)}.union(unrolled).__contains__
+    known = {op for op in scope.ops if may_repeat(op)}.union(cut).__contains__
     whole = needed_whole(scope.ops, known, spared)
     bounds = uncrowded(bounds, scope.ops, known, whole, late)
 
     def is_stored(x: Value) -> bool:
-        return x in whole or (depth_of(x.op) > MAX_DEPTH and x.footprint <= bounds.kept)
+        is_deep = depth_of(x.op) > MAX_DEPTH and x.footprint <= bounds.kept
+        return (x in whole and not _is_beside(x)) or is_deep or x in dear
 
     constants = [x for i, x in enumerate(scope.inputs) if i in fixed]
-    found = Growth(scope.ops, known, bounds, is_stored, with_layers=False, fixed=constants)
+    with_layers, dear = is_checkpointed or not bounds.are_defaults, set[Value]()
+    grow = partial(Growth, scope.ops, known, bounds, is_stored, (), with_layers, constants)
+    found = grow()
+    if found.layers and bounds.are_defaults:
+        needed = (x for x in regions_of(found, bounds.least) if _is_needed_again(x, late))
+        dear.update(y for x in needed for y in found.layers & x.values)
+        found = grow()
     regions = [x for x in regions_of(found, bounds.least) if not x.rival]
     ties = ties_of(scope.ops, {value for region in regions for value in region.values}, known)
     # The backward rule of a `custom_vjp` may compute the array again, whatever its size.
@@ -119,7 +130,20 @@ def rematerialised_in(
     counted = _counted(scope.ops if virtual else (), known)
     again |= flood(again, lambda x: counted.intersection(x.made_from))
     again |= found.views | flood((x for x in joined if known(x.op)), indices)
-    return Rematerialised(makers_of(again), companions)
+    makers = makers_of(again)
+    return Rematerialised({x: op for x, op in makers.items() if not _is_beside(x)}, companions)
+
+
+def _is_beside(x: Value) -> bool:
+    """Whether it is a small result of an operation that has a large one, as a loop's last carry."""
+    return any(GROWTH * x.size <= y.size for y in x.op.results) and not may_repeat(x.op)
+
+
+def _is_needed_again(region: Region, late: Collection[Op]) -> bool:
+    """Whether a checkpoint's backward pass needs what follows from it, and would run it twice."""
+    ends = (x for op in region.sinks if op not in late for x in op.results)
+    after = flood(ends, lambda x: (y for op in x.reader_ops if op not in late for y in op.results))
+    return any(op in late for x in after for op in x.reader_ops)
 
 
 def _counted(ops: Sequence[Op], known: Callable[[Op], bool]) -> set[Value]:

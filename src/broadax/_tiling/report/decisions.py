@@ -12,16 +12,19 @@ from ..._integers.arguments import Shape
 from ..._jaxpr.graph import Op, Value, flood
 from ..._jaxpr.locations import place_of
 from ..._jaxpr.parameters import Eqn, name_of
-from ..._jaxpr.primitives import primitive
-from ..analysis.rules import GROWTH, depth_of
+from ..._jaxpr.primitives import piece_p, primitive
+from ..analysis.bulk import bulk_signature
+from ..analysis.random_bits import draw_p, is_counted
+from ..analysis.rules import GROWTH, depth_of, is_costly
 from ..analysis.signatures import is_move, signature_of
 from ..ir.jobs import Axes, extent
 from ..ir.loops import Nest, Skips, loops_in, placed
 from ..markers import stored_p
-from ..options import Options
+from ..options import Options, early_setting
+from ..targets.target import bounds_at
 
 RETURNED = "is returned"
-LAYER = "is a layer's result, which costs too much to compute twice"
+LAYER = "is a layer's or a solver's result, and would be computed twice; pass `max_bytes`"
 FASTER = "is faster stored than computed again for each tile"
 SAVED = "is kept for the backward pass"
 UNSEEN = "grows too little at each step to be looked at; pass a smaller `max_bytes`"
@@ -74,8 +77,16 @@ def named(array: Any) -> str:
 
 
 def at(eqn: Eqn) -> str:
+    if eqn.primitive is piece_p:
+        return at(eqn.params["jaxpr"].eqns[-1])
     name = "checkpoint" if eqn.primitive is primitive("remat2") else name_of(eqn)
     return f"`{name}` at {place(*place_of(eqn))}"
+
+
+def beside(value: Value, reason: str) -> str:
+    """The reason of an array that stays because `value` does, for its own `reason`."""
+    where = f", made by {at(value.maker.eqn)}" if isinstance(value.maker, Op) else ""
+    return f"is not much larger than {named(value)}{where}, which {reason}"
 
 
 def reason_of(decision: Decision, options: Options) -> str | None:
@@ -86,27 +97,51 @@ def reason_of(decision: Decision, options: Options) -> str | None:
     is_own = cause is value or cause.maker in ops
     if is_own and (reason := _why_whole(cause, options)):
         return reason
+    for x in _alike_before(cause):
+        if reason := _why_made_whole(x, options):
+            return reason if x is value else beside(x, reason)
     if cause is not value:
-        where = f", made by {at(cause.maker.eqn)}" if isinstance(cause.maker, Op) else ""
-        return f"is not much larger than {named(cause)}{where}, which is stored anyway"
+        return beside(cause, "is stored anyway")
+    if any(x.size >= GROWTH * value.size for x in value.made_from):
+        return f"is the result of {at(value.op.eqn)} on a larger array"
+    return "is not much larger than the arrays that it is computed from"
+
+
+def _alike_before(value: Value) -> list[Value]:
+    """It, and the values of about its size that it follows from, the earliest first."""
+
+    def before(x: Value) -> list[Value]:
+        return [y for y in x.made_from if GROWTH * y.size > value.size > y.size / GROWTH]
+
+    return sorted((x for x in flood([value], before) if x.maker), key=lambda x: x.op.number)
+
+
+def _why_made_whole(value: Value, options: Options) -> str | None:
     op = value.op
     if op.primitive is stored_p:
         return CROSSED
-    if signature_of(op) is None:
-        return f"is made whole by {at(op.eqn)}"
-    if all(GROWTH * x.size <= value.size for x in op.operands) and depth_of(op):
-        return LAYER
-    if any(x.size >= GROWTH * value.size for x in op.operands):
-        return f"is the result of {at(op.eqn)} on a larger array"
-    return "is not much larger than the arrays that it is computed from"
+    if op.primitive is draw_p and not is_counted(op):
+        return f"is drawn whole by {at(op.eqn)}: only the partitionable threefry draws by tile"
+    if op.primitive is not draw_p and (whole := _as_a_whole(op, options)):
+        return f"is made {whole}"
+    has_grown = all(GROWTH * x.size <= value.size for x in op.operands)
+    return LAYER if has_grown and (depth_of(op) or is_costly(op)) else None
+
+
+def _as_a_whole(op: Op, options: Options) -> str | None:
+    """The words for an operation that no tile runs."""
+    if signature_of(op) or bulk_signature(op, early_setting(options).target.bounds):
+        return None
+    advice = "; pass a smaller `max_bytes`" if bulk_signature(op, bounds_at(0)) else ""
+    return f"whole by {at(op.eqn)}{advice}"
 
 
 def _why_whole(value: Value, options: Options) -> str | None:
     for reader in value.reader_ops:
         if reader.primitive is stored_p:
             return CROSSED
-        if signature_of(reader) is None:
-            return f"is read whole by {at(reader.eqn)}"
+        if whole := _as_a_whole(reader, options):
+            return f"is read {whole}"
     if len(value.reader_ops) < len(value.readers):
         return options.exit_of(value.op.eqn) or RETURNED
     return None

@@ -57,7 +57,7 @@ def triangles_as_masks(triangle: Op, site: Site) -> Changes:
 def filled_triangles(op: Op, _: Site) -> Changes:
     """`x.at[triu_indices(n)].set(number)` is a `where`, and so is its derivative."""
     (table, indices, updates), coordinates = op.operands, _coordinates(op.operands[1])
-    number, _ = signatures.unstretched(updates)
+    number = signatures.unstretched(updates)[0]
     if not coordinates or number.size != 1 or not signatures.signature_of(op):
         return {}
     behind = flood([indices], lambda x: x.made_from)

@@ -45,7 +45,7 @@ def _scans(_: Op, site: Site) -> Changes:
     """Unrolls those whose carry is virtual once they all are."""
     if not (loops := {op for op in site.matches if _is_short(op, site.setting.least)}):
         return {}
-    virtual = rematerialised_in(site.scope, site.setting.target.bounds, unrolled=loops).again
+    virtual = rematerialised_in(site.scope, site.setting.target.bounds, cut=loops).again
     return {op: _unrolled(op.eqn) for op in loops if op.results[0] in virtual}
 
 

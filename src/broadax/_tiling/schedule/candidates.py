@@ -299,7 +299,8 @@ class Tiler:
         for job, sizes, runs, _ in places:
             if (x := job.results[0].value) in self._found.layers:
                 layers[x] += runs / prod(dim.tiles(sizes[dim]) for dim in job.dims if dim in sizes)
-        to_store |= {x: LAYER for x, times in layers.items() if times > 1.5}
+        if self._bounds.are_defaults:
+            to_store |= {x: LAYER for x, times in layers.items() if times > 1.5}
         to_store |= dict.fromkeys(self._iterated(loops), ITERATED)
         bounds, largest = self._bounds, self.region.largest
         room = sizing.room if sizing.matmul_rows > MATMUL_ROWS else bounds.room

@@ -9,6 +9,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ..._jaxpr.graph import Op, Scope, Value
+from ..analysis.bridges import joined
+from ..analysis.bulk import bulk_signature
 from ..analysis.crowding import uncrowded
 from ..analysis.fusion import may_be_fused_away
 from ..analysis.growth import Growth
@@ -17,7 +19,7 @@ from ..analysis.signatures import signature_of
 from ..ir import printer
 from ..ir.loops import Nest
 from ..options import Setting
-from ..report.decisions import LAYER, Decision, tiled
+from ..report.decisions import LAYER, Decision, beside, tiled
 from ..targets.target import MINOR, Target
 from .candidates import ITERATED, Candidate, Tiler
 from .stock import is_fused_away, is_sure_to_be_stored, stored_in
@@ -50,7 +52,10 @@ class Search:
 
     def __init__(self, scope: Scope, setting: Setting, fusible: Collection[int]) -> None:
         self.scope, self._devices, self._tries = scope, setting.devices, 0
-        self.signatures = {op: signature for op in scope.ops if (signature := signature_of(op))}
+        found = (
+            (op, signature_of(op) or bulk_signature(op, setting.target.bounds)) for op in scope.ops
+        )
+        self.signatures = {op: signature for op, signature in found if signature}
         self._known = self.signatures.__contains__
         self._fusible = {scope.inputs[i] for i in fusible}
         self._whole = needed_whole(scope.ops, self._known)
@@ -68,7 +73,7 @@ class Search:
         found = Growth(self.scope.ops, self._known, self._bounds, is_stored, self._fusible)
         if self._devices:  # `Growth` sees only an explicit mesh, in the types
             found.lazy.clear()
-        regions, kept = regions_of(found, self._bounds.least), set(found.kept)
+        regions, kept = joined(found, regions_of(found, self._bounds.least)), set(found.kept)
         for region in regions:
             if cause := self._obstacle(region, kept):
                 self._dropped[region] = cause
@@ -82,7 +87,7 @@ class Search:
             added = (x for x in added if MINOR * x.footprint > region.largest.footprint)
         value = region.rival or next((x for x in added if self._stored.get(x) != ITERATED), None)
         if value is not None:
-            return self._stored.get(value, value)
+            return beside(value, self._stored[value]) if value in self._stored else value
         if self._bounds.are_defaults and is_fused_away(region, self.target):
             return FUSED_AWAY
         return None if region.is_large(self._bounds) else SMALL

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import TypeAlias
 
 from ..._jaxpr.graph import Op
+from ..analysis.random_bits import hash_p
 
 Work: TypeAlias = defaultdict[str, float]
 """How much there is of each kind. An element of 8 bytes counts twice."""
@@ -19,4 +20,6 @@ def priced(work: Work, prices: Mapping[str, float]) -> float:
 
 
 def words_of(op: Op) -> float:
-    return max(1, *(x.dtype.itemsize / 4 for x in (*op.operands, *op.results)))
+    """Threefry's 20 rounds are as much work as several other functions."""
+    words = max(1, *(x.dtype.itemsize / 4 for x in (*op.operands, *op.results)))
+    return 4 if op.primitive is hash_p else words

@@ -42,4 +42,10 @@ TPU = Target(
 )
 """It has a GPU's prices for want of its own, but nothing that is tuned for a GPU's compiler."""
 
-GPU = TPU._replace(sorts_whole_rows=True, least_one_hot=1024, has_sweeps=True, spares_traffic=True)
+GPU = TPU._replace(
+    sorts_whole_rows=True,
+    least_one_hot=1024,
+    has_sweeps=True,
+    spares_traffic=True,
+    most_unrolled=16,
+)

@@ -119,6 +119,8 @@ class Target(NamedTuple):
     # How a tile is computed.
     spares_traffic: bool = False
     """Whether a tile is read as few times as can be, at the cost of more arithmetic."""
+    most_unrolled: int = 1
+    """A `scan` in a tile takes up to so many steps at a time, so that it needs no more launches."""
     needs_layouts: bool = False
     """Whether we say how a tile is laid out, and what of it is stored. Else the compiler does."""
     max_split: int = 1

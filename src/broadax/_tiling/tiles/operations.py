@@ -17,10 +17,11 @@ from ..._arrays.reductions import group_for, top_k_by_groups
 from ..._arrays.rounding import cast
 from ..._arrays.sharding import vary_like
 from ..._cpu.tiles import VECTOR
-from ..._jaxpr.primitives import primitive, primitives
+from ..._jaxpr.primitives import piece_p, primitive, primitives
 from ..._views.patches import Strides, strides_of
 from ..._views.primitives import add_p, read_p
 from ..analysis import signatures
+from ..analysis.bulk import independence_of
 from ..analysis.signatures import ELEMENTWISE, JOINS, REDUCERS, neutral, reducer_name
 from ..ir.jobs import Axes, Dim, Job, Tensor, flat, has_exponents, is_thin, total_type
 from .blocks import (
@@ -33,6 +34,7 @@ from .blocks import (
     product_of,
     reduced,
 )
+from .pieces import Piece
 from .spans import Spans, counted, extents_of, in_array, in_tile, index_type, is_cut
 from .strided import in_reading_order, patch_for
 
@@ -88,6 +90,8 @@ class Operation:
             return [self._selected()]
         if kind is read_p:
             return [self._read_strided()]
+        if kind is lax.conv_general_dilated_p:
+            return [self._convolution()]
         if kind is add_p or (kind in signatures.SCATTERS and self.is_share):
             name, dtype = reducer_name(self.op), self.op.results[0].dtype
             start = neutral(name, total_type(self.job) if name in ("sum", "prod") else dtype)
@@ -100,7 +104,7 @@ class Operation:
     def operand(self, place: int, styled: bool) -> Block:
         """An operand of a reduction, with a neutral value where it is stale or padding."""
         x = self.job.operands[place]
-        name = (signatures.ACCUMULATIONS | REDUCERS)[self.op.primitive].removeprefix("arg")
+        name = reducer_name(self.op).removeprefix("arg")
         return self.only_fresh(self.read(x, styled), neutral(name, x.value.dtype))
 
     def only_fresh(self, block: Block, nothing: np.ndarray, more: Sequence[Dim] = ()) -> Block:
@@ -211,6 +215,23 @@ class Operation:
         product = lax.dot_general_p.bind(*arrays, **params)
         return block_of(product, extents_of((*batch, *free), self.spans))
 
+    def _convolution(self) -> Block:
+        """A share in bfloat16 is rounded, since a GPU has no such kernel that gives float32."""
+        arrays = map(self._array, (self.operand(i, False) for i in range(2)), self.job.seen)
+        params = self._params()
+        if self.is_share and self.op.results[0].dtype == np.float16:  # which could overflow
+            params["preferred_element_type"] = np.dtype(np.float32)
+        result = lax.conv_general_dilated_p.bind(*arrays, **params)
+        return block_of(result, extents_of(self.job.results[0].dims, self.spans))
+
+    def _piece(self, arrays: Sequence[jax.Array]) -> list[jax.Array]:
+        found, result = independence_of(self.op.eqn.params["jaxpr"]), self.job.results[0]
+        shape = self._shape(result.axes)
+        sizes = {found.label(found.top.outputs[0], axis): n for axis, n in enumerate(shape)}
+        sizes.pop(None, None)
+        unroll = min(result.value.size // prod(shape), self.style.target.most_unrolled)
+        return Piece(found, sizes, self.style.on_mesh, unroll).run(found.top, *arrays)
+
     def _shape(self, axes: Axes) -> tuple[int, ...]:
         return tuple(prod(extents_of(axis, self.spans).values()) for axis in axes)
 
@@ -261,6 +282,8 @@ class Operation:
         arrays = list(map(self._array, (self.read(x, False) for x in job.operands), job.seen))
         if kind in signatures.RESHAPES:
             results = [lax.transpose(arrays[0], signatures.order_of(self.op))]
+        elif kind is piece_p:
+            results = self._piece(arrays)
         elif kind is lax.top_k_p:
             results = self._top_k(arrays[0], params)
         elif kind in signatures.INDEXINGS:
