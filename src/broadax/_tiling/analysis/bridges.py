@@ -15,7 +15,7 @@ from .regions import Region, region_of
 from .rules import products_in
 from .signatures import BULK
 
-NEARBY = 64
+NEARBY = 256
 """A tile may compute what follows from its sinks within so many operations."""
 NEGLIGIBLE = 64
 """It may repeat a matmul with so many times less work than its region's, such as a router's."""

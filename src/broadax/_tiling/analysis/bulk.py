@@ -46,7 +46,7 @@ def bulk_signature(op: Op, bounds: Bounds) -> Signature | None:
     """`None` unless it is a bulk operation that is worth cutting."""
     if op.primitive is piece_p:
         return independence_of(op.eqn.params["jaxpr"]).signature()
-    return _plain_signature(op) if _largest(op) > bounds.layer else None
+    return _plain_signature(op) if _largest(op) > bounds.bulk else None
 
 
 def _largest(op: Op) -> int:
@@ -102,9 +102,9 @@ def is_worth_cutting(loop: Op, bounds: Bounds, tangents: Collection[core.Var] = 
 
     The gradient of one of the `tangents` would be a sum over any axis that this lacks.
     """
-    if loop.primitive not in LOOPS or obstacle(loop.eqn) or _largest(loop) <= bounds.layer:
+    if loop.primitive not in LOOPS or obstacle(loop.eqn) or _largest(loop) <= bounds.bulk:
         return False
-    if any(precheck(x.jaxpr).may_tile(bounds._replace(steps=1)) for x in _run_by(loop)):
+    if any(_needs_tiles(x.jaxpr, bounds) for x in _run_by(loop)):
         return False
     inputs = [x for x in dict.fromkeys(loop.operands) if not x.is_literal]
     found = Independence(assembled([x.var for x in inputs], [loop.eqn], loop.eqn.outvars))
@@ -117,6 +117,13 @@ def is_worth_cutting(loop: Op, bounds: Bounds, tangents: Collection[core.Var] = 
     ]
     shared = set.intersection(*map(set, needed)) - {None} if needed and found.is_known else ()
     return bool(shared) and _largest(loop) <= bounds.room * prod(needed[0][x] for x in shared)
+
+
+def _needs_tiles(body: Any, bounds: Bounds) -> bool:
+    """Whether it grows an array well past those that it takes and gives. A slice would store it."""
+    scope, grown = top_of(body), max(precheck(body).largest.values(), default=0)
+    ends = (x.footprint for x in (*scope.inputs, *scope.outputs))
+    return grown > max(bounds.least, GROWTH * max(ends, default=0))
 
 
 def _run_by(op: Op) -> Sequence[Body]:

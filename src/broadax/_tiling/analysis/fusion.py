@@ -79,5 +79,12 @@ def is_written(value: Value, after_matmul: bool, selects: bool) -> bool:
     if is_move(op):
         return False
     is_costly = kind_of(op) in ("division", "exp", "function") and not after_matmul
+    is_costly |= value.dtype == bool and _is_drawn(value)
     is_kept = op.primitive in REDUCERS or (is_costly and len(readers) > 1)
     return is_kept or not all(is_fusible(x, selects) for x in (op, *readers))
+
+
+def _is_drawn(value: Value, reach: int = 10) -> bool:
+    """Whether it follows from random bits alone, in a few steps."""
+    arrays = [x for x in value.made_from if x.size == value.size]
+    return value.made_by is hash_p or bool(reach and arrays and _is_drawn(arrays[0], reach - 1))

@@ -27,16 +27,21 @@ from .costs import peak_of, work_in
 from .kernels import kernels_left_alone
 from .ordering import Rules
 from .sizing import Sizing, as_loops
-from .stock import is_one_kernel, is_stored_for_a_sum, is_streamed, work_left_alone
+from .stock import is_one_kernel, is_stored_for_a_sum, is_streamed, most_alive, work_left_alone
 from .sweeps import FUSED_TOTALS, as_reduction, as_sweep, unrolled_in
 from .work import Work, priced
 
 MAX_ORDERS = 4
 """So many dims are tried as the outermost."""
+MAX_MERGED = 16
+"""With more meetings of ties, as in an unrolled solver, each pass would pull in all before it."""
 MANY_FEATURES = 8
 """From so many features on, tiles are also sized by what is stored of their pairs."""
 SQUARE_FROM = 16
 """With fewer rows in a tile, it may be faster to cut the columns too."""
+
+LAYER_MARGIN = 0.95
+"""A layer's tiles do stock JAX's work and gain only memory, so they may take a little longer."""
 
 MAX_OPERATIONS = 500
 """The sweeps of a region get as many folds as give XLA about so many operations to compile."""
@@ -150,7 +155,8 @@ class Tiler:
         order = list(dict.fromkeys((*first, *self._dims)))
         if not self._is_local(choice):
             return Rules(order, self._may_hold, self.tied, self._online, isolated=self._isolated)
-        needs = self._ties, self._isolated | self._tile_inputs, choice.merges
+        merges = choice.merges and len(self._ties.meetings) <= MAX_MERGED
+        needs = self._ties, self._isolated | self._tile_inputs, merges
         return Rules(order, self._may_hold, (), self._online, None, *needs)
 
     def _is_local(self, choice: Choice) -> bool:
@@ -185,7 +191,8 @@ class Tiler:
             sized = partial(sized, unrolled=rules.unrolled, tile=self._tile)
             loops = {each: sized(each, {}) for each in passes}
             to_store = dict.fromkeys(self._iterated(loops), ITERATED)
-            to_store |= dict.fromkeys(self._found.layers & self.region.values, LAYER)
+            if self._bounds.are_defaults:
+                to_store |= dict.fromkeys(self._found.layers & self.region.values, LAYER)
             price = partial(self._priced, choice, rules=rules, to_store=to_store, excess=0)
             ways = partial(skips.in_sweeps, swept=sized, target=self.target)
             return self._skipping(price(loops), ways, price)
@@ -256,7 +263,8 @@ class Tiler:
         else:
             work = kernels_left_alone(self.graph, target)
             if bounds.are_defaults and region.written():
-                held = share * max(x.footprint for x in region.written())
+                together = most_alive(region.written(), lambda x: x.nbytes)
+                held = share * max(together, *(x.footprint for x in region.written()))
             is_kept = is_deep_product(region.largest) and region.largest.nbytes <= bounds.residuals
             if is_kept and min((x.share for x in candidate.nests.values()), default=1) > 1 / 2:
                 # Tiles would cost another matmul, which only the memory can justify.
@@ -265,6 +273,8 @@ class Tiler:
         cached, fresh, large = target.prices.margins
         margin = large if held >= LARGE_BYTES and not is_one_kernel(region) else fresh
         margin = margin if "fresh memory" in work else cached
+        if not (target.has_kernel_library or self._found.layers.isdisjoint(region.values)):
+            margin = LAYER_MARGIN
         if candidate.saves_little:
             return SAVES_LITTLE
         return None if any(stock.flaws) or margin * candidate.seconds <= stock.seconds else FASTER

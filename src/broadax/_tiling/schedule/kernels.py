@@ -13,7 +13,7 @@ from ..._arrays.operands import is_narrow
 from ..._arrays.reductions import group_for
 from ..._cpu.packs import PACK_BYTES
 from ..._jaxpr.graph import Value, flood
-from ..._jaxpr.primitives import primitives
+from ..._jaxpr.primitives import piece_p, primitives
 from ..analysis.fusion import is_fusible, kind_of
 from ..analysis.regions import is_deep_product
 from ..analysis.rules import depth_of
@@ -22,6 +22,7 @@ from ..ir.loops import Loop, Nest, Place, places_in
 from ..ir.naming import Graph
 from ..reducers.matches import MATCHES
 from ..targets.target import Target
+from ..tiles.pieces import unrolling
 from .sizing import FUSED_SOFTMAX
 from .sweeps import totals_in
 from .work import Work, priced, words_of
@@ -29,6 +30,8 @@ from .work import Work, priced, words_of
 _PRODUCTS = primitives("mul square integer_pow")
 RUNNING_SOFTMAX, RUNNING_COUNT = 18, 6
 """The operations for each element, where one reduction finds an extreme and a sum with it."""
+UNKNOWN_STEPS = 100
+"""What a `while_loop` is taken to run for, if each wait for the host counts as a few steps."""
 
 
 class _Kernel(NamedTuple):
@@ -141,8 +144,13 @@ def _around(kernel: _Kernel, target: Target) -> Iterator[tuple[str, float]]:
         yield from (("ranking", _ranked(job, sizes, target)), ("launch", 8))
     elif job.fused and job.operands[1:]:  # it finds the peak, and writes out the weights
         yield from (("byte", 3 * _nbytes(job.operands[0], sizes)), ("launch", 4))
+    elif job.op.primitive is piece_p:
+        steps = job.op.eqn.params["jaxpr"].eqns[-1].params.get("length")
+        yield "launch", 5 * (steps / unrolling(job, sizes, target) if steps else UNKNOWN_STEPS)
     elif job.reducer and not _is_matmul(job, kernel.place):
         yield "launch", 2
+    elif job.results[0].dims[2:] and not sizes.keys().isdisjoint(job.reduced):
+        yield "byte", 2 * job.results[0].nbytes(sizes)  # such a share is transposed, and then added
 
 
 def _ranked(job: Job, sizes: Sizes, target: Target) -> float:

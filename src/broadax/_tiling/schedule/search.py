@@ -103,7 +103,8 @@ class Search:
                 self._dropped[region] = next(iter(to_store.values()))
             elif to_store:
                 # Once its layers are stored, the rest of a region may be free of all trouble.
-                self._stored |= dict.fromkeys(found.layers & region.values, LAYER) or to_store
+                layers = found.layers & region.values if self._bounds.are_defaults else ()
+                self._stored |= dict.fromkeys(layers, LAYER) or to_store
             elif reason := tiler.why_alone(candidate):
                 self._dropped[region] = reason
         return before == (len(self._stored), len(self._dropped))

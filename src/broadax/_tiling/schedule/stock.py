@@ -1,6 +1,6 @@
 """What XLA does with a region that is left alone, and how much work that is. See `work.py`."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from itertools import accumulate
 
 import numpy as np
@@ -57,7 +57,7 @@ def work_left_alone(region: Region) -> Work:
     if mode == "fused":  # the library holds a few rows at a time, but all of a matmul's operand
         stored = [x for x in stored if any(map(depth_of, readers_past_moves(x)))]
     cached = cpu.LARGE_BYTES if mode == "fused" else cpu.FRESH_BYTES
-    if _peak([*stored, *stretched]) > cached:
+    if most_alive([*stored, *stretched], lambda x: x.footprint) > cached:
         work["fresh memory"] += sum(x.footprint for x in stored) / 4
     return work
 
@@ -68,11 +68,11 @@ def _is_copied(value: Value) -> bool:
     return kind is read_p or (kind is lax.gather_p and value.shape[-1] >= MIN_RUN)
 
 
-def _peak(values: Collection[Value]) -> int:
+def most_alive(values: Collection[Value], nbytes: Callable[[Value], int]) -> int:
     """The most bytes that they take at a time, if one may take the place of what it is made of."""
-    starts = ((x.op.number, x.footprint) for x in values)
+    starts = ((x.op.number, nbytes(x)) for x in values)
     read = ((x, readers_past_moves(x)) for x in values)
-    ends = ((max(op.number for op in ops), -x.footprint) for x, ops in read if ops)
+    ends = ((max(op.number for op in ops), -nbytes(x)) for x, ops in read if ops)
     return max(accumulate(change for _, change in sorted((*starts, *ends))), default=0)
 
 

@@ -47,5 +47,5 @@ GPU = TPU._replace(
     least_one_hot=1024,
     has_sweeps=True,
     spares_traffic=True,
-    most_unrolled=16,
+    most_unrolled=32,
 )

@@ -31,7 +31,9 @@ class Bounds(NamedTuple):
     kept: int
     """The largest value that is stored where that is faster."""
     layer: int
-    """In place of `kept`, for the result of a layer."""
+    """In place of `least`, for the result of a layer."""
+    bulk: int
+    """A bulk operation is cut only if it has a larger array."""
     taller: tuple[tuple[int, int], ...] = ()
     """More rows to try in the tile of a matmul, each with the bytes that they may take."""
     together: float = inf
@@ -62,9 +64,9 @@ class Bounds(NamedTuple):
         return shrunk if self.tiles_shrink and most < self.tile else new
 
 
-def bounds_at(nbytes: int) -> Bounds:
-    """All that is larger is tiled, and a tile may be as large."""
-    return Bounds(nbytes, nbytes, (nbytes, nbytes), nbytes, nbytes, 4 * nbytes, nbytes, nbytes)
+def bounds_at(n: int) -> Bounds:
+    """All over `n` bytes is tiled, and a tile may be as large."""
+    return Bounds(n, n, (n, n), n, n, room=4 * n, kept=n, layer=n, bulk=n)
 
 
 class Prices(NamedTuple):

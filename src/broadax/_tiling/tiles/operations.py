@@ -34,7 +34,7 @@ from .blocks import (
     product_of,
     reduced,
 )
-from .pieces import Piece
+from .pieces import Piece, unrolling
 from .spans import Spans, counted, extents_of, in_array, in_tile, index_type, is_cut
 from .strided import in_reading_order, patch_for
 
@@ -229,7 +229,7 @@ class Operation:
         shape = self._shape(result.axes)
         sizes = {found.label(found.top.outputs[0], axis): n for axis, n in enumerate(shape)}
         sizes.pop(None, None)
-        unroll = min(result.value.size // prod(shape), self.style.target.most_unrolled)
+        unroll = unrolling(self.job, self.extents, self.style.target)
         return Piece(found, sizes, self.style.on_mesh, unroll).run(found.top, *arrays)
 
     def _shape(self, axes: Axes) -> tuple[int, ...]:

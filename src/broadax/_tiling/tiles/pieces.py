@@ -13,8 +13,22 @@ from ..._compat import scan_counts
 from ..._jaxpr.equations import in_place_of
 from ..._jaxpr.graph import Op, Scope, Value
 from ..._jaxpr.primitives import primitive
-from ..analysis.bulk import Independence
+from ..analysis.bulk import Independence, independence_of
 from ..analysis.signatures import PLACEMENTS
+from ..ir.jobs import Job, Sizes, extent
+from ..targets.target import Target
+
+MAX_OPERATIONS = 512
+"""The most that unrolling makes of a body."""
+
+
+def unrolling(piece: Job, sizes: Sizes, target: Target) -> int:
+    """By a power of two, so that all tiles together take no more steps than the whole loop."""
+    dims, found = piece.results[0].dims, independence_of(piece.op.eqn.params["jaxpr"])
+    operations = sum(len(scope.ops) for bodies in found.bodies.values() for _, scope in bodies)
+    tiles = -(-extent(dims, {}) // extent(dims, sizes))
+    most = min(target.most_unrolled, MAX_OPERATIONS // max(operations, 1))
+    return min(1 << (tiles - 1).bit_length(), 1 << max(most.bit_length() - 1, 0))
 
 
 class Piece:
