@@ -187,18 +187,19 @@ def _scores(ops: Sequence[Op], least: int) -> set[Value]:
     def alike(value: Value) -> Iterator[Value]:
         for op in (*value.reader_ops, value.maker):
             if isinstance(op, Op) and op.primitive is not lax.dot_general_p:
-                near = (*op.operands, *op.results)
-                yield from (x for x in near if 1 / GROWTH < x.size / value.size < GROWTH)
+                yield from (x for x in (*op.operands, *op.results) if is_like(x, value))
 
-    def ranks(op: Op) -> bool:
+    def is_like(x: Value, y: Value) -> bool:
+        return x.size < GROWTH * y.size and y.size < GROWTH * x.size
+
+    def ranks(op: Op, x: Value) -> bool:
         if op.primitive is not lax.exp_p:
-            return rules.is_or_holds(op, RANKINGS)
-        (x,) = op.operands
+            return any(is_like(x, y) for each in rules.held_in(op, RANKINGS) for y in each.operands)
         is_shifted = x.made_by is lax.sub_p
         return is_shifted and x.made_from[1].size < x.size
 
     large = ((op, x) for op in ops for x in op.operands if x.footprint > least)
-    return flood((x for op, x in large if ranks(op)), alike)
+    return flood((x for op, x in large if ranks(op, x)), alike)
 
 
 def _multiplied(ops: Sequence[Op]) -> set[Value]:

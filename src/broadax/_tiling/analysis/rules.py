@@ -94,7 +94,7 @@ def is_costly(op: Op) -> bool:
     return is_own or is_solver or any(is_costly(x) or depth_of(x) >= LAYER_WIDTH for x in inner)
 
 
-def is_or_holds(op: Op, kinds: Collection[object]) -> bool:
-    """Also looks inside `op`, as into a function with a custom derivative."""
+def held_in(op: Op, kinds: Collection[object]) -> list[Op]:
+    """Itself and those inside it, as in a function with a custom derivative, of these `kinds`."""
     inner = (x for body in bodies_of(op.eqn) for x in top_of(body.jaxpr).ops)
-    return op.primitive in kinds or any(is_or_holds(x, kinds) for x in inner)
+    return [op] if op.primitive in kinds else [y for x in inner for y in held_in(x, kinds)]

@@ -27,7 +27,7 @@ from ..markers import pin_p
 from .growth import Growth
 from .regions import Region
 from .repeatable import products_behind, unordered_behind, unrepeatable_behind
-from .rules import SELECTIONS, is_or_holds
+from .rules import SELECTIONS, held_in
 from .signatures import ELEMENTWISE, FACTORISATIONS, POOLINGS, REDUCERS, SIGNATURES, is_move
 
 _INDEXINGS = primitives("slice dynamic_slice gather")
@@ -73,7 +73,7 @@ def picked_from(op: Op, virtual: Collection[Value]) -> list[Value]:
     if REDUCERS.get(op.primitive) == "sum":
         return [x for x in _under_a_one_hot(op) if x in virtual]
     arrays = [x for x in op.operands if x in virtual]
-    return arrays if arrays and is_or_holds(op, SELECTIONS) else []
+    return arrays if arrays and held_in(op, SELECTIONS) else []
 
 
 def _under_a_one_hot(total: Op) -> list[Value]:
