@@ -29,6 +29,7 @@ from .rewrites.products import products_as_matmuls
 from .rewrites.random_bits import bits_as_hashes
 from .rewrites.ranges import ranges_as_iotas
 from .rewrites.rankings import rankings_as_top_k
+from .rewrites.repetitions import repetitions_as_broadcasts
 from .rewrites.rows import rows_before_matmuls
 from .rewrites.scatters import scatters_as_reductions
 from .rewrites.slices import short_slices_before_matmuls, slices_before_matmuls, slices_of_masks
@@ -55,6 +56,7 @@ BEFORE_WRAPPING = (
 FOR_TILES = (
     bits_as_hashes,
     results_apart,
+    repetitions_as_broadcasts,
     triangles_as_masks,
     rankings_as_top_k,
     rows_as_batches,

@@ -21,6 +21,8 @@ from .signatures import ACCUMULATIONS, ELEMENTWISE, REDUCERS, RESHAPES, SIGNATUR
 
 _PAIRINGS = ELEMENTWISE | JOINS_ARRAYS
 """If such an operation grows, each of its elements or rows is for one pair."""
+_PLACED = {lax.pad_p: 0, lax.dynamic_update_slice_p: 1, lax.scatter_p: 2}
+"""These put one of their operands into a larger array. If that is a view, they pair it too."""
 _CHEAP = KEEP_VIEWS | BROADCASTS | REDUCERS.keys() - primitives("dot_general gather top_k")
 
 
@@ -125,7 +127,7 @@ class Growth:
                 self.lazy.update(op.results)
             return
         of_views = self._repeats.issuperset(self.virtual.intersection(arrays))
-        pairs = not self._pairs.isdisjoint(arrays) or (op.primitive in _PAIRINGS and of_views)
+        pairs = not self._pairs.isdisjoint(arrays) or (of_views and self._is_pairing(op))
         layer = not pairs and rules.is_layer(depth_of(op), size, source)
         layer = layer and self._ranked.isdisjoint(op.results)
         is_bulk = op.primitive not in SIGNATURES and rules.is_costly(op)
@@ -140,6 +142,12 @@ class Growth:
             self.layers.update(op.results if layer or is_bulk else ())
             self._pairs.update(op.results if pairs else ())
             self._repeats.update(op.results if of_views and is_move(op) else ())
+
+    def _is_pairing(self, op: Op) -> bool:
+        if op.primitive not in _PLACED:
+            return op.primitive in _PAIRINGS
+        placed = op.operands[_PLACED[op.primitive]]
+        return placed in self.views or placed in self._repeats
 
     def _makes_scores(self, op: Op, size: int) -> bool:
         """*Scores*, as `q @ keys.T`, differ from a layer: they are ranked, or feed no matmul."""

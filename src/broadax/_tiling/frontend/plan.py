@@ -128,8 +128,8 @@ def _entry(decision: Decision, callers: Sequence[locations.Frame]) -> Intermedia
         tile,
         reason.removeprefix("is ") if isinstance(reason, str) else None,
         decision.share,
-        _saving=decision.saving,
-        _live=next((x.live for x in decision.skips if x), None),
+        saving=decision.saving,
+        live=next((x.live for x in decision.skips if x), None),
     )
 
 

@@ -38,9 +38,9 @@ class Intermediate:
     tile: tuple[int, ...] | None
     reason: str | None
     share: float = 1
-    _saving: str = field(default="", kw_only=True, repr=False)
-    _live: np.ndarray | None = field(default=None, kw_only=True, repr=False, compare=False)
-    """For blocks of its rows and columns, whether they may count."""
+    # For the printed plan: words on what is skipped, and which blocks may count.
+    saving: str = field(default="", kw_only=True, repr=False)
+    live: np.ndarray | None = field(default=None, kw_only=True, repr=False, compare=False)
 
     @property
     def tiled(self) -> bool:
@@ -55,7 +55,7 @@ def _amount(nbytes: int | None, caveat: str) -> str:
 def _row(array: Intermediate) -> tuple[str, ...]:
     line = place(array.filename, array.lineno)
     outcome = f"tiled as {list(array.tile)}" if array.tile is not None else f"stays: {array.reason}"
-    outcome += array._saving
+    outcome += array.saving
     within = f" (in `{array.library}`)" if array.library else ""
     return memory(array.nbytes), f"{array.dtype}{list(array.shape)}", line, outcome + within
 
@@ -156,7 +156,7 @@ class Plan:
             table = [html_row(header, [*styles, ""], "th")]
             for array, row in zip(self.arrays, rows, strict=False):
                 mark = f"border-left:3px solid {bars.BLUE if array.tiled else bars.ORANGE}"
-                live = [] if array._live is None else [bars.cells(array._live, bars.BLUE)]
+                live = [] if array.live is None else [bars.cells(array.live, bars.BLUE)]
                 cells = *row[:-1], row[-1].replace("`", ""), *live
                 table.append(html_row(cells, [*styles, mark, ""][: len(cells)]))
             parts += html_table(table), html_text(more, "padding:0 10px 8px")
