@@ -19,6 +19,7 @@ from .remat.crossings import crossing_ties
 from .remat.residuals import control_flow
 from .report import log
 from .rewrites.driver import rewritten
+from .rewrites.empties import empty_parts
 from .rewrites.expansions import einsums, high_level_functions, solvers
 from .rewrites.factors import late_factors, shared_powers
 from .rewrites.labels import rows_as_batches
@@ -42,6 +43,7 @@ from .schedule.search import Schedule, Search
 
 BEFORE_WRAPPING = (
     einsums,
+    empty_parts,
     ranges_as_iotas,
     triangles,
     filled_triangles,

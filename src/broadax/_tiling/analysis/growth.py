@@ -23,6 +23,8 @@ _PAIRINGS = ELEMENTWISE | JOINS_ARRAYS
 """If such an operation grows, each of its elements or rows is for one pair."""
 _PLACED = {lax.pad_p: 0, lax.dynamic_update_slice_p: 1, lax.scatter_p: 2}
 """These put one of their operands into a larger array. If that is a view, they pair it too."""
+_RESIZES = primitives("concatenate pad slice split")
+_KEEP_PARTS = ELEMENTWISE | _RESIZES
 _CHEAP = KEEP_VIEWS | BROADCASTS | REDUCERS.keys() - primitives("dot_general gather top_k")
 
 
@@ -92,6 +94,10 @@ class Growth:
     def _multiplied(self) -> set[Value]:
         return _multiplied(self.ops)
 
+    @cached_property
+    def _parts(self) -> set[Value]:
+        return _parts(self.ops, self._bounds.least)
+
     def source(self, value: Value) -> int:
         """The size of the largest stored array behind it."""
         return self._sources.get(value) or value.size
@@ -116,9 +122,11 @@ class Growth:
             self._sources.update(dict.fromkeys(op.results, source))
             return
         nbytes = max((x.footprint for x in op.results), default=0)
-        if nbytes * MINOR <= self._bounds.least:
+        if inherited and op.primitive in _KEEP_PARTS and self._parts.intersection(op.results):
+            grows, stays = rules.has_grown(size, source), True
+        elif nbytes * MINOR <= self._bounds.least:
             return
-        if inherited:
+        elif inherited:
             grows, stays = self._follows(op, size, nbytes, source, inherited)
         else:
             grows = stays = rules.has_grown(size, source) or self._makes_scores(op, size)
@@ -218,3 +226,19 @@ def _multiplied(ops: Sequence[Op]) -> set[Value]:
         return [x for x in sources if x.size <= GROWTH * value.size]
 
     return flood((x for op in ops if depth_of(op) for x in op.operands), before)
+
+
+def _parts(ops: Sequence[Op], least: int) -> set[Value]:
+    """The values that are joined or padded into one of over `least` bytes, however small they are.
+
+    An `associative_scan` halves its arrays down to one element, and then builds them up again.
+    """
+
+    def before(value: Value) -> list[Value]:
+        sources = value.made_from if value.made_by in _KEEP_PARTS else []
+        return [x for x in sources if value.made_by in _RESIZES or x.size == value.size]
+
+    joins = (op for op in ops if op.primitive in (lax.concatenate_p, lax.pad_p))
+    return flood(
+        (x for op in joins if op.results[0].footprint > least for x in op.operands), before
+    )

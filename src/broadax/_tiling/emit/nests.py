@@ -43,7 +43,8 @@ def run_nest(
 ) -> dict[Tensor, jax.Array]:
     """The results of its sinks, with an axis for each dim. `read` gives a stored array."""
     jobs, looped = jobs_in(nest.steps), {loop.dim for loop in loops_in(nest.steps)}
-    style = Style(target, nest.region.has_long_rows, on_mesh, nest.sweep)
+    whole = sum(bool(job.whole) and job.results[0].computed for job in jobs)
+    style = Style(target, nest.region.has_long_rows, on_mesh, nest.sweep, whole)
     has_products = any(x.value in nest.rounded for job in jobs for x in job.results)
     zero = hidden_zero() if has_products else None
     mesh = Collectives(jobs, (reducer_for(job) for job in jobs if job.reducer))

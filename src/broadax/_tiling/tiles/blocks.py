@@ -26,6 +26,9 @@ Extents: TypeAlias = Mapping[Dim, int]
 """How much of each dim a block has, in the order that the program has them."""
 Make: TypeAlias = Callable[[dict[Dim, int]], Any]
 
+MAX_TURNED = 1
+"""Short rows are turned into long ones, unless more jobs than this would turn them back."""
+
 
 class Style(NamedTuple):
     """How the tiles of one nest are laid out and reduced."""
@@ -36,6 +39,8 @@ class Style(NamedTuple):
     """Whether the tiles are of a device's shard, whose types say nothing of the program's mesh."""
     sweep: Sweep | None = None
     """If set, it says which dims are split and how the others are ordered."""
+    in_order: int = 0
+    """How many jobs, such as slices and loops, take and give tiles in the program's order."""
 
     @property
     def max_split(self) -> int:
@@ -58,7 +63,8 @@ class Style(NamedTuple):
         if self.sweep:
             return tuple(dim for dim in self.sweep.lanes if dim in dims)
         dims = [dim for dim in extents if dim in dims]
-        short = dims and extents[dims[-1]] < self.target.min_run
+        least = 2 * self.target.max_split if self.in_order > MAX_TURNED else self.target.min_run
+        short = dims and extents[dims[-1]] < least
         return tuple(sorted(dims, key=extents.__getitem__) if short else dims)
 
 
