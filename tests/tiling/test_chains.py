@@ -46,6 +46,30 @@ def spectra(x, y):
     )
 
 
+def everywhere(x, y):
+    return jnp.broadcast_arrays(x[:, None], y[None])
+
+
+SPELLINGS = {
+    "tile": lambda x, y: jnp.hstack([jnp.repeat(x, len(y), 0), jnp.tile(y, (len(x), 1))]),
+    "stack": lambda x, y: jnp.stack(everywhere(x, y), 2),
+    "pad": lambda x, y: sum(
+        jnp.pad(each, [(0, 0), (0, 0), (8 * i, 8 - 8 * i)])
+        for i, each in enumerate(everywhere(x, y))
+    ),
+    "updates": lambda x, y: (
+        jnp.zeros((len(x), len(y), 16)).at[..., :8].set(x[:, None]).at[..., 8:].set(y)
+    ),
+    "indices": lambda x, y: jnp.hstack(
+        [x[jnp.repeat(jnp.arange(len(x)), len(y))], y[jnp.tile(jnp.arange(len(y)), len(x))]]
+    ),
+}
+
+
+def on_spelled_pairs(spell, x, y, w):
+    return jnp.tanh(spell(x, y).reshape(len(x), len(y), 16) @ w).sum(-1).max(1)
+
+
 STATES = *[(13, 11, 19)] * 2, (19, 16), *[(13, 11, 16)] * 2
 MATRICES = (101, 23, 3), (101, 23)
 CHAINS = {
@@ -64,6 +88,7 @@ CHAINS = {
     "spectra": (spectra, *MATRICES),
     "variances": (chains.variances, (23, 23), (23, 3), (2003, 3)),
     "Newton": (newton, (211, 3), (223, 3)),
+    **{k: (partial(on_spelled_pairs, v), (53, 8), (59, 8), (16, 24)) for k, v in SPELLINGS.items()},
 }
 fast = partial(bx.fast, max_bytes=2**14)
 
@@ -137,6 +162,25 @@ def test_a_weights_gradient_is_no_less_precise_in_bfloat16(name):
     args, stock = arguments([(30 * rows, *first), *shapes], BF16), jax.grad(fn, 1)
     exact = jax.jit(stock)(*(x.astype(np.float32) for x in args))
     assert error(jax.jit(fast(stock))(*args), exact) <= 1.5 * error(jax.jit(stock)(*args), exact)
+
+
+def lower_for_a_gpu(fn, *shapes):
+    args = (jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes)
+    jax.jit(fn).trace(*args).lower(lowering_platforms=("cuda",))
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_pairs_of_any_spelling_are_no_layer(name, logged):
+    fn = bx.fast(partial(on_spelled_pairs, SPELLINGS[name]))
+    lower_for_a_gpu(derivative(fn, 3), (20_000, 8), (17_000, 8), (16, 32))
+    assert (len(logged("tiled")), logged("not tiled")) == (2, [])
+
+
+@pytest.mark.parametrize("steps", [2048, 1000])
+def test_an_associative_scan_and_its_gradient_take_one_pass(steps, logged):
+    shapes = *[(steps, 8, 3072)] * 2, (3072, 16), *[(steps, 8, 16)] * 2
+    lower_for_a_gpu(bx.fast(jax.value_and_grad(CHAINS["associative"][0], range(5))), *shapes)
+    assert ["in 1 pass" in x for x in logged("tiled")] == [True]
 
 
 def block(x, up, down):

@@ -327,5 +327,5 @@ def test_a_plan_says_what_is_computed_and_draws_it(outside):
 
 def test_a_plan_cannot_know_what_data_hides():
     plan = bx.plan(*planned("documents"))
-    assert (plan.arrays[0].share, round(plan.flops / plan.stock_flops, 1)) == (1, 1.2)
+    assert (plan.arrays[0].share, round(plan.flops / plan.stock_flops, 1)) == (1, 1)
     assert "computing what the masks leave" in str(plan)

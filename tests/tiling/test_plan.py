@@ -243,9 +243,10 @@ def test_what_the_kernel_library_hides_is_counted():
         hidden = jax.nn.relu(conv(x, first, (1, 1), "SAME"))
         return conv(hidden, second, (1, 1), "SAME").mean((1, 2))
 
-    shapes = (256, 128, 128, 3), (3, 3, 3, 128), (3, 3, 128, 128)
+    shapes = (128, 128, 128, 3), (3, 3, 3, 128), (3, 3, 128, 128)
     plan = bx.plan(fn, *(jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes))
-    assert min(plan.scratch, plan.stock_scratch) >= 2**31
+    assert min(plan.scratch, plan.stock_scratch) >= 2**30
+    assert not plan.arrays[0].tiled
     assert "kernel library" in str(plan)
 
 

@@ -17,6 +17,7 @@ from broadax._tiling.pipeline import scheduled
 from broadax._tiling.rewrites.driver import rewritten
 from broadax._tiling.rewrites.tidying import calls, dead_code, duplicates
 from broadax._tiling.schedule import search
+from broadax._tiling.schedule.candidates import Tiler
 from broadax._tiling.schedule.ordering import Ordering
 from broadax._tiling.schedule.sizing import even_block
 from broadax._tiling.targets import target_for
@@ -126,7 +127,7 @@ def test_a_program_with_nothing_to_tile_is_never_analysed(monkeypatch, caplog):
     caplog.set_level("WARNING", "broadax.fast")  # the manual's code leaves the log on
     monkeypatch.setattr(runs, "top_of", None)
     monkeypatch.setattr(search, "Growth", None)
-    args = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((512, 2048), (65_536, 512))]
+    args = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((512, 2048), (16_384, 512))]
     for each in bx.fast(jax.grad(fn)), jax.grad(bx.fast(fn)):
         assert "while" not in jax.jit(each).lower(*args).as_text()
 
@@ -147,3 +148,25 @@ def test_a_block_keeps_its_limits_and_wastes_little(size, most, least):
     block = even_block(size, most, least)
     assert least <= block <= min(size, max(most, 2 * least))
     assert -(-size // block) * block <= size + max(size // 2, -(-size // block))
+
+
+def test_an_unrolled_solver_is_priced_in_linear_time(monkeypatch):
+    jobs, best = [], Tiler.best
+
+    def counted(tiler, choice, passes, blockers):
+        jobs.extend(job for each in passes for job in each.jobs)
+        return best(tiler, choice, passes, blockers)
+
+    def work(steps):
+        def fn(x, y):
+            d, u = distances(x, y), x[:, 0]
+            for _ in range(steps):
+                u = -jax.nn.logsumexp(-jax.nn.logsumexp(u[:, None] - d, 0) - d, 1)
+            return u.sum()
+
+        jobs.clear()
+        schedule_of(jax.grad(fn), (20_000, 3), (21_000, 3))
+        return len(jobs)
+
+    monkeypatch.setattr(Tiler, "best", counted)
+    assert work(18) <= 2.1 * work(9)

@@ -92,6 +92,10 @@ def two_softmaxes(x, y):
     return logsumexp(s := -distances(x, y), 1), jax.nn.softmax(s) @ y
 
 
+def many_kernels(x, y):
+    return jax.vmap(lambda point: kernel(y[:4] + point, y[:4]) + 4 * jnp.eye(4))(x)
+
+
 def wide(x):
     return jnp.concatenate([x, jnp.tanh(x)], 1)
 
@@ -121,6 +125,13 @@ CASES = {
     "rows_before_matmuls": Case(lambda x, y: jnp.tanh(x @ y.T + y[:, 0])[jnp.array([3, -1, 3, 9])]),
     "one_hots_as_indices": Case(
         lambda x, y: jax.nn.one_hot(x.argmax(1) * 70 - 5, 164) @ jnp.tile(y, (4, 1))
+    ),
+    "empty_parts": Case(lambda x, y: lax.associative_scan(jnp.add, x[:32] @ y.T)),
+    "repetitions_as_broadcasts": Case(lambda x, y: jnp.tile(x @ y.T, (2, 1, 3))),
+    "bits_as_hashes": Case(lambda x, y: x @ y.T * jax.random.normal(jax.random.key(1), (37, 41))),
+    "results_apart": Case(lambda x, y: jnp.linalg.det(many_kernels(x, y))),
+    "loops_as_pieces": Case(
+        lambda x, y: lax.scan(lambda h, k: (h := h / 2 + k, h), y[:, 0], kernel(x, y))[1]
     ),
     "shared_powers": Case(two_softmaxes),
     "late_factors": Case(potential, is_for_gradients=True),

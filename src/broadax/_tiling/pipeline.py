@@ -44,6 +44,7 @@ from .schedule.search import Schedule, Search
 BEFORE_WRAPPING = (
     einsums,
     empty_parts,
+    repetitions_as_broadcasts,
     ranges_as_iotas,
     triangles,
     filled_triangles,
@@ -58,7 +59,6 @@ BEFORE_WRAPPING = (
 FOR_TILES = (
     bits_as_hashes,
     results_apart,
-    repetitions_as_broadcasts,
     triangles_as_masks,
     rankings_as_top_k,
     rows_as_batches,

@@ -80,8 +80,14 @@ def is_written(value: Value, after_matmul: bool, selects: bool) -> bool:
         return False
     is_costly = kind_of(op) in ("division", "exp", "function") and not after_matmul
     is_costly |= value.dtype == bool and _is_drawn(value)
+    is_costly |= any(map(_takes_every_other, readers))
     is_kept = op.primitive in REDUCERS or (is_costly and len(readers) > 1)
     return is_kept or not all(is_fusible(x, selects) for x in (op, *readers))
+
+
+def _takes_every_other(op: Op) -> bool:
+    """An `associative_scan` does so at each level. Fused, all would repeat the levels below."""
+    return op.primitive is lax.slice_p and max(op.eqn.params["strides"] or [1]) > 1
 
 
 def _is_drawn(value: Value, reach: int = 10) -> bool:

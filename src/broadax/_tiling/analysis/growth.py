@@ -175,9 +175,11 @@ class Growth:
             return False, False
         grows = rules.has_grown(size, source)
         if op.primitive is lax.dot_general_p:
-            # Unless it makes pairs or scores, it gives a total, such as a weight's gradient.
+            # Unless it makes pairs, scores or a matrix for each example, it gives a total.
             of_pairs = not self._pairs.isdisjoint(op.operands)
-            grows &= of_pairs or rules.has_grown(size, inherited) or op.results[0] in self._ranked
+            _, (batch, _) = op.eqn.params["dimension_numbers"]
+            is_wide = GROWTH * size > inherited if batch else rules.has_grown(size, inherited)
+            grows &= of_pairs or is_wide or op.results[0] in self._ranked
             return grows, grows
         return grows, grows or size >= inherited or nbytes > self._bounds.tile
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -161,12 +163,13 @@ class Loop(NamedTuple):
 
         return [only(self, *pair) for pair in zip(branches.own, (*self.lagged, late), strict=True)]
 
-    def share_of(self, step: Step) -> float:
-        """How often a step of its body runs for each tile, on average over the rounds."""
+    def shares(self) -> list[float]:
+        """How often each step of its body runs for a tile, on average over the rounds."""
         if not self.branches:
-            return 1
-        job, (shared, own) = job_of(step), self.branches
-        return (job in shared) + sum(job in jobs for jobs in own) / len(own)
+            return [1] * len(self.body)
+        shared, own = self.branches
+        rounds = Counter(job for jobs in own for job in jobs)
+        return [(job in shared) + rounds[job] / len(own) for job in map(job_of, self.body)]
 
 
 Step: TypeAlias = Job | Loop
@@ -216,8 +219,8 @@ class Place(NamedTuple):
 def places_in(steps: Iterable[Step], around: Place | None = None) -> Iterator[Place]:
     """That of each job and each loop, in order."""
     loop, sizes, runs, _ = around or (None, {}, 1.0, None)
-    for step in steps:
-        own = runs * loop.share_of(step) if loop else runs
+    for step, share in zip(steps, loop.shares() if loop else repeat(1), strict=False):
+        own = runs * share
         if isinstance(step, Job):
             yield Place(step, sizes, own, loop)
         else:

@@ -125,7 +125,8 @@ def _why_made_whole(value: Value, options: Options) -> str | None:
     if op.primitive is not draw_p and (whole := _as_a_whole(op, options)):
         return f"is made {whole}"
     has_grown = all(GROWTH * x.size <= value.size for x in op.operands)
-    return LAYER if has_grown and (depth_of(op) or is_costly(op)) else None
+    is_layer = has_grown and options.max_bytes is None and (depth_of(op) or is_costly(op))
+    return LAYER if is_layer else None
 
 
 def _as_a_whole(op: Op, options: Options) -> str | None:

@@ -33,8 +33,9 @@ from .work import Work, priced
 
 MAX_ORDERS = 4
 """So many dims are tried as the outermost."""
-MAX_MERGED = 16
-"""With more meetings of ties, as in an unrolled solver, each pass would pull in all before it."""
+MAX_APART = 16
+"""With more meetings of local ties, as in an unrolled solver, the passes are always merged. Apart,
+each would pull in all before it."""
 MANY_FEATURES = 8
 """From so many features on, tiles are also sized by what is stored of their pairs."""
 SQUARE_FROM = 16
@@ -155,7 +156,7 @@ class Tiler:
         order = list(dict.fromkeys((*first, *self._dims)))
         if not self._is_local(choice):
             return Rules(order, self._may_hold, self.tied, self._online, isolated=self._isolated)
-        merges = choice.merges and len(self._ties.meetings) <= MAX_MERGED
+        merges = choice.merges or len(self._ties.meetings) > MAX_APART
         needs = self._ties, self._isolated | self._tile_inputs, merges
         return Rules(order, self._may_hold, (), self._online, None, *needs)
 

@@ -125,8 +125,9 @@ def peak_of(steps: Sequence[Step], sizes: Sizes, written: Collection[Value] | No
     """
     peak = 0
     for loop in (step for step in steps if isinstance(step, Loop)):
-        groups = (loop.branches.shared, *loop.branches.own) if loop.branches else [set(loop.jobs)]
-        bodies = ([job for job in loop.jobs if job in own] for own in groups)
+        places = {job: place for place, job in enumerate(loop.jobs)}
+        groups = (loop.branches.shared, *loop.branches.own) if loop.branches else [places]
+        bodies = (sorted(filter(places.__contains__, x), key=places.__getitem__) for x in groups)
         rows = [row_bytes(jobs, loop.dim, sizes, written) for jobs in bodies]
         # XLA is not sure to let the branches of a `switch` share their memory.
         row = sum(rows) if loop.branches and loop.branches.shared else max(rows)

@@ -27,7 +27,8 @@ def rounds_of(
     jobs: Sequence[Job], sinks: Iterable[Job], cut: Collection[Dim], isolated: Collection[Value]
 ) -> tuple[Rounds, Branches]:
     """The rounds share the `isolated` values. Other work is cheaper repeated than passed on."""
-    lagged, ready, makers = lagged_in(jobs, cut), Counter[Tensor](), makers_in(jobs)
+    lagged, ready = dict.fromkeys(lagged_in(jobs, cut)), Counter[Tensor]()
+    makers = makers_in(jobs)
     first = {}
     for job in jobs:
         first[job] = max((ready[x] for x in job.operands), default=0)
