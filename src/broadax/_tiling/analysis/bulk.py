@@ -158,6 +158,11 @@ class Independence:
         ends = (self._root(x) for x in _axes((*self.top.inputs, *self.top.outputs)))
         self._labels = {x: i for i, x in enumerate(dict.fromkeys(ends)) if x not in whole}
 
+    @property
+    def inner_ops(self) -> list[Op]:
+        """Those in the bodies of its control flow."""
+        return [op for bodies in self.bodies.values() for _, scope in bodies for op in scope.ops]
+
     def label(self, x: Value, axis: int) -> int | None:
         """That of its class, if this is independent."""
         return self._labels.get(self._root((x, axis)))

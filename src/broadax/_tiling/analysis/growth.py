@@ -136,7 +136,7 @@ class Growth:
             return
         of_views = self._repeats.issuperset(self.virtual.intersection(arrays))
         pairs = not self._pairs.isdisjoint(arrays) or (of_views and self._is_pairing(op))
-        layer = not pairs and rules.is_layer(depth_of(op), size, source)
+        layer = not pairs and rules.is_layer(depth_of(op), size, max(source, inherited))
         layer = layer and self._ranked.isdisjoint(op.results)
         is_bulk = op.primitive not in SIGNATURES and rules.is_costly(op)
         if any(map(self._stored, op.results)):
@@ -175,11 +175,9 @@ class Growth:
             return False, False
         grows = rules.has_grown(size, source)
         if op.primitive is lax.dot_general_p:
-            # Unless it makes pairs, scores or a matrix for each example, it gives a total.
+            # Unless it makes pairs or scores, or keeps its size, it gives a total.
             of_pairs = not self._pairs.isdisjoint(op.operands)
-            _, (batch, _) = op.eqn.params["dimension_numbers"]
-            is_wide = GROWTH * size > inherited if batch else rules.has_grown(size, inherited)
-            grows &= of_pairs or is_wide or op.results[0] in self._ranked
+            grows &= of_pairs or GROWTH * size > inherited or op.results[0] in self._ranked
             return grows, grows
         return grows, grows or size >= inherited or nbytes > self._bounds.tile
 

@@ -15,7 +15,7 @@ from ..._jaxpr.parameters import Eqn, name_of
 from ..._jaxpr.primitives import piece_p, primitive
 from ..analysis.bulk import bulk_signature
 from ..analysis.random_bits import draw_p, is_counted
-from ..analysis.rules import GROWTH, depth_of, is_costly
+from ..analysis.rules import GROWTH, LAYER_WIDTH, depth_of, is_costly
 from ..analysis.signatures import is_move, signature_of
 from ..ir.jobs import Axes, extent
 from ..ir.loops import Nest, Skips, loops_in, placed
@@ -125,8 +125,8 @@ def _why_made_whole(value: Value, options: Options) -> str | None:
     if op.primitive is not draw_p and (whole := _as_a_whole(op, options)):
         return f"is made {whole}"
     has_grown = all(GROWTH * x.size <= value.size for x in op.operands)
-    is_layer = has_grown and options.max_bytes is None and (depth_of(op) or is_costly(op))
-    return LAYER if is_layer else None
+    is_layer = has_grown and (depth_of(op) >= LAYER_WIDTH or is_costly(op))
+    return LAYER if is_layer and options.max_bytes is None else None
 
 
 def _as_a_whole(op: Op, options: Options) -> str | None:

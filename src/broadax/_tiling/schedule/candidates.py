@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 from ..._arrays.operands import is_narrow
 from ..._cpu.tiles import LARGE_BYTES
 from ..._jaxpr.graph import Value, flood
+from ..._jaxpr.primitives import piece_p
 from ..analysis.growth import Growth, is_table
 from ..analysis.regions import is_deep_product
 from ..analysis.ties import Ties
@@ -43,6 +44,8 @@ SQUARE_FROM = 16
 
 LAYER_MARGIN = 0.95
 """A layer's tiles do stock JAX's work and gain only memory, so they may take a little longer."""
+MAX_SLOWDOWN, HUGE = 1.4, 4
+"""Over `Bounds.kept`, so many times as long. Only `HUGE` times that size is worth any time."""
 
 MAX_OPERATIONS = 500
 """The sweeps of a region get as many folds as give XLA about so many operations to compile."""
@@ -274,11 +277,21 @@ class Tiler:
         cached, fresh, large = target.prices.margins
         margin = large if held >= LARGE_BYTES and not is_one_kernel(region) else fresh
         margin = margin if "fresh memory" in work else cached
-        if not (target.has_kernel_library or self._found.layers.isdisjoint(region.values)):
-            margin = LAYER_MARGIN
+        is_due = any(stock.flaws)
+        if bounds.are_defaults and not self._found.layers.isdisjoint(region.values):
+            is_dear = held <= HUGE * most and candidate.seconds > MAX_SLOWDOWN * stock.seconds
+            if any(x.nbytes >= region.largest.nbytes for x in self._stored_beside()):
+                is_due = False
+            elif not target.has_kernel_library:
+                is_due, margin = is_due and not is_dear, LAYER_MARGIN
         if candidate.saves_little:
             return SAVES_LITTLE
-        return None if any(stock.flaws) or margin * candidate.seconds <= stock.seconds else FASTER
+        return None if is_due or margin * candidate.seconds <= stock.seconds else FASTER
+
+    def _stored_beside(self) -> Iterator[Value]:
+        """The intermediates that its jobs read whole, and that so stay in memory."""
+        read = (x for job in self.graph.jobs for x in job.operands if not x.computed)
+        return (x.value for x in read if x.value.made_from)
 
     def _feeders(self) -> Iterator[Value]:
         """The large virtual values that each tile needs whole, as `f(y)` in `x[:, None] - f(y)`."""
@@ -297,6 +310,7 @@ class Tiler:
             yield Sizing(tile, room, rows, 1, target, self._written)
         sizes = [x.size for x in self._written or ()] if self._bounds.taller else []
         is_lean = sizes and (costly or MANY_FEATURES * max(sizes) <= self.region.largest.size)
+        is_lean = is_lean or (sizes and any(op.primitive is piece_p for op in self.region.ops))
         for most in (tile, 2 * tile) if is_lean else ():
             yield Sizing(most, most, MATMUL_ROWS, 1, target, self._written)
         yield Sizing(tile, tile, MATMUL_ROWS, SQUARE_FROM, target)

@@ -25,9 +25,8 @@ MAX_OPERATIONS = 512
 def unrolling(piece: Job, sizes: Sizes, target: Target) -> int:
     """By a power of two, so that all tiles together take no more steps than the whole loop."""
     dims, found = piece.results[0].dims, independence_of(piece.op.eqn.params["jaxpr"])
-    operations = sum(len(scope.ops) for bodies in found.bodies.values() for _, scope in bodies)
     tiles = -(-extent(dims, {}) // extent(dims, sizes))
-    most = min(target.most_unrolled, MAX_OPERATIONS // max(operations, 1))
+    most = min(target.most_unrolled, MAX_OPERATIONS // max(len(found.inner_ops), 1))
     return min(1 << (tiles - 1).bit_length(), 1 << max(most.bit_length() - 1, 0))
 
 
