@@ -1,6 +1,6 @@
 """Chains with an axis along which nothing interacts: layers, scans, random bits, factorisations."""
 
-from functools import partial
+from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
@@ -100,3 +100,26 @@ def solved(x, y):
 def variances(root, x, new):
     root = jnp.tril(root) / len(x) + jnp.eye(len(x))
     return (jax.scipy.linalg.solve_triangular(root, kernel(x, new), lower=True) ** 2).sum(0)
+
+
+def llama(weights, tokens):
+    """The loss of a Llama-shaped model with heads of 128 features, and checkpointed blocks."""
+
+    def normed(x):
+        return (x * lax.rsqrt((x.astype(F32) ** 2).mean(-1, keepdims=True) + 1e-6)).astype(x.dtype)
+
+    def turned(x):
+        angles = jnp.arange(len(x))[:, None, None] * 1e4 ** -(jnp.arange(64) / 64)
+        (a, b), cos, sin = jnp.split(x, 2, -1), jnp.cos(angles), jnp.sin(angles)
+        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(x.dtype)
+
+    @jax.checkpoint
+    def block(x, own):
+        q, k, v = ((normed(x) @ own[name]).reshape(len(x), -1, 128) for name in "qkv")
+        attended = jax.nn.dot_product_attention(turned(q), turned(k), v, is_causal=True)
+        h = normed(x := x + attended.reshape(x.shape) @ own["out"])
+        return x + (silu(h @ own["gate"]) * (h @ own["up"])) @ own["down"]
+
+    x = reduce(block, weights["blocks"], weights["words"][tokens])
+    logs = jax.nn.log_softmax((normed(x) @ weights["head"]).astype(F32))
+    return -jnp.take_along_axis(logs[:-1], tokens[1:, None], 1).mean()

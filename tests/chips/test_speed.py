@@ -1,5 +1,8 @@
 """What `fast` costs on an H100, in counts that are read from the compiled programs."""
 
+from functools import partial
+from math import prod
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,9 +10,11 @@ import pytest
 from jax import lax
 
 import broadax as bx
+from chips import chains
 from chips.compilers import INSTALLED, array, compiled, mesh_of, scratch
 from chips.floor import floor_of
-from chips.problems import PROBLEMS, ways_of
+from chips.problems import PROBLEMS, chosen, ways_of
+from chips.reading import results
 from chips.speed import compiled_for
 from chips.traffic import traffic
 from tests.oracles import error, normal
@@ -37,7 +42,7 @@ MOST = {
     "density": (1, 0.6),
     "Chamfer": (1, 0.6),
     "Chamfer, 16 features": (1, 1),
-    "attention": (7 / 6, 1.5),
+    "attention": (1, 1.15),
     "attention, causal": (0.7, 0.9),
     "attention, window": (0.12, 0.25),
     "sliced head": (0.25, 0.3),
@@ -69,6 +74,41 @@ def test_on_one_device(name):
 )
 def test_on_each_of_four(name):
     check(name, 4)
+
+
+@needs_the_compiler
+@pytest.mark.parametrize("name", chosen(["chains"]))
+def test_a_chain_with_an_independent_axis(name):
+    problem = PROBLEMS[name]
+    fn = ways_of(problem)[0]
+    ways = fn, bx.fast(fn), bx.fast(fn, max_bytes=2**26)
+    stock, ours, bounded = (compiled_for(problem, way) for way in ways)
+    assert floor_of(ours).seconds <= 1.15 * floor_of(stock).seconds
+    assert scratch(ours) <= scratch(stock) / 4
+    given = sum(prod(shape) * jnp.dtype(dtype).itemsize for shape, dtype in problem.arguments)
+    assert scratch(bounded) <= min(scratch(stock) / 3, 2**29 + 3 * given)
+
+
+@needs_the_compiler
+@pytest.mark.parametrize("outside", [False, True])
+def test_a_step_on_one_long_sequence_holds_nothing_much_wider_than_the_model(outside):
+    mesh, tokens, features, hidden, words = mesh_of("H100"), 131_072, 4096, 14_336, 128_256
+
+    def matrix(rows=features, columns=features):
+        return array(mesh, (rows, columns), jnp.bfloat16)
+
+    block = dict.fromkeys(("q", "out"), matrix()) | dict.fromkeys("kv", matrix(columns=1024))
+    block |= dict.fromkeys(("gate", "up"), matrix(columns=hidden)) | {"down": matrix(hidden)}
+    weights = {"words": matrix(words), "head": matrix(columns=words), "blocks": [block] * 2}
+    derive = partial(jax.value_and_grad, argnums=1)
+
+    def loss(tokens, weights):
+        return chains.llama(weights, tokens)
+
+    step = derive(bx.fast(loss)) if outside else bx.fast(derive(loss))
+    program = compiled(step, array(mesh, (tokens,), jnp.int32), weights)
+    assert max(prod(shape) for _, shape in results(program, r"[\w-]+")) <= 2 * tokens * features
+    assert scratch(program) < 20 * 2**30
 
 
 @needs_the_compiler

@@ -1,6 +1,6 @@
 """Layers, loops, convolutions, factorisations and random bits are cut along an independent axis."""
 
-from functools import partial
+from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
@@ -309,3 +309,25 @@ def test_random_programs(seed, loops):
         expected = quick_jit(both)(*args)
         assert_same(LOOPS[loops](own(both))(*args), expected, 1e-9)
         assert_same(LOOPS[loops](gradient(own(programs.loss_of(fn))))(*args), expected[1], 1e-9)
+
+
+def network(x, first, *rest):
+    return chains.squared(reduce(lambda h, w: jnp.tanh(h) @ w, rest, x @ first))
+
+
+def test_a_deep_network_and_its_gradient_take_one_pass(logged):
+    shapes = (3_000_000, 3), (3, 256), *[(256, 256)] * 3, (256, 4)
+    lower_for_a_gpu(bx.fast(jax.value_and_grad(network, range(1, 6))), *shapes)
+    assert (["in 1 pass" in x for x in logged("tiled")], logged("not tiled")) == ([True], [])
+
+
+@pytest.mark.parametrize(("batch", "is_cut"), [(2048, False), (65_536, True)])
+def test_a_recurrent_network_is_cut_only_where_that_costs_few_launches(batch, is_cut, logged):
+    def fn(x, into, w):
+        def step(h, x):
+            return (h := jnp.tanh(x @ into + h @ w)), h
+
+        return lax.scan(step, jnp.zeros((batch, 512)), x)[1].max(2)
+
+    lower_for_a_gpu(bx.fast(fn), (2**22 // batch, batch, 4), (4, 512), (512, 512))
+    assert bool(logged("tiled")) == is_cut

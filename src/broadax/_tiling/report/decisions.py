@@ -89,6 +89,15 @@ def beside(value: Value, reason: str) -> str:
     return f"is not much larger than {named(value)}{where}, which {reason}"
 
 
+def why_uncut(value: Value) -> str:
+    """The reason of a value that no dim suits."""
+    for op in value.reader_ops:
+        labels = (x := signature_of(op)) and x.operands[op.operands.index(value)]
+        if labels and not is_move(op) and all(label is None for label in labels):
+            return f"is read whole by {at(op.eqn)}"
+    return "has no axis that all its steps can be cut along"
+
+
 def reason_of(decision: Decision, options: Options) -> str | None:
     """It reads on from the array's name: "is read whole by `cholesky` at gp.py:21"."""
     value, ops, cause, *_ = decision

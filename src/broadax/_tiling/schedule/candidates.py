@@ -21,7 +21,7 @@ from ..ir.shards import Sharder
 from ..reducers.matches import counting_forms
 from ..reducers.softmax import online_forms
 from ..report import log
-from ..report.decisions import FASTER, LAYER, named
+from ..report.decisions import FASTER, LAYER, named, why_uncut
 from ..targets.target import MATMUL_ROWS, MAX_PASSES, MINOR, Prices, Target
 from . import skips
 from .costs import peak_of, work_in
@@ -54,7 +54,6 @@ MAX_COMPILING = 1.35
 SHORTEST = 1e-3
 """Prices are for programs that take more seconds than this. Shorter times all count as close."""
 
-NO_AXIS = "has no axis that all its steps can be cut along"
 TIED = "meets one of its own elements, and no single loop over tiles can hold both"
 UNORDERED = "meets one of its own elements, and comes from a scatter that adds in no fixed order"
 SAVES_LITTLE = "would save less than the float32 total of its gradient takes; pass `max_bytes`"
@@ -174,7 +173,7 @@ class Tiler:
     ) -> Candidate:
         """The best candidate for these `passes`. `blockers` is as in `Ordering`."""
         if blockers:
-            reasons = {x: TIED if is_tied else NO_AXIS for x, is_tied in blockers.items()}
+            reasons = {x: TIED if is_tied else why_uncut(x) for x, is_tied in blockers.items()}
             to_store = dict.fromkeys(self._feeders(), FEEDER) or reasons
             return self._told(Candidate(choice, {}, Flaws(is_blocked=True), to_store))
         best = self._sized(passes, self.rules(choice), choice)
