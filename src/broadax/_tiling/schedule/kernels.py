@@ -17,7 +17,7 @@ from ..._jaxpr.primitives import piece_p, primitives
 from ..analysis.bulk import independence_of
 from ..analysis.fusion import is_fusible, kind_of
 from ..analysis.regions import is_deep_product
-from ..analysis.rules import depth_of
+from ..analysis.rules import depth_of, products_in
 from ..ir.jobs import Job, Sizes, Tensor, behind, extent, makers_in, picked_by
 from ..ir.loops import Loop, Nest, Place, places_in
 from ..ir.naming import Graph
@@ -146,21 +146,23 @@ def _around(kernel: _Kernel, target: Target) -> Iterator[tuple[str, float]]:
     elif job.fused and job.operands[1:]:  # it finds the peak, and writes out the weights
         yield from (("byte", 3 * _nbytes(job.operands[0], sizes)), ("launch", 4))
     elif job.op.primitive is piece_p:
-        yield "launch", _launches_of_piece(job, sizes, target)
+        yield from _inside_a_piece(job, sizes, target)
     elif job.reducer and not _is_matmul(job, kernel.place):
         yield "launch", 2
     elif job.results[0].dims[2:] and not sizes.keys().isdisjoint(job.reduced):
         yield "byte", 2 * job.results[0].nbytes(sizes)  # such a share is transposed, and then added
 
 
-def _launches_of_piece(job: Job, sizes: Sizes, target: Target) -> float:
+def _inside_a_piece(job: Job, sizes: Sizes, target: Target) -> Iterator[tuple[str, float]]:
     """Unrolled steps share a few kernels, but each has its own for a matmul or a factorisation."""
-    jaxpr = job.op.eqn.params["jaxpr"]
-    steps = jaxpr.eqns[-1].params.get("length")
-    own = sum(not is_fusible(op, False) for op in independence_of(jaxpr).inner_ops)
-    return (steps or UNKNOWN_STEPS) * (
-        2 * own + 5 / (unrolling(job, sizes, target) if steps else 1)
-    )
+    jaxpr, dims = job.op.eqn.params["jaxpr"], job.results[0].dims
+    length, share = jaxpr.eqns[-1].params.get("length"), extent(dims, sizes) / extent(dims, {})
+    steps, together = (length, unrolling(job, sizes, target)) if length else (UNKNOWN_STEPS, 1)
+    yield "launch", 5 * steps / together
+    for op in (op for op in independence_of(jaxpr).inner_ops if not is_fusible(op, False)):
+        yield "launch", 2 * steps
+        yield "byte", steps * share * sum(x.nbytes for x in (*op.operands, *op.results))
+        yield "multiply-add", steps * share * products_in(op)
 
 
 def _ranked(job: Job, sizes: Sizes, target: Target) -> float:
