@@ -90,6 +90,13 @@ def test_a_chain_with_an_independent_axis(name):
 
 
 @needs_the_compiler
+@pytest.mark.parametrize("name", ["feed-forward", "gated", "convolved"])
+def test_layers_whose_derivative_is_outside_take_no_more_memory(name):
+    stock, _, ours = (compiled_for(PROBLEMS[name], fn) for fn in ways_of(PROBLEMS[name])[:3])
+    assert scratch(ours) <= scratch(stock)
+
+
+@needs_the_compiler
 @pytest.mark.parametrize("outside", [False, True])
 def test_a_step_on_one_long_sequence_holds_nothing_much_wider_than_the_model(outside):
     mesh, tokens, features, hidden, words = mesh_of("H100"), 131_072, 4096, 14_336, 128_256

@@ -127,14 +127,16 @@ def wrapped(
 
     wanted: dict[core.Var, Eqn | None] = dict.fromkeys(variables_in(jaxpr.outvars))
     """Each value that something later needs, and an equation that reads it."""
+    saved: set[core.Var] = set()
 
     def why_it_leaves(var: core.Var, maker: Eqn) -> str:
         if (reader := wanted[var]) is None:
             return f"is a result of {at(owner)}" if owner else options.exit_of(maker) or RETURNED
         if not fits_a_run(reader):
             return f"is read whole by {at(reader)}"
-        is_saved = var not in after and not after.isdisjoint(variables_in(reader.invars))
-        return SAVED if is_saved else f"is read by {at(reader)}, after control flow or an effect"
+        return (
+            SAVED if var in saved else f"is read by {at(reader)}, after control flow or an effect"
+        )
 
     def with_wrapped_bodies(eqn: Eqn) -> Eqn:
         if checked.is_straight or eqn.primitive is run_p or not (bodies := bodies_of(eqn)):
@@ -166,6 +168,7 @@ def wrapped(
             inputs = {x: eqn for eqn in needed for x in variables_in(eqn.invars) if x not in made}
             exits = exits_for(outputs, why_it_leaves, bounds.least)
             wanted |= {x: eqn for x, eqn in inputs.items() if x not in wanted}
+            saved |= set() if after.isdisjoint(made) else inputs.keys() - after
             body = assembled(list(inputs), list(map(with_wrapped_bodies, needed)), list(outputs))
             fixed = frozenset(i for i, x in enumerate(inputs) if is_fixed(x))
             own = options._replace(exits=exits, fixed=fixed, residuals=residuals)

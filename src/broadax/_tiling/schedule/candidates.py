@@ -288,9 +288,8 @@ class Tiler:
         return None if is_due or margin * candidate.seconds <= stock.seconds else FASTER
 
     def _stored_beside(self) -> Iterator[Value]:
-        """The intermediates that its jobs read whole, and that so stay in memory."""
-        read = (x for job in self.graph.jobs for x in job.operands if not x.computed)
-        return (x.value for x in read if x.value.made_from)
+        """What its tiles read from memory. XLA might have stored less, and fused the rest."""
+        return (x.value for job in self.graph.jobs for x in job.operands if not x.computed)
 
     def _feeders(self) -> Iterator[Value]:
         """The large virtual values that each tile needs whole, as `f(y)` in `x[:, None] - f(y)`."""
