@@ -13,10 +13,9 @@ from ..._cpu.tiles import LONG_ROW, MIN_ROWS
 from ..._jaxpr.graph import Node, Op, Value, flood
 from ..._views.primitives import read_p
 from ..targets.target import Bounds
-from .fusion import FUSED, is_stored, is_written
+from .fusion import FUSED, is_stored, is_written, readers_past_moves
 from .growth import Growth
 from .rules import GROWTH, depth_of, has_grown, is_deep, least_for
-from .signatures import is_move
 
 COSTLY_DEPTH = 64
 """A matmul that sums over so many features costs more than the arithmetic on its result."""
@@ -136,9 +135,9 @@ def _rivals(ops: Sequence[Op], largest: Value, found: Growth) -> Iterator[Value]
     and is computed on, since that chain then needs all the memory that it needs in stock JAX.
     """
     for x in (op.results[0] for op in ops if depth_of(op) and op.results[0] not in found.virtual):
-        grows = has_grown(x.size, found.source(largest))
-        goes_on = any(not is_move(op) for op in x.reader_ops)
-        if grows and goes_on and x.nbytes >= largest.nbytes:
+        is_square = all(y.shape == largest.shape for y in (x, *x.made_from))
+        grows = is_square or has_grown(x.size, found.source(largest))
+        if grows and readers_past_moves(x) and x.nbytes >= largest.nbytes:
             yield x
     for op in (op for op in filter(found.known, ops) if op.primitive is not lax.dot_general_p):
         for x in op.results:
