@@ -15,6 +15,9 @@ nav:
   - Start here: index.md
   - How to:
       - Keep a large array out of memory: fast.md
+      - Train a language model on a mesh: language-models.md
+      - Attend with masks: attention.md
+      - Sum over pairs and kernels: pairs.md
       - Catch accidental broadcasts: audit.md
       - Check 16-bit gradients: measure.md
       - Accumulate gradients in float32: precise.md

@@ -37,3 +37,17 @@ def test_page(page, tmp_path, capsys):
             runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)
             assert runner.run(example, clear_globs=False).failed == 0
             names = example.globs
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", BLOCK.sub("", page.read_text()), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("name", ["README.md", "CHANGELOG.md"])
+def test_links_that_mkdocs_does_not_check(name):
+    links = re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", (ROOT / name).read_text())
+    assert links
+    for path, anchor in links:
+        assert (ROOT / path).exists()
+        assert not anchor or anchor in anchors(ROOT / path), (path, anchor)
