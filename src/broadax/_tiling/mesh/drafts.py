@@ -47,7 +47,7 @@ class _Program:
 
     @cached_property
     def placements(self) -> Placements | None:
-        if not jax.config.jax_use_shardy_partitioner:
+        if not jax.config.values["jax_use_shardy_partitioner"]:
             cause, advice = "Shardy is switched off", "Set `jax_use_shardy_partitioner`, or use"
         else:
             try:
