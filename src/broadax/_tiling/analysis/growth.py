@@ -95,6 +95,17 @@ class Growth:
         return _multiplied(self.ops)
 
     @cached_property
+    def _before_stored(self) -> set[Value]:
+        """The values from which a stored one of their size follows, with no matmul between."""
+
+        def before(value: Value) -> list[Value]:
+            sources = value.made_from if value.maker and not depth_of(value.op) else []
+            return [x for x in sources if x.size == value.size]
+
+        stored = filter(self._stored, (x for op in self.ops for x in op.results))
+        return flood((x for value in stored for x in before(value)), before)
+
+    @cached_property
     def _parts(self) -> set[Value]:
         return _parts(self.ops, self._bounds.least)
 
@@ -175,9 +186,10 @@ class Growth:
             return False, False
         grows = rules.has_grown(size, source)
         if op.primitive is lax.dot_general_p:
-            # Unless it makes pairs or scores, or keeps its size, it gives a total.
+            # Unless it makes pairs or scores, or a chain goes on at its size, it gives a total.
             of_pairs = not self._pairs.isdisjoint(op.operands)
-            grows &= of_pairs or GROWTH * size > inherited or op.results[0] in self._ranked
+            goes_on = GROWTH * size > inherited and op.results[0] not in self._before_stored
+            grows &= of_pairs or goes_on or op.results[0] in self._ranked
             return grows, grows
         return grows, grows or size >= inherited or nbytes > self._bounds.tile
 
