@@ -218,6 +218,15 @@ def test_a_layer_is_computed_twice_only_for_max_bytes():
     assert matmul_work(outside(max_bytes=2**26)) == (1.2, True)
 
 
+def test_a_small_layer_stays_for_its_size():
+    def hidden(rows):
+        args = [jax.ShapeDtypeStruct(x, "f") for x in ((rows, 256), (256, 1024), (1024, 256))]
+        return bx.plan(block, *args).arrays[0]
+
+    assert "too small" in hidden(2**16).reason
+    assert "too small" not in (hidden(2**16 + 1).reason or "")
+
+
 DRAWS = {
     "bits8": partial(jax.random.bits, dtype=np.uint8),
     "bits16": partial(jax.random.bits, dtype=np.uint16),

@@ -25,6 +25,7 @@ from ..targets.target import bounds_at
 
 RETURNED = "is returned"
 LAYER = "is a layer's or a solver's result, and would be computed twice; pass `max_bytes`"
+SMALL_LAYER = "is a layer's result, and too small to tile by default; pass `max_bytes`"
 FASTER = "is faster stored than computed again for each tile"
 SAVED = "is kept for the backward pass"
 UNSEEN = "grows too little at each step to be looked at; pass a smaller `max_bytes`"
@@ -135,7 +136,10 @@ def _why_made_whole(value: Value, options: Options) -> str | None:
         return f"is made {whole}"
     has_grown = all(GROWTH * x.size <= value.size for x in op.operands)
     is_layer = has_grown and (depth_of(op) >= LAYER_WIDTH or is_costly(op))
-    return LAYER if is_layer and options.max_bytes is None else None
+    if not is_layer or options.max_bytes is not None:
+        return None
+    is_small = depth_of(op) and value.footprint <= early_setting(options).target.bounds.layer
+    return SMALL_LAYER if is_small else LAYER
 
 
 def _as_a_whole(op: Op, options: Options) -> str | None:
