@@ -84,7 +84,8 @@ def pytest_collection_modifyitems(config, items):
         else:
             kept.add(item)
     for test in tests.values():
-        kept.update(with_each_value(test) if cases else test[:1])
+        takes_each = cases or test[0].get_closest_marker("each")
+        kept.update(with_each_value(test) if takes_each else test[:1])
     config.hook.pytest_deselected(items=[item for item in items if item not in kept])
     items[:] = [item for item in items if item in kept]
 

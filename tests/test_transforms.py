@@ -209,7 +209,7 @@ def x64_while_tracing_only(inside, around):
 @probe
 def matmul_precision(inside, around):
     def fn(x, y):
-        return jnp.exp(jnp.tile(x, 3) @ jnp.tile(y, 3).T / 9).sum()
+        return jnp.exp(jnp.tile(x, 12) @ jnp.tile(y, 12).T / 36).sum()  # too wide for a sweep
 
     found = []
     for precision in "bfloat16", "tensorfloat32", "highest", "BF16_BF16_F32":

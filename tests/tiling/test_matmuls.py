@@ -129,9 +129,9 @@ def feed_forward(up, down, x):
     return (x**2).mean()
 
 
-@pytest.mark.parametrize("max_bytes", [None, 2**20])
-@pytest.mark.parametrize("outside", [False, True])
+@pytest.mark.parametrize(("outside", "max_bytes"), [(False, None), (True, None), (False, 2**20)])
 def test_a_feed_forward_block_is_computed_once(outside, max_bytes):
+    """With both, it is computed twice: see test_chains.py."""
     args, fast = (
         (array(128, 512), array(512, 128), array(2**16, 128)),
         partial(bx.fast, max_bytes=max_bytes),

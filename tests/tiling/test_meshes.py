@@ -146,7 +146,7 @@ def test_each_kind_of_program(name, logged):
         return PROGRAMS[name](x, y), jax.grad(loss_of(PROGRAMS[name]), (0, 1))(x, y)
 
     compared(tiled(fn), fn, put(X[:96], AUTO, "a"), put(Y[:88], AUTO, "b"), tolerance=1e-4)
-    assert bool(logged("tiled")) != (name in ("repeated", "median"))
+    assert bool(logged("tiled")) != (name == "median")
 
 
 @pytest.mark.parametrize("columns", [None, "b"])
@@ -312,7 +312,7 @@ def test_without_jit_or_a_current_mesh(kind, logged):
 
 
 def spread(y):
-    return constrained(jnp.tile(y, (9, 1)), ALL)
+    return constrained(jnp.vstack([y + i for i in range(9)]), ALL)
 
 
 LEFT_ALONE = {

@@ -80,7 +80,7 @@ def looped(x, y):
 
 
 def stacked(x, y):
-    return lax.scan(lambda v, _: (v, jnp.sin(v)), x[:, 0], length=len(x))[1].std()
+    return lax.scan(lambda v, _: (v - v.mean(), jnp.sin(v)), x[:, 0], length=len(x))[1].std()
 
 
 def printed(x, y):
@@ -88,7 +88,7 @@ def printed(x, y):
 
 
 def noisy(x, y):
-    return jnp.linalg.norm(jax.random.bits(jax.random.key(0), (len(x), len(x))).astype(float), 2)
+    return jax.random.bits(jax.random.key(0, impl="rbg"), (len(x), len(x))).max(1)
 
 
 STAYS = {
@@ -96,7 +96,7 @@ STAYS = {
     looped: r"read whole by `while` at test_plan.py:\d+",
     stacked: r"made whole by `scan` at test_plan.py:\d+",
     printed: r"read whole by `debug_\w+` at test_plan.py:\d+",
-    noisy: r"made whole by `random_bits` at test_plan.py:\d+",
+    noisy: r"drawn whole by `random_bits` at test_plan.py:\d+: only the partitionable threefry .*",
     kernel: "returned",
 }
 

@@ -190,9 +190,11 @@ def test_each_rewrite_of_the_pipeline_has_a_case():
     found = {
         k for k, v in vars(pipeline).items() if getattr(v, "__module__", "").startswith(stages)
     }
-    assert found - {"rewritten", "ranges_as_iotas"} == set(CASES)  # see test_masks.py for that
+    of_constants = {"ranges_as_iotas", "equal_masks"}  # see below
+    assert found - {"rewritten", *of_constants} == set(CASES)
 
 
+@pytest.mark.each
 @pytest.mark.parametrize("kind", ["ties and zeros", "rows from 1e-20 to 10"])
 @pytest.mark.parametrize("name", CASES)
 def test_a_rewrite_keeps_values_and_gradients(name, kind):
@@ -206,6 +208,28 @@ def test_a_rewrite_keeps_values_and_gradients(name, kind):
     assert is_backward_changed if CASES[name].is_for_gradients else is_changed
     if getattr(pipeline, name) in pipeline.BEFORE_WRAPPING:  # a derivative may come after these
         assert_same(list(jax.jit(gradient(loss_of(new)))(*args)), gradients)
+
+
+def constants_read(each, fn):
+    closed = each(inlined(jax.make_jaxpr(fn)(x := normal((40, 40))), is_plain_call), SETTING)
+    assert_same(core.jaxpr_as_fun(closed)(x), [fn(x)])
+    jaxpr = open_jaxpr(closed)
+    return sum(any(x is var for eqn in jaxpr.eqns for x in eqn.invars) for var in jaxpr.constvars)
+
+
+@pytest.mark.each
+@pytest.mark.parametrize("start", [0, 1])
+def test_a_constant_that_counts_from_zero_is_not_read(start):
+    assert constants_read(pipeline.ranges_as_iotas, lambda x: x * (start + np.arange(40))) == start
+
+
+@pytest.mark.each
+@pytest.mark.parametrize("diagonal", [0, 1])
+def test_of_equal_masks_one_is_read(diagonal):
+    def fn(x):
+        return sum(jnp.where(np.tri(40, k=k, dtype=bool), x, k) for k in (0, diagonal))
+
+    assert constants_read(pipeline.equal_masks, fn) == 1 + diagonal
 
 
 def doubling(op, _):

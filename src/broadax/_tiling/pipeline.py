@@ -18,6 +18,7 @@ from .options import Options, Setting
 from .remat.crossings import crossing_ties
 from .remat.residuals import control_flow
 from .report import log
+from .rewrites.constants import equal_masks, ranges_as_iotas
 from .rewrites.driver import rewritten
 from .rewrites.empties import empty_parts
 from .rewrites.expansions import einsums, high_level_functions, solvers
@@ -28,7 +29,6 @@ from .rewrites.one_hots import one_hots_as_indices
 from .rewrites.pieces import loops_as_pieces, results_apart
 from .rewrites.products import products_as_matmuls
 from .rewrites.random_bits import bits_as_hashes
-from .rewrites.ranges import ranges_as_iotas
 from .rewrites.rankings import rankings_as_top_k
 from .rewrites.repetitions import repetitions_as_broadcasts
 from .rewrites.rows import rows_before_matmuls
@@ -46,6 +46,7 @@ BEFORE_WRAPPING = (
     empty_parts,
     repetitions_as_broadcasts,
     ranges_as_iotas,
+    equal_masks,
     triangles,
     filled_triangles,
     slices_of_masks,

@@ -15,6 +15,7 @@ from ..analysis.crowding import uncrowded
 from ..analysis.fusion import may_be_fused_away
 from ..analysis.growth import Growth
 from ..analysis.regions import Region, needed_whole, regions_of
+from ..analysis.rules import depth_of, is_costly
 from ..analysis.signatures import signature_of
 from ..ir import printer
 from ..ir.loops import Nest
@@ -86,8 +87,11 @@ class Search:
         if is_sure_to_be_stored(region, self.target):  # beside which a minor array does not count
             added = (x for x in added if MINOR * x.footprint > region.largest.footprint)
         value = region.rival or next((x for x in added if self._stored.get(x) != ITERATED), None)
+        if value in self._stored:
+            is_own = value.maker in region.ops and not (depth_of(value.op) or is_costly(value.op))
+            return self._stored[value] if is_own else beside(value, self._stored[value])
         if value is not None:
-            return beside(value, self._stored[value]) if value in self._stored else value
+            return value
         if self._bounds.are_defaults and is_fused_away(region, self.target):
             return FUSED_AWAY
         return None if region.is_large(self._bounds) else SMALL
