@@ -121,7 +121,7 @@ CASES = {
     "rows_as_batches": Case(labelled),
     "scatters_as_reductions": Case(scattered),
     "slices_before_matmuls": Case(lambda x, y: logsumexp(jnp.tanh(x @ y.T)[1:-2], 1)),
-    "short_slices_before_matmuls": Case(lambda x, y: jax.nn.log_softmax(x @ y.T)[-9:-1]),
+    "costly_slices_before_matmuls": Case(lambda x, y: jax.nn.log_softmax(x @ y.T)[-9:-1]),
     "rows_before_matmuls": Case(lambda x, y: jnp.tanh(x @ y.T + y[:, 0])[jnp.array([3, -1, 3, 9])]),
     "one_hots_as_indices": Case(
         lambda x, y: jax.nn.one_hot(x.argmax(1) * 70 - 5, 164) @ jnp.tile(y, (4, 1))

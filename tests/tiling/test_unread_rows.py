@@ -115,3 +115,9 @@ def test_few_classes_keep_their_matmul():
         return one_hot(i, 100) @ t
 
     assert min(compared(fn, H, normal((100, 24)), INDICES)) >= 1
+
+
+@pytest.mark.parametrize("logits", LOGITS)
+def test_a_long_slice_passes_through_the_backward_pass(logits):
+    work = compared(lambda h, w: LOGITS[logits](h, w)[:, :-16], H, W, max_bytes=2**16)
+    assert work == pytest.approx([3 / 4, 1], abs=0.05)

@@ -33,7 +33,7 @@ from .rewrites.rankings import rankings_as_top_k
 from .rewrites.repetitions import repetitions_as_broadcasts
 from .rewrites.rows import rows_before_matmuls
 from .rewrites.scatters import scatters_as_reductions
-from .rewrites.slices import short_slices_before_matmuls, slices_before_matmuls, slices_of_masks
+from .rewrites.slices import costly_slices_before_matmuls, slices_before_matmuls, slices_of_masks
 from .rewrites.tidying import calls, dead_code, duplicates, idle_pins
 from .rewrites.triangles import triangles
 from .rewrites.unrolling import short_loops
@@ -51,7 +51,7 @@ BEFORE_WRAPPING = (
     filled_triangles,
     slices_of_masks,
     short_loops,
-    short_slices_before_matmuls,
+    costly_slices_before_matmuls,
     rows_before_matmuls,
     crossing_ties,
     control_flow,

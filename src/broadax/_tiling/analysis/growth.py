@@ -186,9 +186,11 @@ class Growth:
             return False, False
         grows = rules.has_grown(size, source)
         if op.primitive is lax.dot_general_p:
-            # Unless it makes pairs or scores, or a chain goes on at its size, it gives a total.
+            # It gives a total, unless it makes pairs or scores, or a chain goes on from it. Without
+            # `max_bytes`, that chain has to keep its size.
             of_pairs = not self._pairs.isdisjoint(op.operands)
-            goes_on = GROWTH * size > inherited and op.results[0] not in self._before_stored
+            goes_on = GROWTH * size > inherited or not self._bounds.are_defaults
+            goes_on = goes_on and op.results[0] not in self._before_stored
             grows &= of_pairs or goes_on or op.results[0] in self._ranked
             return grows, grows
         return grows, grows or size >= inherited or nbytes > self._bounds.tile

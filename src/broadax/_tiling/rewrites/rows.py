@@ -191,7 +191,7 @@ class _Parts:
         given = {x: self._put[x][1] for x in op.operands if x in self._put}
         places = [i for i, x in enumerate(op.operands) if x in given]
         adds = op.name in ("add", "add_any") and len(places) == 2
-        is_linear = op.primitive in LINEAR | {lax.reshape_p} and len(places) == 1
+        is_linear = op.primitive in LINEAR and len(places) == 1
         scales = is_linear and not (op.primitive is lax.div_p and places != [0])
         if not (adds or scales) or len(choices := {self._put[x][0] for x in given}) > 1:
             return False

@@ -21,6 +21,7 @@ from ..._jaxpr.graph import Op, Value, flood
 from ..._jaxpr.inlining import traced_as
 from ..._jaxpr.parameters import Eqn
 from ..._jaxpr.primitives import primitives
+from ..analysis.precheck import is_large
 from ..analysis.rules import GROWTH, depth_of
 from ..analysis.signatures import ELEMENTWISE, PLACEMENTS, Labels, Signature, is_move, signature_of
 from .driver import Changes, Site, applied, large, rewrite
@@ -33,21 +34,25 @@ ByLabel: TypeAlias = dict[int | None, Range]
 _PASS_SLICES = ELEMENTWISE | primitives(
     "broadcast_in_dim transpose dot_general iota reduce_max reduce_sum"
 )
+_SHAPES = {"shape", "new_sizes"}
 _EXACT = primitives("convert_element_type select_n")
 LINEAR = (
     PLACEMENTS
     | {round_p}
     | primitives(
-        "mul div neg convert_element_type broadcast_in_dim transpose dot_general reduce_sum"
+        "mul div neg convert_element_type broadcast_in_dim transpose reshape dot_general reduce_sum"
     )
 )
 
 
 @rewrite(large(lax.slice_p, at=0), together=True)
-def short_slices_before_matmuls(_: Op, site: Site) -> Changes:
-    """These spare so much work that they are moved before any derivative, tiles or no tiles."""
+def costly_slices_before_matmuls(_: Op, site: Site) -> Changes:
+    """Moves those that spare much work, or a huge pad, before any derivative, tiles or no tiles."""
     is_short = any(GROWTH * op.results[0].size <= op.operands[0].size for op in site.matches)
-    return _moved(site) if is_short else {}
+    is_huge = any(
+        is_large(op.eqn.invars[0], site.setting.target.bounds.kept) for op in site.matches
+    )
+    return _moved(site) if is_short or is_huge else {}
 
 
 @rewrite(large(lax.slice_p), together=True)
@@ -139,6 +144,19 @@ def chain_around(values: Collection[Value]) -> set[Value]:
     return flood((x for x in flood(values, before) if x.maker), after)
 
 
+def _signature_of(op: Op) -> Signature | None:
+    """Also of a reshape that only adds or drops size-1 axes, as the gradient of `keepdims` does."""
+    if op.primitive is not lax.reshape_p:
+        return signature_of(op)
+    shapes = op.operands[0].shape, op.results[0].shape
+    if op.eqn.params["dimensions"] or len({tuple(n for n in x if n != 1) for x in shapes}) > 1:
+        return None
+    old, new = (
+        tuple(None if n == 1 else i - x[:i].count(1) for i, n in enumerate(x)) for x in shapes
+    )
+    return Signature([old], [new])
+
+
 def _whole(value: Value) -> Ranges:
     return tuple((0, n) for n in value.shape)
 
@@ -201,7 +219,7 @@ class _Parts:
             )
             for x, labels in zip(op.operands, signature.operands, strict=True)
         ]
-        params = op.eqn.params | dict.fromkeys(op.eqn.params.keys() & {"shape"}, var.aval.shape)
+        params = op.eqn.params | dict.fromkeys(op.eqn.params.keys() & _SHAPES, var.aval.shape)
         new = op.eqn.replace(invars=operands, outvars=[var], params=params)
         if op.primitive is lax.iota_p and (start := parts.get(params["dimension"], [0])[0]):
             offset = np.array(start, params["dtype"])
@@ -223,7 +241,7 @@ class _Parts:
         adds = op.primitive in primitives("add add_any") and len(places) == 2
         is_divisor = op.primitive is lax.div_p and places != [0]
         scales = op.primitive in LINEAR and places and not is_divisor
-        signature = signature_of(op) if adds or scales else None
+        signature = _signature_of(op) if adds or scales else None
         if not signature or len({self._padded[op.operands[i]] for i in places}) > 1:
             return False
         x, (result,) = op.operands[places[0]], op.results

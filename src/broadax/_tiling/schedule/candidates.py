@@ -271,7 +271,8 @@ class Tiler:
             is_kept = is_deep_product(region.largest) and region.largest.nbytes <= bounds.residuals
             if is_kept and min((x.share for x in candidate.nests.values()), default=1) > 1 / 2:
                 # Tiles would cost another matmul, which only the memory can justify.
-                return FASTER if share * bounds.residuals <= bounds.together < inf else None
+                least = round(share * bounds.residuals)  # stock JAX holds a little more
+                return FASTER if least < bounds.together < inf else None
         stock = self._told(Candidate(None, {}, Flaws(excess=max(held - most, 0)), {}), work, share)
         cached, fresh, large = target.prices.margins
         margin = large if held >= LARGE_BYTES and not is_one_kernel(region) else fresh
@@ -331,6 +332,8 @@ class Tiler:
         shortfall = _shortfall(places, largest) if self.target.charges_for_totals else 0
         if shortfall and bounds.are_defaults and not bounds.residuals and _totals(places):
             return self._priced(choice, loops, rules, to_store, excess)._replace(saves_little=True)
+        if layers and self.target.charges_for_totals and not bounds.are_defaults:
+            excess += _held_beside(loops, places, largest)
         return self._priced(choice, loops, rules, to_store, excess + shortfall)
 
     @cached_property
@@ -395,6 +398,16 @@ def _totals(places: Sequence[Place]) -> int:
         for x, (job, sizes) in first.items()
         if is_narrow(x.dtype) and not sizes.keys().isdisjoint(job.reduced)
     )
+
+
+def _held_beside(passes: Collection[Pass], places: Sequence[Place], largest: Value) -> int:
+    """The totals, and the results that several passes store, in whole quarters of `largest`.
+
+    For a layer these can be most of what its tiles save. Less is not worth a slower candidate.
+    """
+    results = (x for each in passes for job in each.sinks for x in job.results)
+    held = _totals(places) + (len(passes) > 1) * sum(x.value.nbytes for x in results)
+    return held - held % max(largest.nbytes // 4, 1)
 
 
 def _shortfall(places: Sequence[Place], largest: Value) -> int:
