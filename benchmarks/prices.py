@@ -10,7 +10,7 @@ from unittest import mock
 
 import jax
 import numpy as np
-from scipy.optimize import least_squares, nnls
+from scipy.optimize import least_squares
 
 import broadax as bx
 from broadax._tiling.schedule import choosing
@@ -63,27 +63,26 @@ def samples(program, args):
 def fit(measured):
     """By least squares on the logarithm, with less weight on outliers.
 
-    An error that all ways of a program share counts less too: the machine's speed drifts.
+    An error that all ways of a program share counts less too: the machine's speed drifts. Where the
+    programs say little, a price keeps its present ratio to the others.
     """
     programs = [number for number, ways in enumerate(measured) for _ in ways]
     rows = [row for ways in measured for row in ways]
-    others = {*CPU.prices.tie_break, *CPU.prices.compiling} - {*CPU.prices.running}
-    names = sorted({name for work, _ in rows for name in work} - others)
-    shares = np.array([[work[name] / time for name in names] for work, time in rows])
-    scale = 1 / shares.max(0)
-    start, _ = nnls(shares * scale, np.ones(len(rows)), maxiter=9999)
+    names, old = zip(*sorted(CPU.prices.running.items()), strict=True)
+    shares = np.array([[work[name] / time for name in names] for work, time in rows]) * old
     alike = np.equal.outer(programs, programs)
     centring = np.eye(len(rows)) - 0.7 * alike / alike.sum(0)
     best = least_squares(
-        lambda x: centring @ np.log(shares @ (x * scale)),
-        start + 1e-3,
-        bounds=(0, np.inf),
+        lambda x: np.r_[centring @ np.log(shares @ np.exp(x)), 0.3 * (x - x.mean())],
+        np.zeros(len(names)),
         loss="soft_l1",
         f_scale=0.3,
     )
-    prices = (float(f"{price:.2g}") if price > 1e-4 else 0 for price in best.x * scale)
+    prices = (float(f"{price:.2g}") for price in old * np.exp(best.x))
     items = (f'"{name}": {price:g},' for name, price in zip(names, prices, strict=True))
-    for line in textwrap.wrap(" ".join(item.replace(" ", "_") for item in items), 96):
+    for line in textwrap.wrap(
+        " ".join(item.replace(" ", "_") for item in items), 96, break_on_hyphens=False
+    ):
         print("    " + line.replace("_", " "))
 
 
@@ -99,12 +98,12 @@ def compare(name, program, args):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--fit", action="store_true", help="print the table of targets/cpu.py")
+    parser.add_argument("--fit", action="store_true", help="print a table for targets/cpu.py")
     parser.add_argument("--count", type=int, help="how many programs to draw")
     parser.add_argument("--first", type=int, help="the first seed")
     options = parser.parse_args()
     describe_machine()
-    first, count = (0, 560) if options.fit else (10_000, 150)
+    first, count = (0, 560) if options.fit else (20_000, 150)
     first, rows = options.first or first, []
     for seed in range(first, first + (options.count or count)):
         name, program, arrays = problem(seed)

@@ -19,6 +19,7 @@ from . import pairwise
 from .timing import describe_machine, mean_ratio, milliseconds, race, show
 
 POINTS = 6000
+WIDE = {"xla_cpu_prefer_vector_width": 512}
 FLAGS = "-O3 -march=native -ffast-math -fopenmp -shared -fPIC".split()  # noqa: SIM905
 kernel = partial(pairwise.gaussian_kernel, jnp)
 PROGRAMS = {
@@ -59,7 +60,10 @@ def main():
     rows = []
     for name, fn in PROGRAMS.items():
         args = jax.device_put((x, y, v))
-        calls = {"fast": partial(jax.jit(bx.fast(fn)), *args)}
+        calls = {
+            way: partial(jax.jit(bx.fast(fn), compiler_options=options), *args)
+            for way, options in {"fast": None, "fast, 512 bits": WIDE}.items()
+        }
         expected, others = calls["fast"](), x if name == "forces" else y
         for way, library in built.items():
             calls[way] = in_c(getattr(library, name), x, others, v, expected.shape)
@@ -67,11 +71,8 @@ def main():
         times = race(calls, rounds=7)
         print(f"{name:16} {milliseconds(times)} ms", flush=True)
         rows.append(times | {"C": min(map(times.get, built))})
-    for way in *built, "C":
-        show(
-            f"time over that of {'the better C' if way == 'C' else way}",
-            mean_ratio(rows, "fast", way),
-        )
+    for way in "fast", "fast, 512 bits":
+        show(f"{way}: time over the better C's", mean_ratio(rows, way, "C"))
 
 
 if __name__ == "__main__":

@@ -52,6 +52,8 @@ STREAMED_DEPTH = 32
 MAX_FUSED_STEPS = 4
 """Up to so many elementwise operations are fused into the loop that sums them, which is twice as
 fast as storing their result. With more, the loop is not vectorised, and up to ten times slower."""
+SLOW_FUNCTIONS = frozenset({lax.cos_p, lax.sin_p})
+"""XLA takes these for cheap, and repeats them for each reader. But it does not vectorise them."""
 UNSHARED = 3, 5, 7, 9
 """XLA shares a loop between two threads by its first axis, but not one of these lengths."""
 MAX_JOINED = 64

@@ -29,6 +29,7 @@ from .sums import planned
 
 Rule: TypeAlias = Callable[..., Sequence[Any]]
 """From a lowering's context and MLIR's operands, to MLIR's results."""
+Equations: TypeAlias = Callable[[Iterable[Op]], list[Eqn]]
 _IN_MEMORY = "stablehlo.dot_general", "stablehlo.while", "stablehlo.optimization_barrier"
 
 
@@ -53,15 +54,15 @@ class Run(NamedTuple):
         made = ((i, x.owner) for i, x in enumerate(self.operands))
         return {i for i, op in made if not (isinstance(op, ir.Block) or op.name in _IN_MEMORY)}
 
-    def equations(self, scope: Scope, decisions: Iterable[Decision]) -> Callable[[Op], Eqn]:
-        """Gives what to run for each operation of `scope` that is not in a nest."""
+    def equations(self, scope: Scope, decisions: Iterable[Decision]) -> Equations:
+        """Gives what to run for the operations of `scope` that are not in a nest."""
         if not self.plans_sums:
-            return lambda op: op.eqn
+            return lambda ops: [op.eqn for op in ops]
         inputs = zip(scope.inputs, self.operands, strict=True)
         in_memory = {x for x, operand in inputs if library_may_read(self.context, operand)}
         alone = {op.eqn.outvars[0] for x in decisions if x.cause == FASTER for op in x.ops}
         room = self.setting.target.bounds.room
-        return partial(planned, in_memory=in_memory, room=room, left_alone=alone)
+        return lambda ops: [eqn for op in ops for eqn in planned(op, in_memory, room, alone)]
 
 
 def evaluating(jaxpr: core.Jaxpr) -> Rule:
@@ -73,7 +74,7 @@ def untiled(run: Run, flat: core.Jaxpr, decisions: Iterable[Decision] = ()) -> R
     jaxpr = flat if run.may_tile and run.setting.has_library else run.jaxpr
     if run.plans_sums:
         scope = top_of(flat)
-        jaxpr = with_equations(flat, list(map(run.equations(scope, decisions), scope.ops)))
+        jaxpr = with_equations(flat, run.equations(scope, decisions)(scope.ops))
     if not precheck(run.jaxpr).is_straight:
         return evaluating(jaxpr)
     return lambda context, *operands: lowered_as_it_is(context, jaxpr, operands)
@@ -90,7 +91,7 @@ class OnOneDevice:
     def _traced(self, *arguments: Any) -> list[Any]:
         scope, schedule = self._schedule.scope, self._schedule
         values = dict(zip(scope.inputs, arguments, strict=True))
-        equation = self._run.equations(scope, self.decisions)
+        equations = self._run.equations(scope, self.decisions)
 
         def run(nest: Nest, given: dict[Value, Any]) -> dict[Tensor, jax.Array]:
             known = ChainMap(given, values)
@@ -100,7 +101,7 @@ class OnOneDevice:
             steps: list[Any] = list(alike)
             if is_plain:
                 steps = [op for op in steps if op.primitive not in (scale_p, retried_p)]
-                values |= _plainly(steps, list(map(equation, steps)), values)
+                values |= _plainly(steps, equations(steps), values)
             for nest in () if is_plain else steps:
                 made = attempted(nest, partial(run, nest))
                 values |= {x: array.reshape(x.shape) for x, array in made.items()}

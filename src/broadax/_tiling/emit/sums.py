@@ -1,6 +1,7 @@
 """Planning, for the CPU, the sums that are not tiled, in view of what produces their operands."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import partial
 
 import jax.numpy as jnp
 from jax import lax
@@ -8,10 +9,11 @@ from jax.extend import core
 
 from ..._arrays.operands import is_narrow
 from ..._arrays.primitives import as_sum_to_shape, lowered_sum_p
-from ..._compat import LIBRARY_FUSES_WRONGLY, MAX_KEPT_RUN
+from ..._compat import LIBRARY_FUSES_WRONGLY, MAX_KEPT_RUN, unfused
 from ..._cpu.sum_plan import MIN_RUN
-from ..._cpu.tiles import LONG_ROW, MIN_BYTES
+from ..._cpu.tiles import LONG_ROW, MIN_BYTES, SLOW_FUNCTIONS
 from ..._jaxpr.graph import Op, Value, flood
+from ..._jaxpr.inlining import traced_as
 from ..._jaxpr.parameters import Eqn
 from ..._jaxpr.primitives import primitives
 from ..analysis.rules import GROWTH
@@ -73,6 +75,16 @@ def _reads_shifted_slices(x: Value) -> bool:
 
 
 def planned(
+    op: Op, in_memory: Collection[Value], room: int, left_alone: Collection[core.Var]
+) -> Sequence[Eqn]:
+    """What to run for `op`. The loop of a guarded sum would compute a slow function again."""
+    if LIBRARY_FUSES_WRONGLY and op.primitive in SLOW_FUNCTIONS and op.eqn.outvars[0] in left_alone:
+        fn = partial(op.primitive.bind, **op.eqn.params)
+        return traced_as(op.eqn, lambda x: unfused(fn(x)), op.eqn.invars)
+    return [_planned(op, in_memory, room, left_alone)]
+
+
+def _planned(
     op: Op, in_memory: Collection[Value], room: int, left_alone: Collection[core.Var]
 ) -> Eqn:
     """The equation of `op`, or its replacement if it is a sum of floats.

@@ -6,20 +6,21 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import lax
 
+from ..._cpu.tiles import SLOW_FUNCTIONS
 from ..analysis.fusion import kind_of
 from ..analysis.signatures import INDEXINGS
 from ..ir.jobs import Job, Tensor, behind, makers_in
 
 
 def worth_storing(jobs: Sequence[Job]) -> set[Tensor]:
-    return _shared_indices(jobs) | _small_functions(jobs)
+    return _shared_indices(jobs) | _functions(jobs)
 
 
-def _small_functions(jobs: Sequence[Job]) -> set[Tensor]:
-    """XLA takes `cos` for cheap, and computes it for each element of an array that repeats it."""
+def _functions(jobs: Sequence[Job]) -> set[Tensor]:
+    """The slow ones, and any that XLA may compute for each element of an array that repeats it."""
     largest = max(x.nbytes({}) for job in jobs for x in job.results)
-    made = (job.results[0] for job in jobs if kind_of(job.op) == "function")
-    return {x for x in made if x.dims and 4 * x.nbytes({}) <= largest}
+    made = ((job.results[0], job.op.primitive) for job in jobs if kind_of(job.op) == "function")
+    return {x for x, fn in made if x.dims and (fn in SLOW_FUNCTIONS or 4 * x.nbytes({}) <= largest)}
 
 
 def _shared_indices(jobs: Sequence[Job]) -> set[Tensor]:

@@ -97,6 +97,8 @@ class Candidate(NamedTuple):
     tie_break: float = inf
     saves_little: bool = False
     """Whether its float32 totals take more memory than its tiles save."""
+    on_each: Sequence[float] = ()
+    """Its seconds on each of the machines that the prices come from."""
 
     def __repr__(self) -> str:
         if self.flaws.is_blocked:
@@ -249,8 +251,10 @@ class Tiler:
     def _told(self, candidate: Candidate, work: Work | None = None, share: float = 1) -> Candidate:
         """Logs `candidate`, and gives it the price of this `share` of its `work`."""
         if work is not None:
-            running, second = (share * priced(work, x) for x in self.target.prices[:2])
-            candidate = candidate._replace(seconds=1e-9 * running, tie_break=second)
+            prices = self.target.prices
+            running, second = (share * priced(work, x) for x in prices[:2])
+            each = [1e-9 * share * priced(work, x) for x in prices.machines or [prices.running]]
+            candidate = candidate._replace(seconds=1e-9 * running, tie_break=second, on_each=each)
         log.logger.debug("candidate for %s: %s", named(self.region.largest), candidate)
         return candidate
 
@@ -286,7 +290,8 @@ class Tiler:
                 is_due, margin = is_due and not is_dear, LAYER_MARGIN
         if candidate.saves_little:
             return SAVES_LITTLE
-        return None if is_due or margin * candidate.seconds <= stock.seconds else FASTER
+        times = zip(candidate.on_each or [inf], stock.on_each, strict=False)
+        return None if is_due or all(margin * own <= its for own, its in times) else FASTER
 
     def _stored_beside(self) -> Iterator[Value]:
         """What its tiles read from memory. XLA might have stored less, and fused the rest."""

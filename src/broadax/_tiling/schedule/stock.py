@@ -51,7 +51,12 @@ def work_left_alone(region: Region) -> Work:
             work["stock row of arithmetic"] += rows
     stretched = [op.results[0] for op in region.ops if _is_stretched(op, region)]
     made = (x for op in region.ops if not is_move(op) for x in op.results)
-    stored = [x for x in made if x in region.values and (is_stored(x) or _is_copied(x))]
+    is_guarded = _has_a_guarded_sum(region)
+    stored = [
+        x
+        for x in made
+        if x in region.values and (is_stored(x) or _is_copied(x) or (is_guarded and depth_of(x.op)))
+    ]
     work["byte"] += sum(x.footprint * (1 + len(readers_past_moves(x))) for x in stored)
     work["stock broadcast"] += sum(x.footprint for x in stretched) / 4
     if mode == "fused":  # the library holds a few rows at a time, but all of a matmul's operand
@@ -88,6 +93,7 @@ def is_one_kernel(region: Region) -> bool:
 
     last = region.ops[-1]
     suits = region.has_long_rows and last.results[0].dtype == np.float32
+    suits = suits and not _has_a_guarded_sum(region)
     if not (suits and len(region.sinks) <= _REACH and all(map(is_known, region.ops))):
         return False
     return bool(set.intersection(*(flood([sink], later) for sink in region.sinks)))
@@ -116,13 +122,14 @@ def is_streamed(region: Region) -> bool:
     )
 
 
+def _has_a_guarded_sum(region: Region) -> bool:
+    """An old library is not trusted to fuse a sum: see `emit/sums.py`."""
+    return LIBRARY_FUSES_WRONGLY and any(as_sum_to_shape(op.eqn) is not None for op in region.ops)
+
+
 def is_stored_for_a_sum(region: Region) -> bool:
-    """Whether it has a matmul and a sum, which an old library is not trusted to fuse."""
-    return (
-        LIBRARY_FUSES_WRONGLY
-        and any(map(depth_of, region.ops))
-        and any(as_sum_to_shape(op.eqn) is not None for op in region.ops)
-    )
+    """Whether a matmul's result would be, where stock JAX may fuse it away."""
+    return _has_a_guarded_sum(region) and any(map(depth_of, region.ops))
 
 
 def is_sure_to_be_stored(region: Region, target: Target) -> bool:

@@ -1,6 +1,6 @@
 """`Target`: all that the compiler knows of a platform."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from math import inf
 from typing import Any, NamedTuple
 
@@ -83,6 +83,8 @@ class Prices(NamedTuple):
     margins: tuple[float, float, float] = 1, 1, 1
     """How many times faster than stock JAX the loops must be, for the prices are rough: where it
     would stay in a cache, where it needs fresh memory, and where it needs much of that."""
+    machines: Sequence[Mapping[str, float]] = ()
+    """The prices that `running` is the mean of. The loops must have their margin by each."""
 
 
 class Target(NamedTuple):
