@@ -103,7 +103,7 @@ def main():
     parser.add_argument("--first", type=int, help="the first seed")
     options = parser.parse_args()
     describe_machine()
-    first, count = (0, 560) if options.fit else (20_000, 150)
+    first, count = (0, 560) if options.fit else (30_000, 150)
     first, rows = options.first or first, []
     for seed in range(first, first + (options.count or count)):
         name, program, arrays = problem(seed)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from jax import lax
 
 import broadax as bx
-from broadax._compat import open_jaxpr
+from broadax._compat import LIBRARY_FUSES_WRONGLY, open_jaxpr
 from broadax._tiling.analysis.precheck import precheck
 from broadax._tiling.frontend import runs
 from broadax._tiling.ir.loops import Loop, Nest, placed
@@ -170,3 +170,15 @@ def test_an_unrolled_solver_is_priced_in_linear_time(monkeypatch):
 
     monkeypatch.setattr(Tiler, "best", counted)
     assert work(18) <= 2.1 * work(9)
+
+
+@pytest.mark.skipif(LIBRARY_FUSES_WRONGLY, reason="all such sums are guarded")
+@pytest.mark.parametrize(("columns", "is_planned"), [(500, True), (700, False)])
+def test_a_sum_that_feeds_a_far_larger_array_is_left_to_the_library(columns, is_planned):
+    """Which would not otherwise fuse the matmul with what follows."""
+
+    def fn(x, y):
+        return jnp.cos((x**2).sum(1)[:, None] - x @ y.T)
+
+    args = [jax.ShapeDtypeStruct((n, 6), "f") for n in (2000, columns)]
+    assert ("optimization_barrier" in jax.jit(bx.fast(fn)).lower(*args).as_text()) == is_planned

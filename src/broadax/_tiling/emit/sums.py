@@ -10,12 +10,13 @@ from jax.extend import core
 from ..._arrays.operands import is_narrow
 from ..._arrays.primitives import as_sum_to_shape, lowered_sum_p
 from ..._compat import LIBRARY_FUSES_WRONGLY, MAX_KEPT_RUN, unfused
-from ..._cpu.sum_plan import MIN_RUN
+from ..._cpu.sum_plan import MIN_RUN, NEGLIGIBLE
 from ..._cpu.tiles import LONG_ROW, MIN_BYTES, SLOW_FUNCTIONS
 from ..._jaxpr.graph import Op, Value, flood
 from ..._jaxpr.inlining import traced_as
 from ..._jaxpr.parameters import Eqn
 from ..._jaxpr.primitives import primitives
+from ..analysis.fusion import readers_past_moves
 from ..analysis.rules import GROWTH
 from ..analysis.signatures import ELEMENTWISE
 
@@ -91,8 +92,8 @@ def _planned(
 
     A sum that the library may get wrong always gets a plan. But a plan may store an operand that
     XLA would fuse away, so any other of over `room` bytes gets none. It would also break up what
-    the library fuses well: a computed operand with long rows, and the regions that are faster as
-    they are, whose results are `left_alone`.
+    the library fuses well: a computed operand with long rows, a far larger array that reads the
+    sum, and the regions that are faster as they are, whose results are `left_alone`.
     """
     params, (x, *_) = as_sum_to_shape(op.eqn), op.operands or op.results
     if params is None or not jnp.issubdtype(x.dtype, jnp.floating):
@@ -106,7 +107,9 @@ def _planned(
         return op.eqn
     long_rows = x.maker and LONG_ROW <= min(x.shape[-1:], default=0) <= MAX_KEPT_RUN
     is_plain = op.primitive is lax.reduce_sum_p and not is_narrow(x.dtype)
-    if is_plain and (long_rows or op.eqn.outvars[0] in left_alone):
+    fed = (y for reader in readers_past_moves(op.results[0]) for y in reader.results)
+    is_minor = any(y.size > NEGLIGIBLE * x.size for y in fed)
+    if is_plain and (long_rows or is_minor or op.eqn.outvars[0] in left_alone):
         return op.eqn
     # The library computes an operand row by row, and pays for each. A loop does not.
     short_rows = is_elementwise and min(x.shape[-1:], default=0) < MIN_RUN

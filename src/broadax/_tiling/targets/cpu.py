@@ -2,7 +2,7 @@
 
 from statistics import geometric_mean
 
-from ..._compat import LIBRARY_FUSES_WRONGLY, unfused
+from ..._compat import unfused
 from ..._cpu import tiles as cpu
 from ..._cpu.sum_plan import MIN_RUN
 from .target import Bounds, Prices, Target
@@ -58,8 +58,7 @@ _PRICES = Prices(
     # Estimates, which need only tell one second from two.
     compiling={"sweep nest": 1e8, "operation": 4e5, "total": 2.5e7, "operand part": 1e7},
     # Chosen with the fit. The more memory stock JAX takes, the more it is worth to save that.
-    # With an old library, what is left alone has guarded sums, so that is less safe a choice.
-    margins=(1.3, 1, 0.85) if LIBRARY_FUSES_WRONGLY else (1.75, 1.15, 0.85),
+    margins=(1.75, 1.15, 0.85),
     machines=_MACHINES,
 )
 
