@@ -56,6 +56,9 @@ def fast(fn: Callable[Params, Result], *, max_bytes: int | None = None) -> Calla
 
     On a mesh each device tiles its own shard, and `max_bytes` is for each device.
 
+    On a CPU with AVX-512, give the `jit` around it
+    `compiler_options={"xla_cpu_prefer_vector_width": 512}`.
+
     Arguments and state are handled as by `precise`, and the two nest in either order.
 
     Args:
