@@ -13,7 +13,7 @@ from jax.nn import logsumexp, softmax
 import broadax as bx
 from benchmarks import pairwise
 from benchmarks.prices import forced
-from broadax._compat import LIBRARY_STREAMS
+from broadax._compat import LIBRARY_FUSES_WRONGLY, LIBRARY_STREAMS
 from broadax._cpu import tiles as cpu
 from broadax._tiling.schedule import candidates
 from tests.oracles import BF16, error, normal, scratch, wide
@@ -215,7 +215,10 @@ def test_many_pairs_are_swept_and_so_take_little_scratch():
 def test_what_the_library_fuses_whole_is_left_alone():
     gradient = jax.grad(pairwise.loss_of(partial(pairwise.attention, jnp)))
     plan = bx.plan(gradient, *shapes_of(*[(8, 2048, 64)] * 3))
-    assert "faster stored" in plan.arrays[0].reason
+    if LIBRARY_FUSES_WRONGLY:  # it would be given the sums' operands in memory
+        assert plan.arrays[0].tiled
+    else:
+        assert "faster stored" in plan.arrays[0].reason
 
 
 @pytest.mark.parametrize("fn", [partial(logsumexp, axis=1), lambda s: softmax(s).max(0)])

@@ -88,7 +88,8 @@ class Search:
             added = (x for x in added if MINOR * x.footprint > region.largest.footprint)
         value = region.rival or next((x for x in added if self._stored.get(x) != ITERATED), None)
         if value in self._stored:
-            is_own = value.maker in region.ops and not (depth_of(value.op) or is_costly(value.op))
+            is_own = value.maker in region.ops and value.dtype == region.largest.dtype
+            is_own = is_own and not (depth_of(value.op) or is_costly(value.op))
             return self._stored[value] if is_own else beside(value, self._stored[value])
         if value is not None:
             return value
