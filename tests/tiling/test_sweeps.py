@@ -239,10 +239,31 @@ def test_what_stock_jax_never_holds_is_left_alone_at_any_size(fn, shape):
     assert plan.scratch < 2**27
 
 
+def test_a_small_gain_is_taken_only_where_the_sums_would_be_guarded():
+    def fn(x, y):
+        return jnp.exp(-(((x[:, None] - y) * jnp.exp(y)) ** 2).sum(-1)).sum(1)
+
+    plan = bx.plan(fn, *shapes_of((500, 128), (500, 128)))
+    assert plan.arrays[0].tiled == LIBRARY_FUSES_WRONGLY
+
+
+@pytest.mark.parametrize("reduction", [jnp.min, jnp.sum, jnp.var, logsumexp])
+def test_a_slow_function_is_stored_only_where_a_sum_would_repeat_it(reduction):
+    def fn(x, y):
+        return reduction(jnp.cos(((x[:, None] - y) ** 2).sum(-1)), 1)
+
+    args = shapes_of((1500, 3), (1500, 3))
+    with mock.patch.object(candidates.Tiler, "why_alone", return_value=candidates.FASTER):
+        ours, stock = (jax.jit(x).lower(*args).compile() for x in (bx.fast(fn), fn))
+    assert ours.as_text().count(" cosine(") <= stock.as_text().count(" cosine(")
+    if reduction in (jnp.min, jnp.sum):
+        assert ours.memory_analysis().temp_size_in_bytes <= 1.1 * 4 * 1500**2  # one matrix
+
+
 def test_a_region_that_is_left_alone_keeps_its_sums():
     def fn(x, y):
         return jnp.exp(-((x[:, :, None] - y[:, None]) ** 2).sum(0)).min(1)
 
     args = shapes_of((2, 16_830), (2, 1151))
-    with mock.patch.object(candidates.Tiler, "why_alone", return_value="is faster stored"):
+    with mock.patch.object(candidates.Tiler, "why_alone", return_value=candidates.FASTER):
         assert scratch(bx.fast(fn), *args) == scratch(fn, *args)

@@ -18,7 +18,7 @@ from ..._jaxpr.parameters import Eqn
 from ..._jaxpr.primitives import primitives
 from ..analysis.fusion import readers_past_moves
 from ..analysis.rules import GROWTH
-from ..analysis.signatures import ELEMENTWISE
+from ..analysis.signatures import ELEMENTWISE, is_move
 
 _ARITHMETIC = primitives(
     "add add_any sub mul div neg square integer_pow abs exp log "
@@ -75,11 +75,23 @@ def _reads_shifted_slices(x: Value) -> bool:
     return any(reads.count(op.operands[0]) > 1 for op in slices)
 
 
+def _is_summed_and_read_again(value: Value) -> bool:
+    """Whether the loop of a guarded sum would compute it, and so would some other kernel."""
+
+    def fused(x: Value) -> Iterator[Value]:
+        return (op.results[0] for op in x.reader_ops if op.primitive in ELEMENTWISE or is_move(op))
+
+    values = flood([value], fused)
+    ends = {node for x in values for node in x.readers if values.isdisjoint(node.results)}
+    return len(ends) > 1 and any(isinstance(x, Op) and as_sum_to_shape(x.eqn) for x in ends)
+
+
 def planned(
     op: Op, in_memory: Collection[Value], room: int, left_alone: Collection[core.Var]
 ) -> Sequence[Eqn]:
-    """What to run for `op`. The loop of a guarded sum would compute a slow function again."""
-    if LIBRARY_FUSES_WRONGLY and op.primitive in SLOW_FUNCTIONS and op.eqn.outvars[0] in left_alone:
+    """What to run for `op`. A slow function is stored where a guarded sum would repeat it."""
+    is_slow = op.primitive in SLOW_FUNCTIONS and op.eqn.outvars[0] in left_alone
+    if LIBRARY_FUSES_WRONGLY and is_slow and _is_summed_and_read_again(op.results[0]):
         fn = partial(op.primitive.bind, **op.eqn.params)
         return traced_as(op.eqn, lambda x: unfused(fn(x)), op.eqn.invars)
     return [_planned(op, in_memory, room, left_alone)]

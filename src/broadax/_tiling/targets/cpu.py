@@ -2,7 +2,7 @@
 
 from statistics import geometric_mean
 
-from ..._compat import unfused
+from ..._compat import LIBRARY_FUSES_WRONGLY, unfused
 from ..._cpu import tiles as cpu
 from ..._cpu.sum_plan import MIN_RUN
 from .target import Bounds, Prices, Target
@@ -58,7 +58,8 @@ _PRICES = Prices(
     # Estimates, which need only tell one second from two.
     compiling={"sweep nest": 1e8, "operation": 4e5, "total": 2.5e7, "operand part": 1e7},
     # Chosen with the fit. The more memory stock JAX takes, the more it is worth to save that.
-    margins=(1.75, 1.15, 0.85),
+    # With an old library, to be left alone is no safe choice either, since its sums are guarded.
+    margins=(1.15, 1, 0.85) if LIBRARY_FUSES_WRONGLY else (1.75, 1.15, 0.85),
     machines=_MACHINES,
 )
 
