@@ -76,6 +76,42 @@ def test_on_each_of_four(name):
     check(name, 4)
 
 
+TERMS = {
+    "a bandwidth": (lambda d, scale: (d / 0.3) ** 2, 1),
+    "a scale for each feature": (lambda d, scale: (d / scale) ** 2, 1.2),
+    "Laplace": (lambda d, scale: abs(d) / scale, 1.2),
+    "a cosine": (lambda d, scale: jnp.cos(d * scale), 1.1),
+    "a power": (lambda d, scale: abs(d * scale) ** 1.5, 1.1),
+}
+"""For some of these stock JAX stores no pairs of features, and for others 8 GiB."""
+
+
+@needs_the_compiler
+@pytest.mark.parametrize("name", TERMS)
+def test_a_mixture_of_many_features(name):
+    term, most = TERMS[name]
+
+    def loss(means, scales, x):
+        return jax.nn.logsumexp(-term(x[:, None] - means, scales).sum(-1), 1).mean()
+
+    args = [array(mesh_of("H100"), (n, 64), jnp.float32) for n in (512, 512, 2**16)]
+    fn = jax.value_and_grad(loss, (0, 1))
+    stock, ours = (compiled(way, *args) for way in (fn, bx.fast(fn)))
+    assert floor_of(ours).seconds <= most * floor_of(stock).seconds
+    assert scratch(ours) <= 2**31
+
+
+@needs_the_compiler
+def test_signs_that_two_gradients_share_are_not_stored():
+    def loss(x, y):
+        d = abs(x[:, None] - y).sum(-1)
+        return jnp.maximum(1 - d, 0).min(0).mean() + d.min(1).mean()
+
+    args = [array(mesh_of("H100"), (n, 200), jnp.float32) for n in (6000, 6001)]
+    fn = jax.value_and_grad(loss, (0, 1))
+    assert scratch(compiled(bx.fast(fn), *args)) <= 2**31 < scratch(compiled(fn, *args))
+
+
 @needs_the_compiler
 @pytest.mark.parametrize("name", chosen(["chains"]))
 def test_a_chain_with_an_independent_axis(name):

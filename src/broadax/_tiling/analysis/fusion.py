@@ -1,8 +1,11 @@
 """The kinds of operations, and which of their results XLA stores in a program as it is."""
 
+from collections.abc import Iterator
+
+import jax.numpy as jnp
 from jax import lax
 
-from ..._jaxpr.graph import Op, Value
+from ..._jaxpr.graph import Node, Op, Value, flood
 from ..._jaxpr.primitives import primitives
 from ..markers import pin_p
 from .random_bits import hash_p
@@ -43,12 +46,24 @@ FUSED = (
 
 
 def kind_of(op: Op) -> str:
+    if op.primitive is lax.div_p and op.operands[1].is_literal:  # which XLA turns into a product
+        return "arithmetic"
     return _KINDS.get(op.primitive, "copy")
 
 
 def readers_past_moves(value: Value) -> set[Op]:
     each = (readers_past_moves(op.results[0]) if is_move(op) else {op} for op in value.reader_ops)
     return set().union(*each)
+
+
+def ends_of(value: Value) -> set[Node]:
+    """What reads it past all elementwise operations. Each of these may compute it for itself."""
+
+    def fused(x: Value) -> Iterator[Value]:
+        return (op.results[0] for op in x.reader_ops if op.primitive in ELEMENTWISE or is_move(op))
+
+    values = flood([value], fused)
+    return {node for x in values for node in x.readers if values.isdisjoint(node.results)}
 
 
 def is_stored(value: Value) -> bool:
@@ -78,11 +93,25 @@ def is_written(value: Value, after_matmul: bool, selects: bool) -> bool:
     op, readers = value.op, readers_past_moves(value)
     if is_move(op):
         return False
-    is_costly = kind_of(op) in ("division", "exp", "function") and not after_matmul
+    kinds = () if after_matmul else (kind_of(x.op) for x in flood([value], _fused_into))
+    is_costly = any(kind in ("division", "exp", "function") for kind in kinds)
     is_costly |= value.dtype == bool and _is_drawn(value)
     is_costly |= any(map(_takes_every_other, readers))
     is_kept = op.primitive in REDUCERS or (is_costly and len(readers) > 1)
     return is_kept or not all(is_fusible(x, selects) for x in (op, *readers))
+
+
+def _fused_into(value: Value) -> list[Value]:
+    """The operands that only `value` needs, which are computed again wherever it is."""
+    operands = value.made_from if value.made_by in ELEMENTWISE else ()
+    alike = (x for x in operands if x.size == value.size and x.made_by in ELEMENTWISE)
+    return [x for x in alike if len(readers_past_moves(x)) == 1]
+
+
+def is_shared_comparison(value: Value) -> bool:
+    """Whether it compares floats for several kernels. A GPU stores that, as it takes one byte."""
+    floats = (jnp.issubdtype(x.dtype, jnp.floating) for x in value.made_from)
+    return value.dtype == bool and any(floats) and len(ends_of(value)) > 1
 
 
 def _takes_every_other(op: Op) -> bool:

@@ -13,7 +13,7 @@ from ..._cpu.tiles import LONG_ROW, MIN_ROWS
 from ..._jaxpr.graph import Node, Op, Value, flood
 from ..._views.primitives import read_p
 from ..targets.target import Bounds
-from .fusion import FUSED, is_stored, is_written, readers_past_moves
+from .fusion import FUSED, is_shared_comparison, is_stored, is_written, readers_past_moves
 from .growth import Growth
 from .rules import GROWTH, depth_of, has_grown, is_deep, least_for
 
@@ -67,8 +67,10 @@ class Region:
     @cached_property
     def _written(self) -> list[frozenset[Value]]:
         is_deep = is_deep_product(self.largest)
+        full = (x for x in self.values if x.size == self.largest.size and not is_deep)
+        compared = frozenset(filter(is_shared_comparison, full))
         return [
-            frozenset(x for x in self.values if is_written(x, is_deep, selects))
+            compared.union(x for x in self.values if is_written(x, is_deep, selects))
             for selects in (False, True)
         ]
 

@@ -16,9 +16,9 @@ from ..._jaxpr.graph import Op, Value, flood
 from ..._jaxpr.inlining import traced_as
 from ..._jaxpr.parameters import Eqn
 from ..._jaxpr.primitives import primitives
-from ..analysis.fusion import readers_past_moves
+from ..analysis.fusion import ends_of, readers_past_moves
 from ..analysis.rules import GROWTH
-from ..analysis.signatures import ELEMENTWISE, is_move
+from ..analysis.signatures import ELEMENTWISE
 
 _ARITHMETIC = primitives(
     "add add_any sub mul div neg square integer_pow abs exp log "
@@ -77,12 +77,7 @@ def _reads_shifted_slices(x: Value) -> bool:
 
 def _is_summed_and_read_again(value: Value) -> bool:
     """Whether the loop of a guarded sum would compute it, and so would some other kernel."""
-
-    def fused(x: Value) -> Iterator[Value]:
-        return (op.results[0] for op in x.reader_ops if op.primitive in ELEMENTWISE or is_move(op))
-
-    values = flood([value], fused)
-    ends = {node for x in values for node in x.readers if values.isdisjoint(node.results)}
+    ends = ends_of(value)
     return len(ends) > 1 and any(isinstance(x, Op) and as_sum_to_shape(x.eqn) for x in ends)
 
 

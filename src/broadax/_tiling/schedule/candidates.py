@@ -313,7 +313,7 @@ class Tiler:
         for rows, room in self._bounds.taller if costly else ():
             yield Sizing(tile, room, rows, 1, target, self._written)
         sizes = [x.size for x in self._written or ()] if self._bounds.taller else []
-        is_lean = sizes and (costly or MANY_FEATURES * max(sizes) <= self.region.largest.size)
+        is_lean = sizes and (costly or MANY_FEATURES * min(sizes) <= self.region.largest.size)
         is_lean = is_lean or (sizes and any(op.primitive is piece_p for op in self.region.ops))
         for most in (tile, 2 * tile) if is_lean else ():
             yield Sizing(most, most, MATMUL_ROWS, 1, target, self._written)
