@@ -207,3 +207,11 @@ def test_the_gradient_of_a_product_with_zeros(logged):
     assert fn(a, b)[0] == 0
     assert_as_stock(fn, a, b)
     assert logged("tiled")
+
+
+def test_the_gradient_of_a_neighbour_list_is_cut_along_its_points():
+    """The result of its scatter has as many rows as the updates, and is then read row by row."""
+    fn = jax.grad(lambda x, y: jnp.sin(PAIRS["neighbour list"](x, y)).sum(), (0, 1))
+    args = [jax.ShapeDtypeStruct((40_000, 3), jnp.float32)] * 2
+    with jax.numpy_rank_promotion("allow"):
+        assert scratch(bx.fast(fn), *args) < 4 * 40_000 * 192 * 4

@@ -72,6 +72,17 @@ def _counts(value: Value, reach: int = 3) -> bool:
     return bool(reach and value.made_from) and all(_counts(x, reach - 1) for x in value.made_from)
 
 
+def _bridging(value: Value, region: Region, signatures: Mapping[Op, Signature]) -> Sequence[int]:
+    """The axes that a bridge carries on: all but those that a sink makes whole, as a scatter does.
+
+    If such an axis had the name of the scatter's updates, these could not be cut along it.
+    """
+    if value.maker not in region.sinks:
+        return range(len(value.shape))
+    labels = signatures[value.op].results[value.op.results.index(value)]
+    return [i for i, label in enumerate(labels) if label is not None]
+
+
 class Names:
     """The usual dims of each label and axis in a region.
 
@@ -99,8 +110,8 @@ class Names:
                 )
             ]
             for value, axes in zip(op.operands, arrays, strict=False):
-                if value in bridge:
-                    later += ((y, self._axis(value, i, y.dim.size)) for i, y in enumerate(axes))
+                for i in _bridging(value, region, signatures) if value in bridge else ():
+                    later.append((axes[i], self._axis(value, i, axes[i].dim.size)))
             if op.primitive in RESHAPES:
                 sides = [arrays[0][i] for i in order_of(op)], arrays[1]
                 before, after = ([x for x in axes if x.dim.size > 1] for axes in sides)

@@ -38,7 +38,8 @@ MAX_APART = 16
 """With more meetings of local ties, as in an unrolled solver, the passes are always merged. Apart,
 each would pull in all before it."""
 MANY_FEATURES = 8
-"""From so many features on, tiles are also sized by what is stored of their pairs."""
+"""From so many features on, tiles are also sized by what is stored. Sized by all that they compute,
+they would be so small that launches take most of the time."""
 SQUARE_FROM = 16
 """With fewer rows in a tile, it may be faster to cut the columns too."""
 
