@@ -64,7 +64,7 @@ def _leading(fn):
 
 
 def _bins(x):
-    """Some lie outside `TABLE`, on either side."""
+    """Some lie outside `_table`, on either side."""
     return (3 * x.round(6)).astype(int)
 
 
@@ -119,7 +119,11 @@ def _over_a_triangle(x):
     return jnp.sin(x[..., rows, columns]).mean(-1)
 
 
-TABLE = np.float64([-2, -0.7, 0.1, 0.4, 1.5])
+def _table():
+    """A new one each time. JAX takes an array that it has traced under `enable_x64` for float64."""
+    return np.float64([-2, -0.7, 0.1, 0.4, 1.5])
+
+
 UNARY = [
     jnp.sin,
     jnp.tanh,
@@ -130,12 +134,12 @@ UNARY = [
     lambda x: jnp.sqrt(x * x + 1),
     lambda x: x * lax.stop_gradient(jnp.cos(x)),
     lambda x: jnp.where(x > 0.1, x, 0.3 * x),
-    lambda x: jnp.interp(x, TABLE, jnp.cos(TABLE * x.mean())),
-    lambda x: x * jnp.searchsorted(TABLE, x.round(6) + 1e-7) / 3,
-    lambda x: jnp.sin(TABLE + x.max())[_bins(x)],
-    lambda x: jnp.polyval(jnp.asarray(TABLE), jnp.tanh(x), unroll=1),
+    lambda x: jnp.interp(x, _table(), jnp.cos(_table() * x.mean())),
+    lambda x: x * jnp.searchsorted(_table(), x.round(6) + 1e-7) / 3,
+    lambda x: jnp.sin(_table() + x.max())[_bins(x)],
+    lambda x: jnp.polyval(jnp.asarray(_table()), jnp.tanh(x), unroll=1),
     lambda x: x * jnp.zeros(5).at[_bins(x)].max(x).std(),
-    lambda x: x - jnp.histogram(x.round(6) + 1e-7, TABLE)[0].max() / x.size,
+    lambda x: x - jnp.histogram(x.round(6) + 1e-7, _table())[0].max() / x.size,
     lambda x: x + jnp.bincount(_bins(x).ravel(), x.ravel(), length=4).std() / x.size,
 ]
 BINARY = [jnp.add, jnp.subtract, jnp.multiply, jnp.logaddexp, lambda a, b: a / (1 + b * b)]
@@ -227,7 +231,7 @@ def _halved(x):
 
 def _convolved(x):
     rows = jnp.moveaxis(x, 0, -1)
-    kernel = jnp.sin(TABLE[:3] + x.mean()).reshape(1, 1, 3)
+    kernel = jnp.sin(_table()[:3] + x.mean()).reshape(1, 1, 3)
     mixed = lax.conv(rows.reshape(-1, 1, len(x)), kernel, (1,), "SAME")
     return jnp.moveaxis(mixed.reshape(rows.shape), -1, 0)
 
