@@ -7,7 +7,7 @@ from compiling for an H100, and err towards no, since a wrong yes costs the memo
 from collections.abc import Collection, Hashable
 
 from ..._jaxpr.graph import Op, Value, flood
-from .fusion import kind_of, readers_past_moves
+from .fusion import kind_for_fusion, kind_of, readers_past_moves
 from .regions import Region
 from .rules import depth_of
 from .signatures import ELEMENTWISE, REDUCERS, is_move
@@ -70,7 +70,7 @@ def _is_repeated(value: Value, region: Region) -> bool:
     chain = flood([value], lambda x: region.values.intersection(x.made_from))
     ops = [x.op for x in chain if not is_move(x.op)]
     sizes = ((op, max(x.size for x in (*op.operands, *op.results))) for op in ops)
-    work = sum(_COSTS.get(kind_of(op), 1) * size for op, size in sizes)
+    work = sum(_COSTS.get(kind_for_fusion(op), 1) * size for op, size in sizes)
     if uses > 1 and any(x.dtype == bool for x in chain):  # which are cheap to store
         return False
     if uses > 1 and any(_is_reduction(op) and _terms(op) > 1 for op in ops):

@@ -46,9 +46,13 @@ FUSED = (
 
 
 def kind_of(op: Op) -> str:
-    if op.primitive is lax.div_p and op.operands[1].is_literal:  # which XLA turns into a product
-        return "arithmetic"
     return _KINDS.get(op.primitive, "copy")
+
+
+def kind_for_fusion(op: Op) -> str:
+    """Before XLA decides what to store, it turns a division by a number into a product."""
+    is_product = op.primitive is lax.div_p and op.operands[1].is_literal
+    return "arithmetic" if is_product else kind_of(op)
 
 
 def readers_past_moves(value: Value) -> set[Op]:
@@ -93,7 +97,7 @@ def is_written(value: Value, after_matmul: bool, selects: bool) -> bool:
     op, readers = value.op, readers_past_moves(value)
     if is_move(op):
         return False
-    kinds = () if after_matmul else (kind_of(x.op) for x in flood([value], _fused_into))
+    kinds = () if after_matmul else (kind_for_fusion(x.op) for x in flood([value], _fused_into))
     is_costly = any(kind in ("division", "exp", "function") for kind in kinds)
     is_costly |= value.dtype == bool and _is_drawn(value)
     is_costly |= any(map(_takes_every_other, readers))

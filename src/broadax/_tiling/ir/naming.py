@@ -73,11 +73,11 @@ def _counts(value: Value, reach: int = 3) -> bool:
 
 
 def _bridging(value: Value, region: Region, signatures: Mapping[Op, Signature]) -> Sequence[int]:
-    """The axes that a bridge carries on: all but those that a sink makes whole, as a scatter does.
+    """The axes that a bridge carries on: all but those that a scatter adds to anywhere.
 
     If such an axis had the name of the scatter's updates, these could not be cut along it.
     """
-    if value.maker not in region.sinks:
+    if not (value.maker in region.sinks and reduces(value.op)):
         return range(len(value.shape))
     labels = signatures[value.op].results[value.op.results.index(value)]
     return [i for i, label in enumerate(labels) if label is not None]
